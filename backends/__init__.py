@@ -1,0 +1,1 @@
+"""The built-in backends. Internal: choose one by name, and the registry loads it."""

@@ -1,0 +1,61 @@
+# Every setting, with its default. Copy what you change to ~/.afterword/config.yml.
+# A variable in brackets overrides the setting. A value of ${NAME} is read from the environment.
+
+memory:
+  backend: "off"              # off, local, hindsight or a plug-in's name [AFTERWORD_BACKEND]
+  autoRecall: true            # recall for a session's first prompt
+  autoRetain: true            # capture turns
+  retainEveryNTurns: 3        # how often captured turns go to the backend; each is on disk at once
+  recallEveryTurn: false      # also recall for every later prompt, into turn.context
+  recallBudget: mid           # low, mid or high
+  recallMaxTokens: 1024       # the most that one recall adds to a prompt; if you set it, it caps direct calls too
+  recallContextTurns: 1       # turns in an automatic query, the prompt included
+  recallMaxQueryChars: 800    # a longer prompt keeps its two ends; 0 for no limit
+  recallDeadlineMs: 3000      # how long a turn waits for memory
+  closeDeadlineMs: 3000       # how long closing waits for delivery
+
+# The local backend.
+memories:
+  model: extractive           # or a .gguf path, hf:OWNER/REPO/FILE.gguf, or URL#MODEL [AFTERWORD_MODEL]
+  modelUrl:                   # an OpenAI-compatible server; `model` is then a name on it [AFTERWORD_MODEL_URL]
+  modelApiKey:                # that server's key [AFTERWORD_MODEL_API_KEY]
+  contextWindow: 4096         # the model's window in tokens; chunks take about three quarters of it
+  modelTimeoutSeconds: 300    # for one request to that server
+  maxCallsPerRun: 500         # model calls in one consolidation; the next run goes on from there
+  maxSecondsPerRun: 1800
+  stage1LeaseSeconds: 120     # after this, a session whose worker hangs may be taken by another
+  stage1RetryDelaySeconds: 120  # the pause before background work asks a failed model again
+  maxRawMemoriesForGlobal: 200  # how many of the latest sessions feed MEMORY.md; search covers all
+  digestMaxChars: 8000
+  summaryInjectionTokenLimit: 2000
+  embeddingModel: Xenova/all-MiniLM-L6-v2  # a hub name, a folder, or none [AFTERWORD_EMBEDDING_MODEL]
+  rerankModel: cross-encoder/ms-marco-MiniLM-L6-v2  # for the high budget: a hub name, a folder, or none
+
+hindsight:
+  apiUrl: http://localhost:8888  # [HINDSIGHT_API_URL]
+  apiToken:                   # [HINDSIGHT_API_TOKEN]
+  bankId: afterword           # [HINDSIGHT_BANK_ID]
+  bankIdPrefix:               # makes the bank PREFIX-BANK
+  dynamicBankId: false        # name the bank AGENT::PROJECT instead [HINDSIGHT_DYNAMIC_BANK_ID]
+  agentName: afterword        # [HINDSIGHT_AGENT_NAME]
+  scoping: per-project-tagged # (or tagged), per-project, or global [HINDSIGHT_SCOPING]
+  bankMission:                # steers reflect; unset leaves the bank's own alone [HINDSIGHT_BANK_MISSION]
+  retainMission:              # steers the server's extraction
+  retainMode: full-session    # or last-turn (or chunked) [HINDSIGHT_RETAIN_MODE]
+  retainContext: afterword    # tells the server where an item came from
+  recallTypes: [world, experience]  # and observation; empty for all
+  mentalModelsEnabled: true   # show the bank's mental models in the briefing
+  mentalModelMaxRenderChars: 16000
+  requestTimeoutMs: 30000     # [HINDSIGHT_REQUEST_TIMEOUT_MS]
+  recallTimeoutMs: 30000      # [HINDSIGHT_RECALL_TIMEOUT_MS]
+  retainTimeoutMs: 60000      # [HINDSIGHT_RETAIN_TIMEOUT_MS]
+  reflectTimeoutMs: 120000    # [HINDSIGHT_REFLECT_TIMEOUT_MS]
+  debug: false                # log each request's route, status and time, never its content [HINDSIGHT_DEBUG]
+  # While hindsight is live, each of these overrides its namesake under `memory`.
+  autoRecall:                 # [HINDSIGHT_AUTO_RECALL]
+  autoRetain:                 # [HINDSIGHT_AUTO_RETAIN]
+  retainEveryNTurns:          # [HINDSIGHT_RETAIN_EVERY_N_TURNS]
+  recallBudget:               # [HINDSIGHT_RECALL_BUDGET]
+  recallMaxTokens:            # [HINDSIGHT_RECALL_MAX_TOKENS]
+  recallContextTurns:         # [HINDSIGHT_RECALL_CONTEXT_TURNS]
+  recallMaxQueryChars:        # [HINDSIGHT_RECALL_MAX_QUERY_CHARS]

@@ -1,0 +1,128 @@
+"""Files that are private, replaced atomically, and readable however they were saved."""
+
+import codecs
+import io
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from afterword._errors import StorageError
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    """Bytes that are not UTF-8 nearly always come from a Windows editor's "ANSI"."""
+    assert isinstance(error, UnicodeDecodeError)
+    return bytes(error.object[error.start : error.end]).decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("afterword-1252", _as_windows_1252)
+
+
+def encoding_of(start: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if start.startswith(mark):
+            return encoding
+    if len(start) >= 4 and start[:4].count(0) == 2:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8"
+
+
+def decode(data: bytes) -> str:
+    return data.decode(encoding_of(data), "afterword-1252")
+
+
+def text_stream(binary: BinaryIO) -> io.TextIOWrapper:
+    """Decode a stream by its content and never by the locale."""
+    buffered = io.BufferedReader(binary, 1 << 16)  # type: ignore[type-var]
+    return io.TextIOWrapper(buffered, encoding_of(buffered.peek(4)), "afterword-1252")
+
+
+def private_folder(path: Path) -> Path:
+    if not path.is_dir():
+        private_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
+def private_file(path: Path) -> Path:
+    if not path.exists():  # Closing any descriptor of a database would drop this process's locks on it.
+        private_folder(path.parent)
+        path.touch(mode=0o600)
+    return path
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace a file, or the file that a link points to. A new file is private; an old one keeps its mode."""
+    import tempfile
+
+    target = path.resolve()
+    with storage_errors(target):
+        descriptor, scratch = tempfile.mkstemp(dir=private_folder(target.parent), prefix=f".{target.name}.")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                Path(scratch).chmod(target.stat().st_mode)
+            Path(scratch).replace(target)
+        finally:
+            Path(scratch).unlink(missing_ok=True)
+
+
+@contextmanager
+def file_lock(path: Path, *, wait: float) -> Iterator[bool]:
+    """Yield whether the lock was won within `wait` seconds.
+
+    It is SQLite's lock: it holds between threads and processes on every system, and dies with its holder.
+    """
+    with storage_errors(path):
+        connection = sqlite3.connect(private_file(path), timeout=max(wait, 0), isolation_level=None)
+    with closing(connection):
+        won = True
+        with storage_errors(path):
+            try:
+                connection.executescript("PRAGMA journal_mode = OFF; BEGIN IMMEDIATE")
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorname != "SQLITE_BUSY":
+                    raise
+                won = False
+        yield won
+
+
+_FIXES = {
+    "SQLITE_BUSY": "Another program has it locked. Close that program, or try again.",
+    "SQLITE_FULL": "Free some disk space and try again.",
+    "SQLITE_IOERR": "Check that the disk works and has free space, then try again.",
+    "SQLITE_CORRUPT": "It is damaged. Run `afterword doctor --repair`, which keeps a copy.",
+    "SQLITE_NOTADB": "It is damaged. Run `afterword doctor --repair`, which keeps a copy.",
+    "ENOSPC": "Free some disk space and try again.",
+    "EFBIG": "Free some disk space and try again.",
+}
+
+
+@contextmanager
+def storage_errors(path: Path) -> Iterator[None]:
+    """Turn a fault of the disk or of SQLite into an error that says what to do."""
+    try:
+        yield
+    except (OSError, sqlite3.DatabaseError) as error:
+        from errno import errorcode
+
+        if isinstance(error, OSError):
+            cause, name = error.strerror, errorcode.get(error.errno or 0, "")
+        else:
+            cause, name = str(error), "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+        fix = _FIXES.get(name, "Check that you can write there, or set AFTERWORD_HOME to a folder where you can.")
+        raise StorageError(f"Cannot use {path}: {cause}. {fix}") from error

@@ -1,0 +1,56 @@
+"""Remove what a host, or Afterword itself, put into a message, and keep what was said."""
+
+import re
+
+FENCE_TAG = "afterword-memory"
+# Heads every request of our summariser. A host that logs those requests must not feed them back.
+OWN_REQUEST = "[afterword summariser]"
+
+_INJECTED = f"""{FENCE_TAG} memories mental_models hindsight_memories relevant_memories memory-context
+    system-reminder task-notification local-command-caveat local-command-stdout local-command-stderr
+    command-name command-message bash-input bash-stdout bash-stderr user-prompt-submit-hook ide_opened_file
+    ide_selection ide_diagnostics environment_context user_instructions turn_aborted subagent_notification
+    user_shell_command user_action skill hook_prompt hook_context session_context"""
+_TAG = re.compile(rf"<(/?)({'|'.join(_INJECTED.split())})(?: [^<>\n]{{0,300}})?>", re.I)
+_WRAPPER = re.compile(r"</?(?:command-args|image(?: name=[^<>\n]{0,40})?)>|\[Image(?: #\d+|: [^\]\n]{0,300})\]")
+_INTERRUPTION = re.compile(r"\[Request interrupted by user[^\]\n]{0,40}\]")
+_WHOLLY_MACHINE = (
+    "Caveat: The messages below were generated",
+    "This session is being continued from a previous conversation",
+    "# AGENTS.md instructions",
+    "<returncode>",
+    "Warning: apply_patch was requested via",
+    "Warning: The maximum number of unified exec",
+    "Another language model started to solve this problem",
+)
+_BARE_COMMAND = re.compile(r"/[a-z][\w:-]*|/memory\b[^\n]*")
+_CODEX_REQUEST = "## My request for Codex:"
+
+
+def without_injected(text: str) -> str:
+    """Drop paired blocks. An unclosed one is dropped too if it opens a line, since it was cut short."""
+    kept, position = [], 0
+    opening: re.Match[str] | None = None
+    last_close = {tag[2].lower(): tag.start() for tag in _TAG.finditer(text) if tag[1]}
+    for tag in _TAG.finditer(text):
+        name = tag[2].lower()
+        if opening and tag[1] and name == opening[2].lower():
+            position, opening = tag.end(), None
+        elif not opening and not tag[1]:
+            closed = last_close.get(name, -1) > tag.start()
+            if closed or (name == FENCE_TAG and text[tag.end() : tag.end() + 1] == "\n"):
+                kept.append(text[position : tag.start()])
+                opening = tag
+    return ("".join(kept) + ("" if opening else text[position:])).strip()
+
+
+def users_words(text: str) -> str:
+    """What the person typed, which may be nothing."""
+    if text.lstrip().startswith(_WHOLLY_MACHINE):
+        return ""
+    if _CODEX_REQUEST in text and text.lstrip().startswith("# "):
+        text = text.partition(_CODEX_REQUEST)[2]
+    if "<command-name>" in text and re.search(r"<command-name>/?(?:model|memory|resume|config|effort)<", text):
+        return ""
+    text = _INTERRUPTION.sub("", _WRAPPER.sub("", without_injected(text))).strip()
+    return "" if _BARE_COMMAND.fullmatch(text) else text

@@ -1,0 +1,104 @@
+"""Outside text becomes a record or a query only here: checked, stripped of injected text, and redacted."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+
+from afterword import _limits
+from afterword._contract import Kind, Record
+from afterword._errors import InputError
+from afterword._harness import without_injected
+from afterword._redaction import redact
+from afterword._scope import Scope
+from afterword._text import both_ends, fingerprint, one_line, parse_time
+from afterword._types import Item
+
+
+@dataclass(frozen=True)
+class Intake:
+    secrets: tuple[str, ...] = ()
+
+    def clean(self, text: str) -> str:
+        return redact(without_injected(text), self.secrets).strip()
+
+    def message(self, text: str) -> str:
+        """A turn is never refused for its size, since nobody is there to shorten it."""
+        return both_ends(self.clean(text), _limits.ITEM_CHARS)
+
+    def query(self, text: object) -> str:
+        return self.clean(_sized(text, "The query", _limits.QUERY_CHARS))
+
+    def label(self, value: object, what: str) -> str | None:
+        """A name stays as it is unless it holds a secret; two such names must not become one."""
+        if value is None or value == "":
+            return None
+        text = _sized(str(value) if isinstance(value, int) else value, what, _limits.LABEL_CHARS)
+        safe = redact(text, self.secrets).replace("\n", " ")
+        return safe if safe == text else f"{safe}-{fingerprint(text, length=8)}"
+
+    def note(self, text: str, scope: Scope, *, session: str | None = None, everywhere: bool = False) -> Record:
+        """The same words are the same note, so saying them again only makes it newer."""
+        text = self.text(text)
+        identity = fingerprint("note", "" if everywhere else scope.key, one_line(text))
+        return Record(id=identity, text=text, at=now(), session=session, everywhere=everywhere)
+
+    def items(self, items: Iterable[Item], scope: Scope) -> list[Record]:
+        records = []
+        repeats: Counter[str] = Counter()
+        for item in items:
+            if not isinstance(item, Item):
+                raise InputError(f"Expected an Item, not {type(item).__name__}. Wrap text as Item(text=...).")
+            if item == Item(item.text):
+                records.append(self.note(item.text, scope))
+                continue
+            text, at = self.text(item.text), moment(item.at, "Item.at")
+            speaker, session, ref = (
+                self.label(getattr(item, name), f"Item.{name}") for name in ("speaker", "session", "ref")
+            )
+            kind: Kind = "turn" if speaker or session else "note"
+            # With neither a time nor a ref, the same words may well have been said twice.
+            words = fingerprint(scope.key, text, speaker, session, ref, at or ref or now())
+            repeats[words] += 1
+            identity = fingerprint(words, ref or repeats[words])
+            records.append(
+                Record(id=identity, text=text, at=at or now(), kind=kind, speaker=speaker, session=session, ref=ref)
+            )
+        return records
+
+    def text(self, text: object) -> str:
+        if cleaned := self.clean(_sized(text, "The text", _limits.ITEM_CHARS)):
+            return cleaned
+        raise InputError("There is nothing to remember: the text is empty, or is only recalled memory.")
+
+
+def words_of(scope: Scope, session: str, speaker: str, text: str) -> str:
+    """With `turn_id`, gives a turn the same id whether it is captured live or read from a transcript."""
+    return fingerprint(scope.id, session, speaker, one_line(text))
+
+
+def turn_id(words: str, occurrence: int) -> str:
+    return fingerprint(words, occurrence)
+
+
+def now() -> datetime:
+    """With the local offset, which tells a reader what "this evening" meant."""
+    return datetime.now(UTC).astimezone()
+
+
+def moment(value: object, what: str) -> datetime | None:
+    if value is None:
+        return None
+    if isinstance(value, datetime) and value.utcoffset() is None:
+        raise InputError(f"{what} has no time zone. Give an aware datetime, such as datetime.now(UTC).")
+    if isinstance(value, date) and (parsed := parse_time(value.isoformat())):
+        return parsed
+    raise InputError(f"{what} must be an aware datetime between the years 2 and 9998.")
+
+
+def _sized(text: object, what: str, limit: int) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be a string, not {type(text).__name__}.")
+    if len(text) > limit:
+        raise InputError(f"{what} has {len(text):,} characters, and the limit is {limit:,}. Shorten or split it.")
+    return text

@@ -1,0 +1,13 @@
+"""Limits on input, each well above real use. docs/limits.md lists them for users."""
+
+CONFIG_BYTES = 1_000_000
+CONFIG_ALIASES = 200
+CONFIG_DEPTH = 32
+ITEM_CHARS = 1_000_000
+LABEL_CHARS = 512  # a session id, speaker, ref or user name
+QUERY_CHARS = 100_000
+RECALL_HITS = 1_000
+JSON_DEPTH = 200
+JSON_RECORD_CHARS = 32_000_000
+REPLY_BYTES = 32_000_000
+HOOK_EVENT_BYTES = 16_000_000

@@ -1,0 +1,79 @@
+"""Whose memory, about which project. A project is a repository, found without running git."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from afterword._redaction import redact
+from afterword._text import fingerprint, slug
+
+
+@dataclass(frozen=True)
+class Scope:
+    """`key` names the repository on this machine; `remote` names it on any machine, if it has an origin."""
+
+    name: str
+    key: str
+    remote: str | None = None
+    user: str | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.user_key}/{self.key}" if self.user else self.key
+
+    @property
+    def user_key(self) -> str:
+        return _key(self.user, self.user) if self.user else ""
+
+    def __str__(self) -> str:
+        return f"project {self.key}" + (f", user {self.user}" if self.user else "")
+
+
+def scope_of(folder: Path, user: str | None) -> Scope:
+    root, git_dir = find_repository(folder)
+    name = redact(root.name.removesuffix(".git")) or "unknown"
+    origin = _origin(git_dir) if git_dir else None
+    remote = _key(origin.rpartition("/")[2], origin) if origin else None
+    return Scope(name, _key(name, os.path.normcase(root)), remote, user)
+
+
+def find_repository(folder: Path) -> tuple[Path, Path | None]:
+    """The main checkout that `folder` belongs to, and its git dir. Outside a repository, the folder itself."""
+    folder = Path(os.path.realpath(folder))
+    for candidate in (folder, *folder.parents):
+        marker = candidate / ".git"
+        try:
+            if marker.is_dir():
+                return candidate, marker
+            if not marker.is_file():
+                continue
+            git_dir = (candidate / _read(marker).removeprefix("gitdir:").strip()).resolve()
+            if not (git_dir / "commondir").is_file():  # a submodule, which is a repository of its own
+                return candidate, git_dir
+            common = (git_dir / _read(git_dir / "commondir").strip()).resolve()
+            return (common.parent if common.name == ".git" else common), common
+        except OSError:
+            continue
+    return folder, None
+
+
+def _key(name: str, identity: str) -> str:
+    return f"{slug(redact(name))}-{fingerprint(identity, length=10)}"
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace")
+
+
+def _origin(git_dir: Path) -> str | None:
+    """`host/owner/name`, the same for a clone by SSH and one by HTTPS."""
+    try:
+        config = _read(git_dir / "config")
+    except OSError:
+        return None
+    url = re.search(r'\[remote "origin"\][^\[]*?^\s*url\s*=\s*(\S+)', config, re.M)
+    if not url:
+        return None
+    address = re.sub(r"^(\w+://)?([^/]*@)?", "", url[1]).rstrip("/").removesuffix(".git")
+    return re.sub(r":(\d+/)?", "/", address, count=1).lower()

@@ -1,0 +1,176 @@
+"""The schemas of both databases. A file's format version is its `user_version`: the count of migrations applied."""
+
+import sqlite3
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from afterword._errors import StorageError
+
+Migration = Callable[[sqlite3.Connection], None]
+
+
+def refuse_newer(connection: sqlite3.Connection, migrations: Sequence[Migration], path: Path) -> None:
+    if (version := _version(connection)) > len(migrations):
+        raise StorageError(
+            f"{path} has format {version}, from a newer Afterword; this one reads up to {len(migrations)}. "
+            "Upgrade Afterword. The file was not changed."
+        )
+
+
+def migrate(connection: sqlite3.Connection, migrations: Sequence[Migration]) -> None:
+    if _version(connection) == len(migrations):
+        return
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")  # Hooks start at once, so look again under the write lock.
+        for version in range(_version(connection), len(migrations)):
+            migrations[version](connection)
+            connection.execute(f"PRAGMA user_version = {version + 1}")
+
+
+def _version(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _run(connection: sqlite3.Connection, script: str) -> None:
+    """`executescript` would commit, and so give up the lock."""
+    statement = ""
+    for line in script.splitlines(keepends=True):
+        statement += line
+        if sqlite3.complete_statement(statement):
+            connection.execute(statement)
+            statement = ""
+
+
+def outbox_001_initial(connection: sqlite3.Connection) -> None:
+    _run(
+        connection,
+        """
+        CREATE TABLE destinations (
+            key TEXT PRIMARY KEY, scope TEXT NOT NULL, description TEXT NOT NULL,
+            failures INTEGER NOT NULL DEFAULT 0,
+            retry_at REAL NOT NULL DEFAULT 0,      -- our own backoff, which `flush` may cut short
+            not_before REAL NOT NULL DEFAULT 0,    -- the server's Retry-After, which it may not
+            needs_fix INTEGER NOT NULL DEFAULT 0,
+            rest_until REAL NOT NULL DEFAULT 0,    -- no automatic recall before this
+            last_success REAL, last_error TEXT, last_error_at REAL
+        );
+        CREATE TABLE outbox (
+            seq INTEGER PRIMARY KEY AUTOINCREMENT,
+            destination TEXT NOT NULL REFERENCES destinations,
+            id TEXT NOT NULL, session TEXT, record TEXT NOT NULL,
+            due REAL NOT NULL,                     -- 0 once released; until then, when it stops waiting for its session
+            refusal TEXT,
+            UNIQUE (destination, id)
+        );
+        CREATE INDEX outbox_due ON outbox (destination, due) WHERE refusal IS NULL;
+        CREATE INDEX outbox_held ON outbox (session) WHERE due > 0;
+        CREATE TABLE sessions (
+            scope TEXT NOT NULL, id TEXT NOT NULL,
+            held_turns INTEGER NOT NULL DEFAULT 0,
+            last_message TEXT, reset_at REAL NOT NULL DEFAULT 0, compacted_at REAL NOT NULL DEFAULT 0,
+            prompt TEXT, prompt_for TEXT, active_at REAL NOT NULL DEFAULT 0,
+            PRIMARY KEY (scope, id)
+        );
+        -- How often a session has said the same words: part of a turn's id.
+        CREATE TABLE said (words TEXT PRIMARY KEY, times INTEGER NOT NULL) WITHOUT ROWID;
+        -- `by_name` is 0 where the whole project was cleared.
+        CREATE TABLE forgotten (
+            scope TEXT NOT NULL, id TEXT NOT NULL, by_name INTEGER NOT NULL, PRIMARY KEY (scope, id)
+        ) WITHOUT ROWID;
+        CREATE TABLE pauses (since REAL NOT NULL, until REAL);
+        CREATE TABLE carried (route TEXT NOT NULL, id TEXT NOT NULL, PRIMARY KEY (route, id)) WITHOUT ROWID;
+        """,
+    )
+
+
+def local_001_initial(connection: sqlite3.Connection) -> None:
+    _run(
+        connection,
+        """
+        CREATE TABLE records (
+            seq INTEGER PRIMARY KEY AUTOINCREMENT,
+            scope TEXT NOT NULL, id TEXT NOT NULL,
+            kind TEXT NOT NULL,                    -- note, turn, tool, or digest for a note that the summariser wrote
+            text TEXT NOT NULL, at TEXT NOT NULL, epoch REAL NOT NULL,
+            speaker TEXT, session TEXT, ref TEXT,
+            topic TEXT, turn INTEGER, source TEXT, -- a note's heading, and the number and id of the turn it cites
+            weight REAL, outdated INTEGER NOT NULL DEFAULT 0,
+            from_file INTEGER NOT NULL DEFAULT 0,
+            UNIQUE (scope, id)
+        );
+        CREATE INDEX records_session ON records (scope, session);
+        CREATE INDEX records_kind ON records (scope, kind);
+        CREATE INDEX records_ref ON records (scope, ref) WHERE ref IS NOT NULL;
+        CREATE INDEX records_source ON records (scope, source) WHERE source IS NOT NULL;
+        CREATE TABLE forgotten (scope TEXT NOT NULL, id TEXT NOT NULL, PRIMARY KEY (scope, id)) WITHOUT ROWID;
+
+        -- One row a session, which is also the job of digesting it.
+        CREATE TABLE sessions (
+            scope TEXT NOT NULL, id TEXT NOT NULL,
+            reset_at REAL, last_at REAL NOT NULL DEFAULT 0,
+            revision INTEGER NOT NULL DEFAULT 0, digested INTEGER NOT NULL DEFAULT 0, recipe TEXT, written_by TEXT,
+            lease TEXT, due REAL NOT NULL DEFAULT 0, reason TEXT,
+            has_file INTEGER NOT NULL DEFAULT 0,
+            PRIMARY KEY (scope, id)
+        );
+        CREATE TABLE files (
+            path TEXT NOT NULL, user TEXT NOT NULL, signature TEXT NOT NULL,
+            project TEXT NOT NULL, session TEXT NOT NULL, parent TEXT,
+            PRIMARY KEY (path, user)
+        );
+        -- What was written to MEMORY.md and in which editions, so that a person's edits can be told apart.
+        CREATE TABLE published (
+            scope TEXT NOT NULL, line TEXT NOT NULL, id TEXT NOT NULL, first INTEGER NOT NULL, last INTEGER NOT NULL,
+            PRIMARY KEY (scope, line)
+        ) WITHOUT ROWID;
+        CREATE TABLE editions (
+            scope TEXT PRIMARY KEY, project TEXT NOT NULL, number INTEGER NOT NULL, content TEXT NOT NULL,
+            made_from TEXT NOT NULL, newest INTEGER NOT NULL
+        );
+
+        -- The rest is derived, and `doctor --repair` rebuilds it.
+        CREATE TABLE replies (
+            scope TEXT NOT NULL, session TEXT NOT NULL, request TEXT NOT NULL, reply TEXT NOT NULL,
+            PRIMARY KEY (scope, session, request)
+        );
+        -- Records that share a key speak of the same thing, so one of them may supersede another.
+        CREATE TABLE claims (
+            key TEXT NOT NULL, record INTEGER NOT NULL REFERENCES records ON DELETE CASCADE, PRIMARY KEY (key, record)
+        ) WITHOUT ROWID;
+        CREATE INDEX claims_record ON claims (record);
+        CREATE TABLE passages (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            record INTEGER NOT NULL REFERENCES records ON DELETE CASCADE,
+            scope TEXT NOT NULL, start INTEGER NOT NULL, stop INTEGER NOT NULL,
+            terms TEXT NOT NULL, size INTEGER NOT NULL, asks INTEGER NOT NULL
+        );
+        CREATE INDEX passages_record ON passages (record);
+        CREATE INDEX passages_scope ON passages (scope);
+        CREATE VIRTUAL TABLE postings USING fts5(
+            terms, content = passages, content_rowid = id, tokenize = ascii, detail = none, columnsize = 0
+        );
+        CREATE TABLE vectors (
+            seq INTEGER PRIMARY KEY AUTOINCREMENT,
+            passage INTEGER NOT NULL REFERENCES passages ON DELETE CASCADE,
+            model TEXT NOT NULL, vector BLOB NOT NULL,
+            UNIQUE (passage, model)
+        );
+        CREATE TABLE token_vectors (
+            vector INTEGER PRIMARY KEY REFERENCES vectors ON DELETE CASCADE, signs BLOB NOT NULL
+        );
+        -- A log of deletions, from which other processes update their indexes.
+        CREATE TABLE removed (seq INTEGER PRIMARY KEY AUTOINCREMENT, passage INTEGER NOT NULL);
+        CREATE TRIGGER passage_added AFTER INSERT ON passages BEGIN
+            INSERT INTO postings (rowid, terms) VALUES (new.id, new.terms);
+        END;
+        CREATE TRIGGER passage_removed AFTER DELETE ON passages BEGIN
+            INSERT INTO postings (postings, rowid, terms) VALUES ('delete', old.id, old.terms);
+            INSERT INTO removed (passage) VALUES (old.id);
+        END;
+        """,
+    )
+
+
+OUTBOX_MIGRATIONS: list[Migration] = [outbox_001_initial]
+LOCAL_MIGRATIONS: list[Migration] = [local_001_initial]
+DERIVED_TABLES = ("claims", "passages", "postings", "vectors", "token_vectors", "removed")
