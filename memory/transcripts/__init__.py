@@ -1,0 +1,61 @@
+"""Read an agent's transcript, whatever its format, into one neutral model. Internal."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from afterword import _limits
+from afterword._errors import InputError
+from afterword._files import text_stream
+from afterword._harness import OWN_REQUEST
+from afterword._json_stream import JsonStream
+from afterword.transcripts import claude_code, codex, gemini, messages, pi
+from afterword.transcripts.model import Json, Transcript
+
+# The loosest test comes last.
+_READERS = (claude_code, codex, pi, gemini, messages)
+_HEAD = 64
+_ARCHIVES = frozenset({"preserveData", "replacement_history", "toolUseResult", "details", "data", "snapshot", "files"})
+
+
+def read_transcript(path: Path) -> Transcript:
+    """Raise `InputError` if the file is no transcript. Unreadable records are counted in `skipped`."""
+    try:
+        with path.open("rb", buffering=0) as binary, text_stream(binary) as text:
+            stream = JsonStream(text, string_limit=_limits.ITEM_CHARS, unwanted=_ARCHIVES)
+            transcript = _read(stream)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from error
+    transcript.skipped += len(stream.bad_lines)
+    if any(message.role == "user" and _is_machine_run(message.text) for message in transcript.messages[:1]):
+        transcript.messages = []
+    if transcript.subagent:  # Its prompts were written by another agent.
+        transcript.messages = [
+            message for message in transcript.messages if message.role != "user" or message.inherited
+        ]
+    return transcript
+
+
+def _is_machine_run(first_prompt: str) -> bool:
+    """Our own summariser's request, or the exchange with which Claude Code warms its cache."""
+    return OWN_REQUEST in first_prompt[:200] or first_prompt == "Warmup"
+
+
+def _read(stream: JsonStream) -> Transcript:
+    records = _objects(stream)
+    head = list(islice(records, _HEAD))
+    for reader in _READERS:
+        if reader.recognises(head):
+            transcript: Transcript = reader.read(chain(head, records))
+            return transcript
+    if not head:
+        raise InputError("not a transcript: it holds no JSON records")
+    raise InputError("not a transcript of omp, pi, Claude Code, Codex or Gemini CLI, nor a list of messages")
+
+
+def _objects(stream: JsonStream) -> Iterator[Json]:
+    for value in stream:
+        if isinstance(value, dict):
+            yield value
+        else:
+            stream.bad_lines.append(stream.line)

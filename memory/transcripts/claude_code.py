@@ -1,0 +1,134 @@
+"""Claude Code. Read in file order: its parent links fork on parallel calls and break at compactions."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from afterword._text import parse_time
+from afterword.transcripts.messages import finish_calls, start_calls
+from afterword.transcripts.model import (
+    Json,
+    Message,
+    ToolCalls,
+    Transcript,
+    blocks_of,
+    mapping,
+    prompt_of,
+    spoken,
+    string,
+    text_of,
+)
+
+_BOOKKEEPING = {
+    *("system", "progress", "summary", "file-history-snapshot", "last-prompt", "permission-mode", "mode"),
+    *("ai-title", "custom-title", "agent-name", "pr-link"),
+}
+_REJECTION = re.compile(r"The user doesn't want to .{0,400}?the user said:\s*(.+?)(?:\n\nNote: .*)?$", re.S)
+_ANSWERS = re.compile(r"User has answered your questions?: (.+?)(?:\. You can now continue.*)?$", re.S)
+
+
+def recognises(head: Sequence[Json]) -> bool:
+    return any("uuid" in record and "sessionId" in record for record in head)
+
+
+def read(records: Iterable[Json]) -> Transcript:
+    reader = _Reader()
+    for record in records:
+        reader.add(record)
+    return reader.transcript
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.transcript = Transcript("claude-code")
+        self._messages = self.transcript.messages
+        self._calls = ToolCalls()
+        self._seen: set[str] = set()
+        self._prompt_under: dict[str, int] = {}  # a parent's id → how many messages stood before its prompt
+        self._queue: list[str] = []
+        self._reply_id: object = None
+
+    def add(self, record: Json) -> None:
+        if uuid := string(record.get("uuid")):
+            if uuid in self._seen or not self._in_this_session(record):
+                return
+            self._seen.add(uuid)
+        match record.get("type"):
+            case "user":
+                self._user(record)
+            case "assistant":
+                self._assistant(record)
+            case "attachment":
+                attachment = mapping(record.get("attachment"))
+                if attachment.get("type") == "queued_command" and attachment.get("commandMode", "prompt") == "prompt":
+                    self._typed_meanwhile(prompt_of(attachment.get("prompt")), record)
+            case "queue-operation":
+                self._queue_operation(record)
+            case kind:
+                self.transcript.skipped += str(kind) not in _BOOKKEEPING
+
+    def _in_this_session(self, record: Json) -> bool:
+        transcript, sidechain = self.transcript, bool(record.get("isSidechain"))
+        if not self._seen:
+            transcript.subagent = sidechain
+        transcript.cwd = transcript.cwd or string(record.get("cwd"))
+        if session := string(
+            record.get("sessionId")
+        ):  # A resumed file ends with its own id; a subagent has its parent's.
+            transcript.session = f"{record.get('agentId', 'agent')}-{session}" if transcript.subagent else session
+        return sidechain == transcript.subagent
+
+    def _user(self, record: Json) -> None:
+        content, at = mapping(record.get("message")).get("content"), record.get("timestamp")
+        if record.get("isMeta") or record.get("isCompactSummary"):
+            return
+        finish_calls(content, self._calls)
+        for block in blocks_of(content):
+            result = text_of(block.get("content")) if block.get("type") == "tool_result" else ""
+            if words := _REJECTION.match(result) or _ANSWERS.match(result):
+                self._messages += spoken("user", words[1], at, record.get("uuid"))
+        if "<command-name>/clear</command-name>" in text_of(content)[:200]:
+            self.transcript.reset_at = parse_time(at)
+            self._messages.clear()
+            self._prompt_under.clear()
+        elif prompt := spoken("user", prompt_of(content), at, string(record.get("uuid"))):
+            self._rewind_if_second_prompt(string(record.get("parentUuid")))
+            self._messages += prompt
+
+    def _rewind_if_second_prompt(self, parent: str | None) -> None:
+        """Two prompts under one parent: the user went back, and the first branch was abandoned."""
+        if parent in self._prompt_under:
+            kept = self._prompt_under[parent]
+            del self._messages[kept:]
+            self._prompt_under = {key: count for key, count in self._prompt_under.items() if count <= kept}
+        elif parent:
+            self._prompt_under[parent] = len(self._messages)
+
+    def _assistant(self, record: Json) -> None:
+        message, at = mapping(record.get("message")), record.get("timestamp")
+        if message.get("model") == "<synthetic>" or record.get("isApiErrorMessage"):
+            return
+        for reply in spoken("assistant", text_of(message.get("content")), at, string(record.get("uuid"))):
+            last = self._messages[-1] if self._messages else None
+            if last and last.role == "assistant" and message.get("id") and message.get("id") == self._reply_id:
+                last.text += f"\n\n{reply.text}"  # One reply is spread over a line for each block.
+            else:
+                self._messages.append(reply)
+            self._reply_id = message.get("id")
+        self._messages += start_calls(message.get("content"), self._calls, at)
+
+    def _queue_operation(self, record: Json) -> None:
+        """A dequeued prompt comes again as a user record. A removed one was handed over mid-turn, and does not."""
+        operation = record.get("operation")
+        if operation == "enqueue":
+            self._queue.append(prompt_of(record.get("content")))
+        elif operation == "popAll":
+            self._queue.clear()
+        elif self._queue:
+            text = self._queue.pop(0)
+            if operation == "remove":
+                self._typed_meanwhile(text, record)
+
+    def _typed_meanwhile(self, text: str, record: Json) -> None:
+        recent: list[Message] = self._messages[-20:]
+        if not any(message.role == "user" and message.ref is None and message.text == text for message in recent):
+            self._messages += spoken("user", text, record.get("timestamp"))

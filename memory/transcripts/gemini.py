@@ -1,0 +1,55 @@
+"""Gemini CLI, as one document or as JSON Lines. It records a hash of its folder, not the folder."""
+
+from collections.abc import Iterable, Sequence
+
+from afterword.transcripts.model import (
+    Json,
+    Message,
+    ToolCalls,
+    Transcript,
+    blocks_of,
+    mapping,
+    prompt_of,
+    spoken,
+    string,
+    text_of,
+)
+
+
+def recognises(head: Sequence[Json]) -> bool:
+    return any("projectHash" in record or record.get("type") == "gemini" for record in head)
+
+
+def read(records: Iterable[Json]) -> Transcript:
+    transcript, calls = Transcript("gemini"), ToolCalls()
+    by_id: dict[str, list[Message]] = {}  # A repeated id replaces the earlier message, in its place.
+    for number, record in enumerate(records):
+        if "$rewindTo" in record:
+            while str(record["$rewindTo"]) in by_id:
+                by_id.popitem()
+        elif "type" not in record:
+            header = mapping(record.get("$set")) or record
+            transcript.session = string(header.get("sessionId")) or transcript.session
+            transcript.cwd_hash = string(header.get("projectHash")) or transcript.cwd_hash
+            transcript.subagent |= header.get("kind") == "subagent"
+        elif record["type"] in ("user", "gemini"):
+            by_id[str(record.get("id", number))] = _messages(record, calls)
+        else:
+            transcript.skipped += record["type"] not in ("info", "error", "warning")
+    transcript.messages = [message for messages in by_id.values() for message in messages]
+    return transcript
+
+
+def _messages(record: Json, calls: ToolCalls) -> list[Message]:
+    at = record.get("timestamp")
+    if record["type"] == "user":  # `content` has the text of mentioned files expanded into it.
+        return spoken("user", prompt_of(record.get("displayContent") or record.get("content")), at)
+    messages = spoken("assistant", text_of(record.get("content")), at)
+    for call in blocks_of(record.get("toolCalls")):
+        messages.append(calls.start(call.get("id"), call.get("name"), call.get("args"), at))
+        responses = (
+            mapping(mapping(part.get("functionResponse")).get("response")) for part in blocks_of(call.get("result"))
+        )
+        error = " ".join(str(response.get("error", "")) for response in responses)
+        calls.finish(call.get("id"), failed=call.get("status") in ("error", "cancelled"), output=error)
+    return messages

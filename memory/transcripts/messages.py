@@ -1,0 +1,64 @@
+"""Plain lists of OpenAI or Anthropic messages."""
+
+from collections.abc import Iterable, Sequence
+
+from afterword.transcripts.model import (
+    Json,
+    Message,
+    ToolCalls,
+    Transcript,
+    blocks_of,
+    mapping,
+    prompt_of,
+    spoken,
+    text_of,
+)
+
+
+def recognises(head: Sequence[Json]) -> bool:
+    return any(_role(record) in ("user", "assistant") and "content" in record for record in head)
+
+
+def read(records: Iterable[Json]) -> Transcript:
+    transcript, calls = Transcript("messages"), ToolCalls()
+    for record in records:
+        content, at = record.get("content"), record.get("timestamp")
+        match _role(record):
+            case "user":
+                finish_calls(content, calls)
+                transcript.messages += spoken("user", prompt_of(content), at)
+            case "assistant":
+                transcript.messages += spoken("assistant", text_of(content), at) + start_calls(content, calls, at)
+                for call in blocks_of(record.get("tool_calls")):
+                    function = mapping(call.get("function"))
+                    started = calls.start(call.get("id"), function.get("name"), function.get("arguments"), at)
+                    transcript.messages.append(started)
+            case "tool" | "function":
+                output = text_of(content)
+                calls.finish(record.get("tool_call_id"), failed=output[:5].lower() == "error", output=output)
+            case "system" | "developer":
+                pass
+            case _:
+                transcript.skipped += "messages" not in record
+    return transcript
+
+
+def start_calls(content: object, calls: ToolCalls, at: object) -> list[Message]:
+    """Anthropic's `tool_use` blocks."""
+    return [
+        calls.start(block.get("id"), block.get("name"), block.get("input"), at)
+        for block in blocks_of(content)
+        if block.get("type") == "tool_use"
+    ]
+
+
+def finish_calls(content: object, calls: ToolCalls) -> None:
+    """Anthropic's `tool_result` blocks."""
+    for block in blocks_of(content):
+        if block.get("type") == "tool_result":
+            failed = bool(block.get("is_error"))
+            calls.finish(block.get("tool_use_id"), failed=failed, output=text_of(block.get("content")))
+
+
+def _role(record: Json) -> str:
+    return str(record.get("role")).lower()

@@ -1,0 +1,100 @@
+"""omp and pi: a header, then entries that form a tree whose live leaf is the last one."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import PureWindowsPath
+
+from afterword._text import parse_time
+from afterword.transcripts.model import (
+    Json,
+    Message,
+    ToolCalls,
+    Transcript,
+    blocks_of,
+    mapping,
+    prompt_of,
+    spoken,
+    string,
+    text_of,
+)
+
+_BOOKKEEPING = {
+    *("compaction", "branch_summary", "reset_boundary", "custom", "custom_message", "label", "title_change"),
+    *("model_change", "model_usage", "thinking_level_change", "service_tier_change", "mode_change"),
+    *("session_info", "session_init", "ttsr_injection", "credential_pin"),
+}
+
+
+@dataclass(slots=True)
+class _Entry:
+    parent: "_Entry | None"
+    messages: list[Message]
+    is_reset: bool
+    at: datetime | None
+
+
+def recognises(head: Sequence[Json]) -> bool:
+    return any(record.get("type") == "session" and "id" in record for record in head[:3]) or any(
+        record.get("type") == "message" and "role" in mapping(record.get("message")) for record in head[:5]
+    )
+
+
+def read(records: Iterable[Json]) -> Transcript:
+    transcript, calls = Transcript("pi"), ToolCalls()
+    entries: dict[str, _Entry] = {}
+    leaf, forked_at = None, None
+    for record in records:
+        kind = str(record.get("type"))
+        if kind == "session" and not transcript.session:
+            forked_at = _read_header(record, transcript)
+        if kind in ("session", "title"):
+            continue
+        transcript.skipped += kind != "message" and kind not in _BOOKKEEPING
+        transcript.subagent |= kind == "session_init"
+        # Version 1 has no links, and a link to a torn line leads nowhere: both continue from the entry before.
+        link = record.get("parentId", "")
+        parent = None if link is None else entries.get(str(link), leaf)
+        messages = _messages(record, calls) if kind == "message" else []
+        is_reset = kind == "reset_boundary"
+        leaf = _Entry(parent, messages, is_reset, parse_time(record.get("timestamp")) if is_reset else None)
+        if "id" in record:
+            entries[str(record["id"])] = leaf
+
+    while leaf and not leaf.is_reset:
+        transcript.messages += reversed(leaf.messages)
+        leaf = leaf.parent
+    transcript.messages.reverse()
+    transcript.reset_at = leaf.at if leaf else None
+    for message in transcript.messages:
+        message.inherited = bool(forked_at and message.at and message.at < forked_at)
+    return transcript
+
+
+def _read_header(header: Json, transcript: Transcript) -> datetime | None:
+    transcript.session, transcript.cwd = string(header.get("id")), string(header.get("cwd"))
+    if parent := string(header.get("parentSession") or header.get("branchedFrom")):  # an id, or `<time>_<id>.jsonl`
+        transcript.parent = PureWindowsPath(parent).name.removesuffix(".jsonl").rpartition("Z_")[2]
+        return parse_time(header.get("timestamp"))
+    return None
+
+
+def _messages(record: Json, calls: ToolCalls) -> list[Message]:
+    message = mapping(record.get("message"))
+    content, at = message.get("content"), record.get("timestamp") or message.get("timestamp")
+    match message.get("role"):
+        case "user" if message.get("attribution", "user") == "user" and not message.get("synthetic"):
+            return spoken("user", prompt_of(content), at)
+        case "assistant" if message.get("stopReason") != "error":  # A retry repeats what the failed reply began.
+            return spoken("assistant", text_of(content), at) + [
+                calls.start(block.get("id"), block.get("name"), block.get("arguments"), at)
+                for block in blocks_of(content)
+                if block.get("type") == "toolCall"
+            ]
+        case "toolResult":
+            calls.finish(message.get("toolCallId"), failed=bool(message.get("isError")), output=text_of(content))
+        case "bashExecution":
+            call = calls.start("!", "bash", message, at)
+            calls.finish("!", failed=bool(message.get("exitCode")), output=str(message.get("output", "")))
+            return [call]
+    return []
