@@ -1,0 +1,66 @@
+"""Sentence and token vectors from one pass of an ONNX model."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from tokenizers import Tokenizer, Truncation
+
+from afterword.backends.local.search.index import Floats
+
+_MAX_TOKENS = 256
+_BATCH_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """A unit vector for the text, and a vector for each of its tokens."""
+
+    vector: Floats
+    tokens: Floats
+
+    def packed_vector(self) -> bytes:
+        return self.vector.astype(np.float16).tobytes()
+
+    def packed_signs(self) -> bytes:
+        """One bit a dimension: a thirty-second of the space, and enough to match tokens by."""
+        return np.packbits(self.tokens > 0, axis=1).tobytes()
+
+
+class Embedder:
+    def __init__(self, weights: Path, tokenizer: Path) -> None:
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.intra_op_num_threads = min(os.cpu_count() or 1, 4)
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads would starve the scan
+        self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
+        self._inputs = {spec.name for spec in self._session.get_inputs()}
+        self._tokenizer = Tokenizer.from_file(tokenizer).compile()
+
+    def embed(self, texts: Sequence[str]) -> list[Embedding]:
+        encoded = [self._tokenizer.encode(text, padding=None, truncation=Truncation(_MAX_TOKENS)).ids for text in texts]
+        embeddings: dict[int, Embedding] = {}
+        waiting = sorted(range(len(texts)), key=lambda index: -len(encoded[index]))  # Like lengths need little padding.
+        while waiting:
+            size = max(_BATCH_TOKENS // len(encoded[waiting[0]]), 1)
+            batch, waiting = waiting[:size], waiting[size:]
+            embeddings |= zip(batch, self._run([encoded[index] for index in batch]), strict=True)
+        return [embeddings[index] for index in range(len(texts))]
+
+    def _run(self, batch: Sequence[list[int]]) -> list[Embedding]:
+        ids = np.zeros((len(batch), len(batch[0])), np.int64)
+        mask = np.zeros_like(ids)
+        for row, sequence in enumerate(batch):
+            ids[row, : len(sequence)], mask[row, : len(sequence)] = sequence, 1
+        feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        states = self._session.run(None, {name: feed[name] for name in self._inputs})[0]
+        embeddings = []
+        for state, sequence in zip(states, batch, strict=True):
+            mean = state[: len(sequence)].mean(axis=0)
+            words = state[1 : len(sequence) - 1] if len(sequence) > 2 else state[:1]  # without the start and end marks
+            embeddings.append(Embedding(mean / np.linalg.norm(mean), words))
+        return embeddings

@@ -1,0 +1,161 @@
+"""One project's passages as arrays in memory, kept in step with the database by reading only what is new."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from afterword.backends.local.store import Store
+
+Floats = NDArray[np.float32]
+Positions = NDArray[np.intp]
+
+NOWHERE = -1
+_PAGE = 8192
+_CACHED_TERMS = 4096
+_COLUMNS: dict[str, Any] = {
+    **dict.fromkeys(("id", "before", "after", "session", "speaker"), np.intp),
+    **dict.fromkeys(("alive", "embedded", "asks", "opens"), np.bool_),
+    "size": np.float32,
+    "epoch": np.float64,
+}
+
+
+class Index:
+    """A passage's position is its row in every array. `before` and `after` link it to its neighbours in a session.
+
+    Hold `lock` from `refresh` until the arrays have been read.
+    """
+
+    def __init__(self, store: Store, model: str) -> None:
+        self.lock = threading.RLock()
+        self.count = 0
+        self.speakers: dict[str, int] = {}
+        self._store, self._model = store, model
+        self._columns = {name: np.zeros(0, kind) for name, kind in _COLUMNS.items()}
+        self._vectors: Floats = np.zeros((0, 0), np.float32)
+        self._sessions: dict[str, int] = {}
+        self._session_ends: dict[int, int] = {}
+        self._postings: OrderedDict[str, tuple[int, Positions]] = OrderedDict()
+        self._seen = {"passages": 0, "vectors": 0, "removed": 0}
+
+    def __getitem__(self, column: str) -> NDArray[Any]:
+        return self._columns[column][: self.count]
+
+    @property
+    def vectors(self) -> Floats:
+        return self._vectors[: self.count]
+
+    @property
+    def session_count(self) -> int:
+        return len(self._sessions)
+
+    def refresh(self, *, with_vectors: bool) -> None:
+        """Another process's writes show up here too."""
+        with self._store.db.transaction(write=False):
+            latest = dict(self._store.db.rows("SELECT name, seq FROM sqlite_sequence"))
+            steps = {"removed": self._drop_removed, "passages": self._add_passages}
+            for table, step in (steps | {"vectors": self._add_vectors} if with_vectors else steps).items():
+                if latest.get(table, 0) > self._seen[table]:
+                    step(self._seen[table])
+                    self._seen[table] = latest[table]
+
+    def containing(self, term: str) -> Positions:
+        """The passages that have a term, from FTS5. Scoring them here is far quicker than its `bm25()`."""
+        known_up_to, positions = self._postings.pop(term, (0, np.zeros(0, np.intp)))
+        if known_up_to < self._seen["passages"]:
+            listed = self._store.db.value(
+                "SELECT group_concat(rowid) FROM postings WHERE postings MATCH ? AND rowid > ? AND rowid <= ?",
+                *(f'"{term}"', known_up_to, self._seen["passages"]),
+            )
+            if listed:
+                positions = np.concatenate([positions, self._locate(np.fromstring(listed, np.intp, sep=","))[0]])
+        self._postings[term] = self._seen["passages"], positions
+        if len(self._postings) > _CACHED_TERMS:
+            self._postings.popitem(last=False)
+        return positions.compress(self["alive"][positions])
+
+    def _locate(self, ids: Positions) -> tuple[Positions, NDArray[np.bool_]]:
+        """The positions of the ids that are this project's, and which ids those are."""
+        positions = np.minimum(np.searchsorted(self["id"], ids), self.count - 1)
+        found = self["id"][positions] == ids if self.count else np.zeros(len(ids), np.bool_)
+        return positions[found], found
+
+    def _add_passages(self, after: int) -> None:
+        query = (
+            "SELECT p.id, size, asks, start = 0, epoch, speaker, iif(kind IN ('turn', 'tool'), session, NULL)"
+            " FROM passages p NOT INDEXED CROSS JOIN records r ON r.seq = p.record"
+            " WHERE p.id > ? AND p.scope IN (?, ?) ORDER BY p.id LIMIT ?"
+        )
+        while rows := self._store.db.rows(query, after, *self._store.scopes, _PAGE):
+            start, columns = self.count, self._columns
+            self._grow(start + len(rows))
+            *numbers, speakers, sessions = zip(*rows, strict=True)
+            for name, values in zip(("id", "size", "asks", "opens", "epoch"), numbers, strict=True):
+                columns[name][start : self.count] = values
+            self["alive"][start:] = True
+            self["speaker"][start:] = [
+                self.speakers.setdefault(name, len(self.speakers)) if name else NOWHERE for name in speakers
+            ]
+            self._link(start, sessions)
+            after = rows[-1][0]
+
+    def _link(self, start: int, sessions: Sequence[str | None]) -> None:
+        numbers, before = [], []
+        for position, name in enumerate(sessions, start):
+            number = self._sessions.setdefault(name, len(self._sessions)) if name else NOWHERE
+            numbers.append(number)
+            before.append(self._session_ends.get(number, NOWHERE))
+            if name:
+                self._session_ends[number] = position
+        self["session"][start:], self["before"][start:], self["after"][start:] = numbers, before, NOWHERE
+        linked = start + np.flatnonzero(self["before"][start:] != NOWHERE)
+        self["after"][self["before"][linked]] = linked
+
+    def _drop_removed(self, after: int) -> None:
+        if not self.count:
+            return
+        ids = np.array(
+            [row[0] for row in self._store.db.rows("SELECT passage FROM removed WHERE seq > ?", after)], np.intp
+        )
+        for position in self._locate(ids)[0]:
+            self["alive"][position] = False
+            earlier, later = self["before"][position], self["after"][position]
+            if earlier != NOWHERE:
+                self["after"][earlier] = later
+            if later != NOWHERE:
+                self["before"][later] = earlier
+            elif self["session"][position] != NOWHERE:
+                self._session_ends[int(self["session"][position])] = int(earlier)
+
+    def _add_vectors(self, after: int) -> None:
+        query = (
+            "SELECT v.seq, v.passage, v.vector FROM vectors v NOT INDEXED CROSS JOIN passages p ON p.id = v.passage"
+            " WHERE v.seq > ? AND v.model = ? AND p.scope IN (?, ?) ORDER BY v.seq LIMIT ?"
+        )
+        while rows := self._store.db.rows(query, after, self._model, *self._store.scopes, _PAGE):
+            seqs, ids, blobs = zip(*rows, strict=True)
+            vectors = np.frombuffer(b"".join(blobs), np.float16).reshape(len(rows), -1)
+            if not self._vectors.size:
+                self._vectors = np.zeros((len(self._columns["id"]), vectors.shape[1]), np.float32)
+            positions, found = self._locate(np.array(ids, np.intp))
+            self._vectors[positions] = vectors[found]
+            self["embedded"][positions] = True
+            after = seqs[-1]
+
+    def _grow(self, count: int) -> None:
+        if count > len(self._columns["id"]):
+            capacity = count + count // 2 + 64  # Untouched pages cost no memory.
+            for name, column in self._columns.items():
+                self._columns[name] = _enlarged(column, capacity, self.count)
+            self._vectors = _enlarged(self._vectors, capacity, self.count)
+        self.count = count
+
+
+def _enlarged(array: NDArray[Any], capacity: int, used: int) -> NDArray[Any]:
+    larger = np.zeros((capacity, *array.shape[1:]), array.dtype)
+    larger[:used] = array[:used]
+    return larger

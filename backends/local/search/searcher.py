@@ -1,0 +1,169 @@
+"""From a query to hits."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from afterword._contract import Query
+from afterword._intake import now
+from afterword._text import both_ends, estimate_tokens
+from afterword._types import Hit
+from afterword.backends.local.prose import split
+from afterword.backends.local.search import ranking
+from afterword.backends.local.search.index import Floats, Index, Positions
+from afterword.backends.local.search.models import OptionalModel
+from afterword.backends.local.search.signals import Candidates, gather, understand
+from afterword.backends.local.search.vectors import Vectors
+from afterword.backends.local.store import Store, to_record
+from afterword.backends.local.supersession import contends, successors
+from afterword.backends.local.words import tokens
+
+if TYPE_CHECKING:
+    from afterword.backends.local.search.embedder import Embedder
+    from afterword.backends.local.search.reranker import Reranker
+
+_EMBEDDED_ON_THE_SPOT = {True: 32, False: 512}  # by whether a turn is waiting
+_QUERY_CHARS = 2000
+_NEAR_COPY = 0.85
+
+
+@dataclass
+class _Found:
+    row: sqlite3.Row
+    text: str
+    score: float
+    question: str = ""
+    superseded: bool = False
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(tokens(self.text.lower()))
+
+
+class Searcher:
+    def __init__(
+        self, store: Store, vectors: Vectors, embedding: OptionalModel[Embedder], reranking: OptionalModel[Reranker]
+    ) -> None:
+        self._store, self._vectors, self._embedding, self._reranking = store, vectors, embedding, reranking
+        self._index = Index(store, embedding.name)
+
+    def search(self, query: Query) -> list[Hit]:
+        query = replace(query, text=both_ends(query.text, _QUERY_CHARS))
+        candidates = self.candidates(query)
+        if not candidates or not (eligible := np.flatnonzero(ranking.relevant(candidates))).size:
+            return []
+        reranker = self._reranking.get(download=not query.automatic) if query.budget == "high" else None
+        scores = ranking.scores(candidates)
+        order = eligible[np.lexsort((-candidates.ids[eligible], -scores[eligible]))]  # Of equals, the newer first.
+        found = self._distinct(candidates, scores, order, max(query.limit, ranking.RERANKED if reranker else 0))
+        if reranker and found:
+            _rerank(reranker, query.text, found)
+        return _within_budget(self._newer_first(found[: query.limit], query)[: query.limit], query.max_tokens)
+
+    def candidates(self, query: Query) -> Candidates | None:
+        index = self._index
+        with index.lock:
+            index.refresh(with_vectors=False)
+        if not index.count:
+            return None
+        embedder = self._embedding.get(download=not query.automatic) if query.budget != "low" else None
+        if embedder:
+            self._vectors.catch_up_a_little(embedder, _EMBEDDED_ON_THE_SPOT[query.automatic])
+        question = understand(query, dict(index.speakers), embedder, now())
+        with index.lock:
+            if embedder:
+                index.refresh(with_vectors=True)
+            candidates = gather(query, question, index, self._vectors.signs)
+        return candidates if candidates.ids.size else None
+
+    def _distinct(self, candidates: Candidates, scores: Floats, order: Positions, wanted: int) -> list[_Found]:
+        """The best passages that are not near-copies of better ones."""
+        found: list[_Found] = []
+        for start in range(0, len(order), wanted + 4):
+            page = order[start : start + wanted + 4]
+            rows = self._passages([*candidates.ids[page].tolist(), *candidates.context[page].tolist()])
+            for place in page:
+                if row := rows.get(candidates.ids[place]):
+                    question = rows.get(candidates.context[place])
+                    entry = _Found(
+                        row, row["passage"].strip(), float(scores[place]), question["passage"] if question else ""
+                    )
+                    if not any(_is_near_copy(entry, other) for other in found):
+                        found.append(entry)
+                if len(found) == wanted:
+                    return found
+        return found
+
+    def _passages(self, ids: list[int]) -> dict[int, sqlite3.Row]:
+        query = (
+            "SELECT p.id AS passage_id, substr(text, start + 1, stop - start) AS passage, r.* FROM json_each(?) j"
+            " CROSS JOIN passages p ON p.id = j.value CROSS JOIN records r ON r.seq = p.record"
+        )
+        return {row["passage_id"]: row for row in self._store.db.rows(query, json.dumps(ids))}
+
+    def _newer_first(self, found: list[_Found], query: Query) -> list[_Found]:
+        """What supersedes a hit goes just before it, even if the query did not find it."""
+        later = successors(self._store, [entry.row for entry in found])
+        ordered: list[_Found] = []
+        for entry in found:
+            successor = later.get(entry.row["seq"])
+            entry.superseded = bool(successor or entry.row["outdated"])
+            if successor and not (query.until and successor["epoch"] >= query.until.timestamp()):
+                ahead = [other for other in found if other.row["seq"] == successor["seq"]]
+                ahead = ahead or [_Found(successor, successor["text"], entry.score)]
+            else:
+                ahead = [other for other in found if other.score > entry.score - 3 and contends(other.row, entry.row)][
+                    ::-1
+                ]
+            for each in (*ahead, entry):
+                if not any(other.row["seq"] == each.row["seq"] and other.text == each.text for other in ordered):
+                    each.score = max(each.score, entry.score)
+                    ordered.append(each)
+        return ordered
+
+
+def _rerank(reranker: Reranker, query: str, found: list[_Found]) -> None:
+    """The cross-encoder reads each passage with its speaker's name and the question that it answers."""
+    head = found[: ranking.RERANKED]
+    texts = []
+    for entry in head:
+        name = f"{entry.row['speaker']}: " if entry.row["speaker"] not in (None, "user", "assistant", "tool") else ""
+        texts.append(f"{entry.question[-160:]} {name}{entry.text}".strip())
+    logits = reranker.scores(query, texts)
+    for entry, logit in zip(head, logits - logits.min(), strict=True):
+        entry.score += ranking.RERANKER_WEIGHT * float(logit)
+    found.sort(key=lambda entry: -entry.score)
+
+
+def _is_near_copy(one: _Found, other: _Found) -> bool:
+    """A different number, or a different answer to the same question, makes a different fact."""
+    if one.words == other.words:
+        return bool(one.words) or one.text == other.text
+    if len(one.words & other.words) < _NEAR_COPY * len(one.words | other.words):
+        return False
+    differs = one.words ^ other.words
+    return not (
+        any(word[-1].isdigit() or word in ("not", "never", "t") for word in differs) or contends(one.row, other.row)
+    )
+
+
+def _within_budget(found: Sequence[_Found], max_tokens: int) -> list[Hit]:
+    """The best hit is cut to fit if it must be. A later one that does not fit is passed over."""
+    hits: list[Hit] = []
+    for entry in found:
+        text, size = entry.text, estimate_tokens(entry.text)
+        if size > max_tokens and not hits:
+            text, size = split(text, max(max_tokens - 3, 1), estimate_tokens)[0].rstrip() + "…", max_tokens
+        if size <= max_tokens:
+            max_tokens -= size
+            hits.append(
+                replace(to_record(entry.row).as_hit(round(entry.score, 3)), text=text, superseded=entry.superseded)
+            )
+    return hits

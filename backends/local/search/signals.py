@@ -1,0 +1,191 @@
+"""Pick the candidates for a query, and measure each on every ranking signal."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from afterword._contract import Query
+from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions
+from afterword.backends.local.search.when import Span, spans_named
+from afterword.backends.local.words import terms
+
+if TYPE_CHECKING:
+    from afterword.backends.local.search.embedder import Embedder, Embedding
+
+_SEEDS = 40
+_MOST_TERMS = 96
+_ROLES = frozenset({"user", "assistant", "tool", "system"})
+_DAY = 86_400
+
+
+@dataclass(frozen=True)
+class Question:
+    """A query, understood."""
+
+    terms: list[str]
+    speakers: list[int]
+    spans: list[Span]
+    embedding: Embedding | None
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """`context` holds, for each candidate, the id of the question that it answers, or 0."""
+
+    ids: Positions
+    signals: dict[str, Floats]
+    context: Positions
+    store_size: int
+
+
+def understand(query: Query, known_speakers: Mapping[str, int], embedder: Embedder | None, now: datetime) -> Question:
+    """A name in the query says who spoke. As a keyword it would find those who spoke *to* that person."""
+    text, speakers = query.text, []
+    lowered = text.lower()
+    for name, number in known_speakers.items():
+        if name.lower() in lowered and name.lower() not in _ROLES:
+            text, found = re.subn(rf"(?<![\w/.-]){re.escape(name)}(?:['’]s)?(?![\w/-]|\.\w)", "", text, flags=re.I)
+            speakers += [number] if found else []
+    words = list(dict.fromkeys(terms(text) or terms(query.text)))
+    words = words if len(words) <= _MOST_TERMS else words[: _MOST_TERMS // 2] + words[-_MOST_TERMS // 2 :]
+    embedding = embedder.embed([text if terms(text) else query.text])[0] if embedder else None
+    return Question(words, speakers, spans_named(query.text, now), embedding)
+
+
+def gather(
+    query: Query, question: Question, index: Index, signs_of: Callable[[Sequence[int]], list[bytes]]
+) -> Candidates:
+    """Scan everything on the cheap signals; measure the dear ones on the best few and their neighbours."""
+    keywords, matches = _keywords(question.terms, index)
+    semantic = question.embedding is not None and index.vectors.size > 0
+    meaning = index.vectors @ question.embedding.vector if question.embedding and semantic else np.zeros_like(keywords)
+    # A passage that is not embedded yet stands on its keywords.
+    match = keywords + (np.where(index["embedded"], meaning, keywords * np.float32(0.7)) if semantic else 0)
+    speaker = np.zeros(index.count, np.bool_)
+    for number in question.speakers:
+        speaker |= index["speaker"] == number
+    timely = _timeliness(question.spans, index)
+    positions = _candidates(query, index, match + np.float32(0.15) * speaker + np.float32(0.3) * timely)
+    if not len(positions):
+        return Candidates(positions, {}, positions, index.count)
+
+    before, after = index["before"][positions], index["after"][positions]
+    window = np.stack([_step(index, "before", before), before, positions, after, _step(index, "after", after)])
+    answers = (before != NOWHERE) & index["asks"][before]
+    signals = {
+        "keywords": keywords[positions],
+        "meaning": meaning[positions],
+        **_coverage(matches, window, index),
+        "question_before": match[before] * answers,
+        "speaker": speaker[positions],
+        "time": timely[positions],
+        "asks": index["asks"][positions],
+        "early_in_session": window[0] == NOWHERE,
+        "opens_message": index["opens"][positions],
+        "length": np.log1p(np.minimum(index["size"][positions], 40)),
+    }
+    if question.embedding and semantic:
+        closest = _token_matches(question.embedding, signs_of(index["id"][positions].tolist()))
+        closest[~index["embedded"][positions]] = 0.15 + 0.5 * signals["keywords"][~index["embedded"][positions], None]
+        signals |= {"tokens": closest.mean(axis=1), "tokens_nearby": _best_nearby(closest, window)}
+    floats = {name: values.astype(np.float32) for name, values in signals.items()}
+    return Candidates(index["id"][positions], floats, np.where(answers, index["id"][before], 0), index.count)
+
+
+def _candidates(query: Query, index: Index, scores: Floats) -> Positions:
+    eligible = index["alive"]
+    if query.since:
+        eligible = eligible & (index["epoch"] >= query.since.timestamp())
+    if query.until:
+        eligible = eligible & (index["epoch"] < query.until.timestamp())
+    scores[~eligible] = -np.inf
+    seeds = _best(scores, max(_SEEDS, 2 * query.limit))
+    near = [_step(index, direction, seeds[: len(seeds) // 2]) for direction in ("before", "after")]
+    positions = np.unique(
+        np.concatenate([seeds, *near, _step(index, "before", near[0]), _step(index, "after", near[1])])
+    )
+    return np.asarray(positions[(positions != NOWHERE) & eligible[positions]])
+
+
+def _coverage(matches: Sequence[tuple[float, Positions]], window: Positions, index: Index) -> dict[str, Floats]:
+    """How much of the query stands near each candidate and in its session, and how much of the candidate is query."""
+    positions = window[2]
+    sessions = index["session"][positions]
+    nearby, in_session, shared = (np.zeros(len(positions), np.float32) for _ in range(3))
+    for share, found in matches:
+        if len(found):
+            has = found[np.minimum(np.searchsorted(found, window), len(found) - 1)] == window
+            session_has = np.zeros(index.session_count + 1, np.bool_)
+            session_has[index["session"][found]] = True
+            nearby += share * has.any(axis=0)
+            in_session += share * np.where(sessions == NOWHERE, has[2], session_has[sessions])
+            shared += has[2]
+    quoted = np.where(shared >= 2, shared / np.maximum(index["size"][positions], 1), 0)
+    return {"keywords_nearby": nearby, "keywords_in_session": in_session, "quoted": quoted}
+
+
+def _best_nearby(closest: Floats, window: Positions) -> Floats:
+    """Each query token's best match within two messages. Tokens that tell candidates apart count for more."""
+    positions = window[2]
+    slots = np.minimum(np.searchsorted(positions, window), len(positions) - 1)
+    best = np.where((positions[slots] == window)[:, :, None], closest[slots], 0).max(axis=0)
+    spread = closest.std(axis=0) + 1e-6
+    return np.asarray(best @ (spread / spread.sum()))
+
+
+def _step(index: Index, direction: str, positions: Positions) -> Positions:
+    return np.where(positions == NOWHERE, NOWHERE, index[direction][positions])
+
+
+def _best(scores: Floats, count: int) -> Positions:
+    """The highest first. A sample gives a floor, since partitioning is slow on many equal scores."""
+    sample = np.sort(scores[:: max(len(scores) // (count * 50), 1)])
+    floor = sample[-count] if len(sample) > count else -np.inf
+    above = np.flatnonzero(scores > floor)
+    chosen = (
+        above if len(above) >= count else np.concatenate([above, np.flatnonzero(scores == floor)[len(above) - count :]])
+    )
+    return chosen[np.argsort(-scores[chosen], kind="stable")[:count]]
+
+
+def _keywords(words: Sequence[str], index: Index) -> tuple[Floats, list[tuple[float, Positions]]]:
+    """BM25, as a share of the most that this query could score, so that it means the same in any store."""
+    found = [index.containing(term) for term in words]
+    total = index.count + 20
+    rarity = np.array([np.log(1 + (total - len(each) + 0.5) / (len(each) + 0.5)) for each in found], np.float32)
+    shares = rarity / max(rarity.sum(), 1e-6)
+    scores = np.zeros(index.count, np.float32)
+    for share, positions in zip(shares, found, strict=True):
+        scores[positions] += share
+    hit = np.flatnonzero(scores)
+    scores[hit] *= 2.2 / (1 + 1.2 * (0.7 + 0.3 * index["size"][hit] / max(index["size"].mean(), 1)))
+    return scores, list(zip(shares.tolist(), found, strict=True))
+
+
+def _timeliness(spans: Sequence[Span], index: Index) -> Floats:
+    """1 inside a named span. People tell of a thing afterwards, so it fades more slowly after the span than before."""
+    closeness = np.zeros(index.count, np.float32)
+    for start, end in spans:
+        early, late = start.timestamp() - index["epoch"], index["epoch"] - end.timestamp()
+        days = np.maximum(np.maximum(early * 4, late), 0).astype(np.float32) / _DAY
+        closeness = np.maximum(closeness, 1 / (1 + (days / 5) ** 2))
+    return closeness
+
+
+def _token_matches(query: Embedding, signs: Sequence[bytes]) -> Floats:
+    """For each passage and query token, the similarity of the passage's closest token."""
+    width = (query.tokens.shape[1] + 7) // 8
+    blobs = [blob or bytes(width) for blob in signs]
+    bits = np.unpackbits(
+        np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, width), axis=1, count=query.tokens.shape[1]
+    )
+    tokens = query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)
+    similarity = 2 * (bits.astype(np.float32) @ tokens.T) - tokens.sum(axis=1)
+    starts = np.cumsum([0, *(len(blob) // width for blob in blobs[:-1])])
+    return np.maximum.reduceat(similarity, starts, axis=0)

@@ -1,0 +1,104 @@
+"""Reduce: drop what a later note overturned, then keep the notes that say the most within a budget."""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from afterword.backends.local.claims import Claim, claim_of
+from afterword.backends.local.prose import sentences
+from afterword.backends.local.summary.notes import Note
+from afterword.backends.local.words import overlap
+
+_LENGTH_EXPONENT = 0.8  # Below 1, so that a full thought is not beaten by its fragments.
+_TERM_AGAIN, _TURN_AGAIN = 0.4, 0.8  # What is left of a term's or a turn's value once a note has covered it.
+_RIVALS_CHECKED = 20
+_REPEAT = 0.8
+
+
+def without_overturned(notes: Sequence[Note]) -> list[Note]:
+    """`notes` are oldest first. Only the overturned sentence of a note goes, with any that merely lean on it."""
+    later: defaultdict[str, list[tuple[Claim, Note]]] = defaultdict(list)
+    kept = []
+    for note in reversed(notes):
+        claims = {sentence: claim_of(sentence) for sentence in sentences(note.text)}
+        standing = [
+            sentence
+            for sentence, claim in claims.items()
+            if not any(
+                rival.overturns(claim) and _has_the_say(by, note, rival)
+                for key in claim.keys_sought() & later.keys()
+                for rival, by in later[key][-_RIVALS_CHECKED:]
+            )
+        ]
+        if len(standing) == len(claims):
+            kept.append(note)
+        elif len((rest := replace(note, text=" ".join(standing))).terms) >= 4:
+            kept.append(rest)
+        elif note.opens:
+            kept.append(replace(note, text=f"At first, though later changed: {note.text}"[:400], topic="goal"))
+        for claim in claims.values():
+            for key in claim.keys_offered():
+                later[key].append((claim, note))
+    return kept[::-1]
+
+
+def _has_the_say(later: Note, earlier: Note, claim: Claim) -> bool:
+    """An assistant's passing remark overturns nothing; its report of a changed decision does."""
+    if later.source.id == earlier.source.id:
+        return False
+    return later.source.by_person or (
+        later.topic == "decision" and claim.marks_change and bool(claim.topic & earlier.terms)
+    )
+
+
+def select(notes: Sequence[Note], budget: int, cost: Callable[[Note], int]) -> list[Note]:
+    """Greedy weighted coverage: each pick is the note that adds the most for its length. Order is kept."""
+    value = _term_values(notes)
+    chosen: list[int] = []
+    taken_from: Counter[object] = Counter()
+
+    def gain(index: int) -> float:
+        note = notes[index]
+        novelty = math.fsum(value[term] for term in note.terms) * _TURN_AGAIN ** taken_from[_turn_of(note)]
+        return math.inf if note.opens else note.weight * novelty / (len(note.text) + 40) ** _LENGTH_EXPONENT
+
+    queue = [(-gain(index), index) for index in range(len(notes))]
+    heapq.heapify(queue)
+    while queue and budget > 40:
+        _, index = heapq.heappop(queue)
+        # Gains only fall, so a note that still leads after an update is the best.
+        if queue and (current := gain(index)) < -queue[0][0]:
+            heapq.heappush(queue, (-current, index))
+            continue
+        note = notes[index]
+        if (price := cost(note)) > budget or any(_repeats(note, notes[other]) for other in chosen):
+            continue
+        chosen.append(index)
+        budget -= price
+        taken_from[_turn_of(note)] += 1
+        for term in note.terms:
+            value[term] *= _TERM_AGAIN
+    return [notes[index] for index in sorted(chosen)]
+
+
+def _turn_of(note: Note) -> object:
+    return note.source.session, note.source.turn
+
+
+def _repeats(note: Note, chosen: Note) -> bool:
+    """Numbers are often all that tells two facts apart."""
+    return overlap(note.terms, chosen.terms) >= _REPEAT and not any(
+        character.isdigit() for term in note.terms - chosen.terms for character in term
+    )
+
+
+def _term_values(notes: Sequence[Note]) -> dict[str, float]:
+    """A term matters if the conversation comes back to it, though less if it is everywhere."""
+    messages: defaultdict[str, set[str]] = defaultdict(set)
+    for note in notes:
+        for term in note.terms:
+            messages[term].add(note.source.id)
+    total = len({note.source.id for note in notes})
+    return {term: (0.5 + math.log(len(found))) * math.log(1 + total / len(found)) for term, found in messages.items()}

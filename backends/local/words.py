@@ -1,0 +1,84 @@
+"""Text as terms, for search and for the summariser alike."""
+
+import re
+import threading
+import unicodedata
+from functools import lru_cache
+
+import Stemmer
+
+_STOP_WORDS = """a about above after again against all also am an and any are aren as at be because been before being
+    below between both but by can cannot could couldn d did didn do does doesn doing don down during each few for from
+    further had hadn has hasn have haven having he her here hers herself him himself his how i if in into is isn it its
+    itself just let ll m me more most my myself no nor not now of off on once only or other our ours out over own re s
+    same she should shouldn so some such t than that the their theirs them themselves then there these they this those
+    through to too under until up us ve very was wasn we were weren what when where which while who whom why will with
+    won would wouldn you your yours yourself"""
+STOP_WORDS = frozenset(_STOP_WORDS.split())
+
+# Scripts that put no space between words, or glue particles to them: kana, Han, Hangul, Thai.
+_UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\u0e00-\u0e7f"
+_LETTER = f"(?:[^\\W_{_UNSPACED}]|[\u0900-\u0dff])"
+_TOKEN = re.compile(
+    f"[{_UNSPACED}]+|{_LETTER}+(?:(?:[_./\\\\-]{{1,2}}|::){_LETTER}+)*|[\u2600-\u27bf\U0001f300-\U0001faff]"
+)
+_ASCII_TOKEN = re.compile(r"[A-Za-z0-9]+(?:(?:[_./\\-]{1,2}|::)[A-Za-z0-9]+)*")
+_UNSPACED_START = re.compile(f"[{_UNSPACED}]")
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_STROKED = str.maketrans("øØłŁđĐ", "oOlLdD")
+_PART_BOUNDARY = re.compile(r"[_./\\:-]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_LONGEST_TERM = 80
+
+# English forms that no suffix rule can relate.
+_IRREGULAR = dict(
+    pair.split(":")
+    for pair in """went:go gone:go made:make took:take taken:take got:get gotten:get gave:give given:give ran:run
+    wrote:write written:write broke:break broken:break built:build chose:choose chosen:choose bought:buy began:begin
+    begun:begin came:come found:find kept:keep lost:lose met:meet paid:pay said:say saw:see seen:see sent:send sold:sell
+    spent:spend taught:teach told:tell thought:think threw:throw thrown:throw felt:feel knew:know known:know grew:grow
+    drew:draw drove:drive ate:eat flew:fly hung:hang held:hold caught:catch brought:bring children:child""".split()  # noqa: SIM905
+)
+
+_stemmer, _stemmer_lock = Stemmer.Stemmer("english", 0), threading.Lock()
+
+
+def tokens(text: str) -> list[str]:
+    """Words, whole identifiers and runs of unspaced script, without accents."""
+    if text.isascii():
+        return _ASCII_TOKEN.findall(text)
+    plain = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
+    return _TOKEN.findall(plain.translate(_STROKED))
+
+
+def terms(text: str) -> list[str]:
+    return [term for token in tokens(text) for term in terms_of_token(token)]
+
+
+def wholes(text: str) -> frozenset[str]:
+    """The terms of a text, with each identifier as one."""
+    return frozenset(found[0] for token in tokens(text) if (found := terms_of_token(token)))
+
+
+@lru_cache(maxsize=65_536)
+def terms_of_token(token: str) -> tuple[str, ...]:
+    """An identifier gives itself first, then its parts. `load_user` and `loadUser` give the same."""
+    if _UNSPACED_START.match(token):
+        return (*(token[start : start + 2] for start in range(len(token) - 1)), *token)
+    parts = _PART_BOUNDARY.split(token)
+    stems = [_stem(word) for part in parts if (word := part.casefold()) not in STOP_WORDS]
+    if len(parts) == 1:
+        return tuple(stems)
+    components = re.split(r"[/\\]", token)
+    names = dict.fromkeys([token, *components, *(name for component in components for name in component.split("."))])
+    joined = (_stem("".join(pieces).casefold()) for name in names if len(pieces := _PART_BOUNDARY.split(name)) > 1)
+    return (*joined, *stems)
+
+
+def _stem(word: str) -> str:
+    with _stemmer_lock:
+        return str(_stemmer.stemWord(_IRREGULAR.get(word, word[:_LONGEST_TERM])))
+
+
+def overlap(part: frozenset[str], whole: frozenset[str]) -> float:
+    """The share of `part` that `whole` holds."""
+    return len(part & whole) / len(part) if part else 0.0
