@@ -1,0 +1,65 @@
+"""Long-term memory for AI agents, with a backend you can change at any moment.
+
+The names here, `afterword.testing` and `afterword.integrations` are the public interface. They load on first use,
+because a hook may have only a second to live.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from afterword._async import AsyncMemory, AsyncSession
+    from afterword._contract import Backend, BackendContext, Query, Record, Selector
+    from afterword._errors import (
+        AfterwordError,
+        BackendError,
+        ConfigError,
+        InputError,
+        RejectedError,
+        StorageError,
+        UnavailableError,
+    )
+    from afterword._memory import Memory
+    from afterword._session import Session
+    from afterword._types import Answer, Hit, Item, Status, Tool, Turn
+
+__all__ = [
+    "AfterwordError",
+    "Answer",
+    "AsyncMemory",
+    "AsyncSession",
+    "Backend",
+    "BackendContext",
+    "BackendError",
+    "ConfigError",
+    "Hit",
+    "InputError",
+    "Item",
+    "Memory",
+    "Query",
+    "Record",
+    "RejectedError",
+    "Selector",
+    "Session",
+    "Status",
+    "StorageError",
+    "Tool",
+    "Turn",
+    "UnavailableError",
+]
+
+_LIGHTEST_FIRST = ("_errors", "_types", "_contract", "_memory", "_async")
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return _import_module("importlib.metadata").version("afterword")
+    for module in _LIGHTEST_FIRST if name in __all__ else ():
+        if value := getattr(_import_module(f"afterword.{module}"), name, None):
+            globals()[name] = value
+            return value
+    raise AttributeError(f"module 'afterword' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

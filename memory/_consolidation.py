@@ -1,0 +1,198 @@
+"""Read transcript files into the projects that they were recorded in, and have them digested."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from afterword._contract import Record
+from afterword._errors import InputError
+from afterword._intake import turn_id, words_of
+from afterword._link import Link
+from afterword._runtime import Runtime
+from afterword._scope import Scope, scope_of
+from afterword._summarising import Progress, Reading, SummarisingBackend
+from afterword._text import fingerprint, plural
+from afterword._upkeep import allowance_for
+from afterword.transcripts import read_transcript
+from afterword.transcripts.discovery import folder_of
+from afterword.transcripts.model import Message, Transcript
+
+_DELIVERY_SECONDS = 600
+
+
+@dataclass
+class Outcome:
+    """What became of one file: digested, unchanged, empty, pending, retained or unreadable."""
+
+    source: Path
+    status: str = "unchanged"
+    digest: Path | None = None
+    project: str | None = None
+    engine: str | None = None
+    detail: str = ""
+    sessions: list[str] = field(default_factory=list)  # its own, then the one that it was forked from
+
+
+@dataclass
+class Report:
+    outcomes: list[Outcome]
+    summaries: list[Path]
+    model_calls: int = 0
+
+
+def consolidate(runtime: Runtime, files: Sequence[Path], *, one_project: bool, progress: Progress) -> Report:
+    run = _Run(runtime, one_project)
+    try:
+        outcomes = []
+        # A session is older than any that repeats it, and must be known by the time its copy is read.
+        for done, file in enumerate(sorted(files, key=_modified)):
+            progress("Reading", done, len(files))
+            outcomes.append(run.read(file))
+        order = {file: position for position, file in enumerate(files)}
+        return run.digest(sorted(outcomes, key=lambda outcome: order[outcome.source]), progress)
+    finally:
+        run.close()
+
+
+def _modified(file: Path) -> float:
+    try:
+        return file.stat().st_mtime
+    except OSError:
+        return 0
+
+
+class _Run:
+    def __init__(self, runtime: Runtime, one_project: bool) -> None:
+        self._runtime, self._one_project = runtime, one_project
+        self._links = {runtime.scope.key: runtime.link}
+        self._pauses = runtime.ledger.pauses()
+        self._deliver_queue(runtime.link)
+
+    def read(self, file: Path) -> Outcome:
+        try:
+            status = file.stat()
+        except OSError as error:
+            return Outcome(file, "unreadable", detail=f"cannot be read: {error.strerror}")
+        signature = fingerprint(status.st_size, status.st_mtime_ns, self._one_project and self._runtime.scope.id)
+        with self._runtime.link.use() as backend:
+            if isinstance(backend, SummarisingBackend) and (known := backend.known_file(file, signature)):
+                return Outcome(file, project=self._link_for(known[0]).scope.key, sessions=known[1])
+        try:
+            transcript = read_transcript(file)
+        except InputError as error:
+            return Outcome(file, "unreadable", detail=str(error))
+        return self._store(file, signature, transcript)
+
+    def digest(self, outcomes: list[Outcome], progress: Progress) -> Report:
+        report = Report(outcomes, [])
+        allowance = allowance_for(self._runtime.link)
+        allowance.progress, allowance.retry_now = progress, True
+        for key, link in self._links.items():
+            with link.use() as backend:
+                if not isinstance(backend, SummarisingBackend):
+                    self._runtime.courier.drain(link, _DELIVERY_SECONDS, patient=False)
+                    continue
+                result = backend.consolidate(allowance)
+                report.summaries += [result.summary] if result.summary else []
+                for outcome in (outcome for outcome in outcomes if outcome.project == key):
+                    _describe(outcome, backend, result.digested)
+        report.model_calls = allowance.spent
+        return report
+
+    def close(self) -> None:
+        for link in self._links.values():
+            if link is not self._runtime.link:
+                link.retire()
+
+    def _store(self, file: Path, signature: str, transcript: Transcript) -> Outcome:
+        runtime = self._runtime
+        folder = runtime.cwd if self._one_project else folder_of(transcript, file, runtime.cwd)
+        link = self._link_for(scope_of(folder, runtime.scope.user))
+        session = link.intake.label((transcript.session or "")[:200], "session") or fingerprint(
+            file.resolve(), length=12
+        )
+        parent = link.intake.label((transcript.parent or "")[:200], "session")
+        saved_at = datetime.fromtimestamp(_modified(file), UTC)
+
+        audible = [message for message in transcript.messages if not self._said_while_off(message)]
+        own = self._records(link, session, [m for m in audible if not m.inherited], saved_at)
+        inherited = self._records(link, parent, [m for m in audible if m.inherited], saved_at) if parent else []
+        remarks = {"unreadable record": transcript.skipped, "message": len(transcript.messages) - len(audible)}
+        detail = "; ".join(
+            f"skipped {plural(count, noun)}" + (" from while memory was off" if noun == "message" else "")
+            for noun, count in remarks.items()
+            if count
+        )
+        outcome = Outcome(
+            file, project=link.scope.key, detail=detail, sessions=[session, *([parent] if parent else [])]
+        )
+        with link.use() as backend:
+            if isinstance(backend, SummarisingBackend):
+                reading = Reading(
+                    path=file,
+                    signature=signature,
+                    session=session,
+                    records=own,
+                    reset_at=transcript.reset_at,
+                    parent=parent,
+                    inherited=inherited,
+                )
+                backend.absorb(reading)
+            else:
+                turns = [record for record in (*inherited, *own) if record.kind == "turn"]
+                runtime.outbox.add(link.destination, turns)
+                outcome.status = "retained" if turns else "empty"
+        return outcome
+
+    def _records(self, link: Link, session: str, messages: Sequence[Message], saved_at: datetime) -> list[Record]:
+        forgotten = self._runtime.ledger.forgotten(link.scope)
+        said: Counter[str] = Counter()
+        records = []
+        at = next((message.at for message in messages if message.at), saved_at)
+        for message in messages:
+            at = message.at or at
+            if text := link.intake.message(message.text):
+                words = words_of(link.scope, session, message.role, text)
+                said[words] += 1
+                records.append(
+                    Record(
+                        id=turn_id(words, said[words]),
+                        text=text,
+                        at=at,
+                        kind="tool" if message.role == "tool" else "turn",
+                        speaker=message.role,
+                        session=session,
+                        ref=link.intake.label(str(message.ref or "")[:200], "ref"),
+                    )
+                )
+        self._runtime.ledger.catch_up_sayings(said)
+        return [record for record in records if record.id not in forgotten]
+
+    def _said_while_off(self, message: Message) -> bool:
+        return any(message.at and since <= message.at.timestamp() < until for since, until in self._pauses)
+
+    def _link_for(self, scope: Scope) -> Link:
+        if scope.key not in self._links:
+            self._links[scope.key] = Link(self._runtime.home, self._runtime.link.settings, scope)
+            self._deliver_queue(self._links[scope.key])
+        return self._links[scope.key]
+
+    def _deliver_queue(self, link: Link) -> None:
+        self._runtime.outbox.release(link.scope)
+        self._runtime.courier.deliver_nearby(link, _DELIVERY_SECONDS)
+
+
+def _describe(outcome: Outcome, backend: SummarisingBackend, digested: set[str]) -> None:
+    """A fork that added nothing of its own is represented by the history that it copied."""
+    digests = {session: backend.digest_of(session) for session in outcome.sessions}
+    session = next((name for name, digest in digests.items() if digest.path or digest.waiting), outcome.sessions[0])
+    digest = digests[session]
+    outcome.digest, outcome.engine = digest.path, digest.engine
+    if digest.waiting:
+        outcome.status, outcome.detail = "pending", "; ".join(filter(None, [digest.waiting, outcome.detail]))
+    elif not digest.path:
+        outcome.status, outcome.detail = "empty", outcome.detail or "nothing worth remembering"
+    elif session in digested:
+        outcome.status = "digested"

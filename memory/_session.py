@@ -1,0 +1,266 @@
+"""One conversation's view of memory.
+
+    before_turn → (call_tool …) → after_turn → … → before_compaction | reset | close
+
+None of these calls raises on a fault of the backend or the disk; it shows in `Memory.status()` instead.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, Self
+
+from afterword import _limits, _tools
+from afterword._auto_recall import AutoRecall, compose_query
+from afterword._contract import Record
+from afterword._errors import AfterwordError, InputError
+from afterword._harness import OWN_REQUEST, users_words
+from afterword._intake import now, turn_id, words_of
+from afterword._ledger import SessionState
+from afterword._link import Link
+from afterword._operations import Operations
+from afterword._prompt import bullets, fenced
+from afterword._text import both_ends, fingerprint, one_line
+from afterword._types import Hit, Tool, Turn
+
+# Longer than any provider keeps a prompt cache, so a fresh prompt costs nothing after this.
+_PROMPT_LIFETIME_SECONDS = 6 * 3600
+_RECENT_TURNS = 100
+OFF_NOTICE = "Memory is off. The user can turn it on with `afterword use local`."
+
+
+class Session:
+    """Get one from `Memory.session`."""
+
+    def __init__(self, operations: Operations, recall: AutoRecall, id: str, *, subagent: bool) -> None:
+        self.id = id
+        self._operations, self._runtime, self._recall = operations, operations.runtime, recall
+        self._subagent = subagent
+        self._prompt: str | None = None
+        self._generation = self._runtime.link.generation
+        self._serial = 0  # goes up with each prompt and reset, so that a late recall knows it is stale
+        self._recent: deque[str] = deque(maxlen=_RECENT_TURNS)
+        self._current = ""
+        self._asked_while_off: deque[str] = deque(maxlen=_RECENT_TURNS)
+        self._released = self._closed = False
+
+    def before_turn(self, prompt: str) -> Turn:
+        """What to add to the model's request. The system prompt is made on the first turn, then keeps its bytes."""
+        self._runtime.follow_config()
+        link = self._runtime.link
+        if not link.is_on or self._runtime.closed:
+            self._asked_while_off.append(fingerprint(prompt))
+            return Turn()
+        with self._runtime.shield():
+            turn = self._prepare(link, prompt)
+            if link.generation == self._runtime.link.generation:  # or else it is what the old backend recalled
+                return turn
+        return Turn(tools=self._tools())
+
+    def after_turn(self, prompt: str, reply: str) -> None:
+        """Put the turn on disk. Either half may be empty. A turn that began while memory was off is dropped."""
+        if self._asked_while_off and fingerprint(prompt) in self._asked_while_off:
+            self._asked_while_off.clear()
+            return
+        with self._runtime.shield():
+            link = self._runtime.link
+            if self._subagent or not link.is_on:
+                return
+            prompt, reply = link.intake.message(users_words(prompt or "")), link.intake.message(reply or "")
+            self._recent.append(both_ends(f"{prompt}\n{reply}".strip(), _limits.QUERY_CHARS // _RECENT_TURNS))
+            self._capture(prompt, reply)
+
+    def call_tool(self, name: str, arguments: Mapping[str, Any] | str) -> str:
+        """Run `retain`, `recall` or `reflect` for the model. `arguments` may still be JSON text."""
+        link = self._runtime.link
+        if not link.is_on:
+            return OFF_NOTICE
+        try:
+            return _tools.call(self._operations, name, arguments, session=self.id)
+        except InputError as error:
+            return f"Error: {link.explain(error)}"
+        except AfterwordError as error:
+            self._runtime.swallow(error)
+            return f"Error: memory is unavailable, so go on without it. {link.explain(error)}"
+
+    def before_compaction(self, focus: str | None = None, guidance: str | None = None) -> str:
+        """Retain the conversation so far, and return memories for the host's summariser, or "".
+
+        `focus` is what the user asked the summary to keep, and steers the recall. `guidance` is the host's private
+        instruction to its summariser: it is taken so that it need not be mixed into `focus`, and goes nowhere.
+        """
+        with self._runtime.shield():
+            link = self._runtime.link
+            if not link.is_on or self._subagent:
+                return ""
+            self._retain_now(compacting=True)
+            query = self._query(link, focus or self._current or (self._recent[-1] if self._recent else ""))
+            state = self._runtime.ledger.session(link.scope, self.id)
+            hits = self._recall.fetch(link, query, briefing=False, wanted=lambda hit: self._since_reset(hit, state))[1]
+            return fenced(("Recalled", bullets(hits))) if link is self._runtime.link else ""
+        return ""
+
+    def reset(self) -> None:
+        """Retain what was said, and start afresh: it enters no later summary, query or compaction context."""
+        self._serial += 1
+        self._prompt, self._current = None, ""
+        self._recent.clear()
+        with self._runtime.shield(), self._changing_state() as (link, state):
+            if link.is_on and not self._subagent:
+                marker = Record(
+                    id=fingerprint(self.id, time.time_ns()), text="", at=now(), kind="reset", session=self.id
+                )
+                state.reset_at, state.prompt = marker.at.timestamp(), None
+                self._runtime.outbox.add(link.destination, [marker])
+                self._release(state)
+
+    def command(self, line: str) -> str:
+        """Run `/memory …` for the user, and return what to show them."""
+        from afterword._commands import run_command
+
+        return run_command(self, line)
+
+    def close(self) -> None:
+        """Retain the turns that were waiting. Delivery goes on in the background."""
+        self._closed = True
+        if self.id in self._runtime.open_sessions and not self._subagent:
+            self._retain_now()
+            self._runtime.open_sessions.discard(self.id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _tools(self) -> list[Tool]:
+        return _tools.definitions() if self._runtime.link.is_on else []
+
+    def _prepare(self, link: Link, prompt: str) -> Turn:
+        self._asked_while_off.clear()
+        if self._subagent:
+            return Turn(tools=self._tools())
+        serial = self._serial = self._serial + 1
+        self._runtime.open_sessions.add(self.id)
+        state = self._runtime.ledger.session(link.scope, self.id)
+        if self._generation != link.generation:
+            self._generation, self._prompt = link.generation, None
+            self._recent.clear()  # What was said to one backend is not sent to another as a query.
+        elif self._prompt is None and state.prompt_for == link.destination.key:
+            self._prompt = state.prompt if time.time() - state.active_at < _PROMPT_LIFETIME_SECONDS else None
+        self._current = both_ends(prompt or "", _limits.ITEM_CHARS)
+
+        if (system_prompt := self._prompt) is not None:
+            context = self._context(link, self._current) if link.lifecycle.recall_every_turn else ""
+            return Turn(system_prompt, context if serial == self._serial else "", self._tools())
+        system_prompt = self._first_prompt(link, self._query(link, self._current), state)
+        if serial == self._serial and link.generation == self._runtime.link.generation:
+            self._prompt = system_prompt
+            with self._runtime.shield(), self._changing_state() as (_, state):
+                state.prompt, state.prompt_for = system_prompt, link.destination.key
+        return Turn(self._prompt or "", "", self._tools())
+
+    def _first_prompt(self, link: Link, query: str, state: SessionState) -> str:
+        # A session that was killed, or is open elsewhere, may hold just what this one needs.
+        if self._runtime.outbox.release(link.scope, sparing=[self.id]):
+            self._runtime.wake()
+        self._runtime.ledger.drop_prompts(idle_for=_PROMPT_LIFETIME_SECONDS)
+        briefing, hits = self._recall.fetch(
+            link, query, briefing=True, wanted=lambda hit: self._since_reset(hit, state)
+        )
+        briefed = one_line(briefing)
+        news = [hit for hit in hits if one_line(hit.text) not in briefed]
+        return fenced(("Briefing", briefing), ("Recalled for the first prompt", bullets(news)))
+
+    def _recall_for(self, prompt: str) -> str:
+        """For a host that has no system prompt to give, and so takes recall with every prompt."""
+        with self._runtime.shield():
+            self._runtime.open_sessions.add(self.id)
+            return self._context(self._runtime.link, both_ends(prompt, _limits.ITEM_CHARS))
+        return ""
+
+    def _context(self, link: Link, prompt: str) -> str:
+        state = self._runtime.ledger.session(link.scope, self.id)
+
+        def is_news(hit: Hit) -> bool:
+            still_in_context = hit.session == self.id and hit.at and hit.at.timestamp() > state.compacted_at
+            return (
+                self._since_reset(hit, state)
+                and not still_in_context
+                and one_line(hit.text) not in (state.prompt or "")
+            )
+
+        hits = self._recall.fetch(link, self._query(link, prompt), briefing=False, wanted=is_news)[1]
+        return fenced(("Recalled for this prompt", bullets(hits)))
+
+    def _query(self, link: Link, prompt: str) -> str:
+        lifecycle = link.lifecycle
+        if not lifecycle.auto_recall or OWN_REQUEST in prompt[:200]:
+            return ""
+        earlier = list(self._recent)[1 - lifecycle.recall_context_turns :] if lifecycle.recall_context_turns > 1 else []
+        query = compose_query(link.intake.clean(users_words(prompt)), earlier, lifecycle.recall_max_query_chars)
+        return both_ends(query, _limits.QUERY_CHARS)
+
+    def _since_reset(self, hit: Hit, state: SessionState) -> bool:
+        """A note that was saved on purpose has no speaker, and outlives a reset."""
+        return not (hit.session == self.id and hit.speaker and hit.at and hit.at.timestamp() <= state.reset_at)
+
+    def _capture(self, prompt: str, reply: str) -> None:
+        runtime = self._runtime
+        with self._changing_state() as (link, state):
+            if not (link.is_on and link.lifecycle.auto_retain):
+                return
+            if OWN_REQUEST in prompt[:200] or (not prompt and state.last_message == OWN_REQUEST):
+                state.last_message = OWN_REQUEST  # The summariser's request, made through the host, and then its reply.
+                return
+            records = []
+            for speaker, text in (("user", prompt), ("assistant", reply)):
+                words = words_of(link.scope, self.id, speaker, text)
+                if text and (prompt or words != state.last_message):  # A host may report one reply twice.
+                    identity = turn_id(words, runtime.ledger.count_saying(words))
+                    records.append(
+                        Record(id=identity, text=text, at=now(), kind="turn", speaker=speaker, session=self.id)
+                    )
+                    state.last_message = words
+            runtime.outbox.add(link.destination, records, hold=True)
+            state.held_turns += bool(prompt)
+            runtime.open_sessions.add(self.id)
+            # A prompt reported without its reply waits for that reply.
+            if state.held_turns - (not reply) >= link.lifecycle.retain_every_n_turns or self._closed:
+                self._release(state)
+
+    def _retain_now(self, *, compacting: bool = False) -> None:
+        with self._runtime.shield(), self._changing_state() as (link, state):
+            if link.is_on:
+                state.compacted_at = time.time() if compacting else state.compacted_at
+                self._release(state)
+
+    def _reload(self) -> None:
+        self._prompt = None
+        with self._runtime.shield(), self._changing_state() as (_, state):
+            state.prompt = None
+
+    def _release(self, state: SessionState) -> None:
+        self._runtime.outbox.release(self._runtime.scope, session=self.id)
+        state.held_turns, self._released = 0, True
+
+    @contextmanager
+    def _changing_state(self) -> Iterator[tuple[Link, SessionState]]:
+        """One transaction, during which the live backend cannot change. Nothing is saved while memory is off."""
+        runtime = self._runtime
+        with runtime.lock:
+            link = runtime.link
+            if not link.is_on:
+                yield link, SessionState()
+                return
+            with runtime.database.transaction():
+                state = runtime.ledger.session(link.scope, self.id)
+                yield link, state
+                runtime.ledger.save_session(link.scope, self.id, state)
+        if self._released:
+            self._released = False
+            runtime.wake()

@@ -1,0 +1,168 @@
+"""The conformance suite that every backend must pass. It needs pytest.
+
+from afterword.testing import BackendConformance
+
+class TestMine(BackendConformance):
+    backend = "mine"
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from typing import ClassVar
+
+import pytest
+
+from afterword._contract import Record
+from afterword._memory import Memory
+from afterword._transfer import export_lines
+from afterword._types import Item
+
+__all__ = ["BackendConformance"]
+
+Opener = Callable[..., Memory]
+_THEN = datetime(2023, 5, 8, 19, 17, tzinfo=timezone(timedelta(hours=8)))
+
+
+class BackendConformance:
+    """Name the backend in `backend`. If it needs settings, override the `config` fixture."""
+
+    backend: ClassVar[str]
+
+    @pytest.fixture
+    def config(self) -> str:
+        """The text of config.yml. Each test must get a store of its own."""
+        return ""
+
+    @pytest.fixture
+    def opener(self, tmp_path: Path, config: str) -> Iterator[Opener]:
+        path = tmp_path / "conformance.yml"
+        path.write_text(config, encoding="utf-8")
+        with ExitStack() as stack:
+
+            def open_memory(project: str = "one/api", user: str | None = None) -> Memory:
+                (tmp_path / project / ".git").mkdir(parents=True, exist_ok=True)
+                memory = Memory.open(
+                    home=tmp_path / "home", config=path, cwd=tmp_path / project, user=user, backend=self.backend
+                )
+                return stack.enter_context(memory)
+
+            yield open_memory
+
+    def test_an_empty_store_is_healthy_and_finds_nothing(self, opener: Opener) -> None:
+        memory = opener()
+        assert memory.recall("How do we deploy?") == []
+        assert _stored(memory) == []
+        assert (memory.status().healthy, memory.status().last_error) == (True, None)
+
+    def test_the_best_hit_comes_first_and_outlives_the_process(self, opener: Opener) -> None:
+        with opener() as memory:
+            note = memory.retain("We deploy the gateway with Nomad.")
+            memory.retain("The staging database is restored every Sunday.")
+            memory.flush()
+        hits = opener().recall("How do we deploy the gateway?")
+        assert (hits[0].id, hits[0].text) == (note, "We deploy the gateway with Nomad.")
+
+    def test_a_hit_carries_its_source(self, opener: Opener) -> None:
+        memory = _with(
+            opener(), Item("I adopted a greyhound named Pixel.", speaker="Ana", at=_THEN, session="s-1", ref="D1:3")
+        )
+        hit = memory.recall("greyhound Pixel")[0]
+        assert (hit.speaker, hit.at, hit.session, hit.ref) == ("Ana", _THEN, "s-1", "D1:3")
+
+    def test_limit_and_dates_bound_the_hits(self, opener: Opener) -> None:
+        texts = [
+            "The kiln cracked two bowls.",
+            "A new kiln shelf arrived from Leeds.",
+            "Glaze ran all over the kiln floor.",
+        ]
+        memory = _with(opener(), *(Item(text, at=_THEN + timedelta(days=day)) for day, text in enumerate(texts)))
+        assert len(memory.recall("kiln", limit=2)) == 2
+        hits = memory.recall("kiln", since=_THEN + timedelta(days=1), until=_THEN + timedelta(days=2))
+        assert [hit.text for hit in hits] == [texts[1]]
+
+    def test_a_resend_does_not_double(self, opener: Opener) -> None:
+        item = Item("The lease ends in June.", speaker="Ana", at=_THEN, session="s-1", ref="r1")
+        assert len(_stored(_with(_with(opener(), item), item))) == 1
+
+    def test_export_is_whole_and_in_order(self, opener: Opener) -> None:
+        items = [
+            Item(
+                f'Step {n}: ünïcode, 東京, "quotes"\nand a second line.',
+                "Ana",
+                _THEN + timedelta(seconds=n),
+                "s/1",
+                f"r{n}",
+            )
+            for n in range(6)
+        ]
+        records = _stored(_with(opener(), *items))
+        assert [Item(r.text, r.speaker, r.at, r.session, r.ref) for r in records] == items
+        assert {record.at.utcoffset() for record in records} == {timedelta(hours=8)}
+        assert all(json.loads(line) for line in export_lines(records))
+
+    @pytest.mark.parametrize(
+        "query",
+        ['"', "a/b:c OR (d", "🦊", "???", "NEAR(x", "'; DROP TABLE x; --", "\x00\ud800", "x" * 5000],
+        ids=range(8),
+    )
+    def test_any_query_is_only_text(self, opener: Opener, query: str) -> None:
+        assert isinstance(_with(opener(), Item("We deploy with Nomad.")).recall(query), list)
+
+    def test_forget_by_id_and_by_session(self, opener: Opener) -> None:
+        memory = _with(
+            opener(), Item("The heron nests by the weir.", session="a"), Item("The otter hunts at dusk.", session="b")
+        )
+        note = memory.retain("The badger digs under the shed.")
+        memory.flush()
+        assert (memory.forget(note), memory.forget(note), memory.forget(session="a")) == (1, 0, 1)
+        assert [record.text for record in _stored(memory)] == ["The otter hunts at dusk."]
+        assert not any("badger" in hit.text for hit in memory.recall("badger shed"))
+
+    def test_a_forgotten_note_can_be_kept_again(self, opener: Opener) -> None:
+        memory = _with(opener(), Item("We deploy with Nomad."))
+        memory.forget(_stored(memory)[0].id)
+        assert len(_stored(_with(memory, Item("We deploy with Nomad.")))) == 1
+
+    def test_projects_of_one_name_and_users_are_kept_apart(self, opener: Opener) -> None:
+        memories = [opener("one/api"), opener("two/api"), opener("one/api", "ana"), opener("one/api", "Ana")]
+        for number, memory in enumerate(memories):
+            _with(memory, Item(f"The vault code is kept by keeper{number}."))
+        memories[0].forget(project=True)
+        found = [[hit.text for hit in memory.recall("Who keeps the vault code?")] for memory in memories]
+        assert found == [[], *([f"The vault code is kept by keeper{number}."] for number in (1, 2, 3))]
+
+    def test_a_global_note_reaches_every_project_and_survives_a_clear(self, opener: Opener) -> None:
+        first = opener("one/api")
+        first.retain("I prefer small commits.", everywhere=True)
+        first.flush()
+        first.forget(project=True)
+        assert [hit.text for hit in opener("two/web").recall("small commits")] == ["I prefer small commits."]
+        assert opener("two/web", "ana").recall("small commits") == []
+
+    def test_reflect_answers_with_sources(self, opener: Opener) -> None:
+        answer = _with(opener(), Item("We chose Nomad because it is one binary.")).reflect("Why did we choose Nomad?")
+        assert answer.text
+        assert "one binary" in answer.sources[0].text
+
+    def test_one_session_tells_the_next(self, opener: Opener) -> None:
+        memory = opener()
+        with memory.session(os.urandom(4).hex()) as session:
+            session.after_turn("Invoices must be rounded half to even.", "Understood.")
+        memory.flush()
+        turn = memory.session().before_turn("How are invoices rounded?")
+        assert "half to even" in turn.system_prompt
+        assert [tool.name for tool in turn.tools] == ["retain", "recall", "reflect"]
+
+
+def _with(memory: Memory, *items: Item) -> Memory:
+    memory.retain_many(items)
+    memory.flush()
+    return memory
+
+
+def _stored(memory: Memory) -> list[Record]:
+    return list(memory._runtime.link.backend.export())
