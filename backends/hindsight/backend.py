@@ -1,0 +1,225 @@
+"""Retain, recall, reflect, forget and export against one Hindsight bank."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from afterword._contract import Backend, BackendContext, Query, Record, Selector
+from afterword._errors import RejectedError, UnavailableError
+from afterword._intake import now
+from afterword._redaction import redact
+from afterword._text import both_ends, estimate_tokens, one_line, plural, printable, shorten
+from afterword._types import Answer, Hit
+from afterword.backends.hindsight import documents
+from afterword.backends.hindsight.banks import Bank, bank_for, project_tags
+
+if TYPE_CHECKING:
+    from afterword.backends.hindsight.client import Client
+
+_QUERY_TOKENS = 500  # The server keeps only the start of a longer query, and older ones refuse it.
+_STATUS_TIMEOUT_MS = 2000
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.03, 1.0
+
+
+class HindsightBackend(Backend):
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        self._settings, self._scope = context._settings.hindsight, context.scope
+        self._bank = Bank(**context.address) if context.address else bank_for(context._settings, context.scope)
+        self.address = asdict(self._bank)
+        self._tags = project_tags(self._scope) if self._bank.tagged else []
+        self._mission_sent = False
+        self._running: dict[Record, str] = {}  # records whose operation outlasted a timeout
+        self._interrupted = threading.Event()
+
+    def retain(self, records: Sequence[Record]) -> None:
+        self._send_missions()
+        if fresh := [record for record in records if record not in self._running]:
+            items = [documents.to_item(record, self._scope, self._tags, self._settings) for record in fresh]
+            body = {"items": list({item["document_id"]: item for item in items}.values()), "async": True}
+            reply = self._client.request("POST", "memories", json=body, timeout_ms=self._settings.retain_timeout_ms)
+            self._running |= dict.fromkeys(fresh, reply.get("operation_id") or "")
+        for operation in {self._running[record] for record in records}:
+            outcome = self._outcome(operation) if operation else {"status": "completed"}
+            self._running = {record: each for record, each in self._running.items() if each != operation}
+            if outcome["status"] == "failed":
+                cause = shorten(one_line(redact(str(outcome.get("error_message")))), 200)
+                raise RejectedError(f"Hindsight failed to process it ({cause}). `afterword sync` sends it again.")
+            if outcome["status"] != "completed":
+                raise UnavailableError(
+                    f"Hindsight's operation ended as {outcome['status']}, so the writes will be sent again."
+                )
+
+    def recall(self, query: Query) -> list[Hit]:
+        if not re.search(r"[^\W_]", query.text):  # The server refuses a query without a word.
+            return []
+        body = {
+            "query": _fitted(query.text),
+            "budget": query.budget,
+            "max_tokens": query.max_tokens,
+            "query_timestamp": now().isoformat(),
+            "include": {"entities": None},
+            **({"types": list(self._settings.recall_types)} if self._settings.recall_types else {}),
+            **self._visible(),
+        }
+        reply = self._client.request_if_found(
+            "POST", "memories", "recall", json=body, timeout_ms=self._settings.recall_timeout_ms
+        )
+        hits = (documents.to_hit(fact) for fact in (reply["results"] if reply is not None else []))
+        return [_printable(hit) for hit in hits if _within(hit, query)][: query.limit]
+
+    def reflect(self, query: Query) -> Answer:
+        self._send_missions()
+        body = {"query": query.text, "budget": query.budget, "include": {"facts": {}}, **self._visible()}
+        reply = self._client.request("POST", "reflect", json=body, timeout_ms=self._settings.reflect_timeout_ms)
+        facts = (reply.get("based_on") or {}).get("memories") or []
+        return Answer(printable(reply["text"]), [_printable(documents.to_hit(fact)) for fact in facts])
+
+    def forget(self, selector: Selector) -> list[str]:
+        self._wait_for_writes()
+        self._running = {record: each for record, each in self._running.items() if not selector.matches(record)}
+        removed = []
+        for document in list(self._selected(selector)):
+            if self._client.request_if_found(
+                "DELETE", "documents", document["id"], timeout_ms=self._settings.request_timeout_ms
+            ):
+                removed.append(documents.to_record(document, "").id)
+        return removed
+
+    def export(self) -> Iterator[Record]:
+        listed = {document["id"]: document for document in self._documents() if self._is_visible(document)}
+        for document in sorted(
+            listed.values(), key=lambda each: (documents.to_record(each, "").at, each.get("created_at", ""))
+        ):
+            whole = self._client.request_if_found(
+                "GET", "documents", document["id"], timeout_ms=self._settings.request_timeout_ms
+            )
+            if whole and (text := printable(whole.get("original_text") or "").strip()):
+                yield documents.to_record(document | whole, text)
+
+    def briefing(self) -> str:
+        """The bank's mental models that are this project's, or nobody's in particular."""
+        if not self._settings.mental_models_enabled:
+            return ""
+        models = self._client.pages("mental-models", detail="content", timeout_ms=self._settings.recall_timeout_ms)
+        shown = sorted(
+            (model["name"], model["content"]) for model in models if model.get("content") and self._is_visible(model)
+        )
+        text = "\n\n".join(f"### {one_line(name)}\n{content.strip()}" for name, content in shown)
+        return shorten(text, self._settings.mental_model_max_render_chars)
+
+    def status(self) -> dict[str, str]:
+        listing = self._client.request_if_found("GET", "documents", params={"limit": 1}, timeout_ms=_STATUS_TIMEOUT_MS)
+        stored = f"{plural(listing['total'], 'document')} in the bank" if listing else "nothing yet"
+        return {
+            "server": self._bank.url,
+            "bank": self._bank.id,
+            "tags": ", ".join(self._tags) or "none",
+            "stored": stored,
+        }
+
+    def _interrupt(self) -> None:
+        self._interrupted.set()
+
+    def close(self) -> None:
+        if client := self.__dict__.pop("_client", None):
+            client.close()
+
+    @cached_property
+    def _client(self) -> Client:
+        from afterword.backends.hindsight.client import Client
+
+        # Writes may be queued for an earlier URL, and today's token is not for that server.
+        token = self._settings.api_token if self._bank.url == self._settings.api_url.rstrip("/") else None
+        return Client(self._bank, token, debug=self._settings.debug)
+
+    def _visible(self) -> dict[str, Any]:
+        """`any` also matches untagged memories, which is where global notes are."""
+        return {"tags": self._tags, "tags_match": "any"} if self._tags else {}
+
+    def _is_visible(self, thing: dict[str, Any]) -> bool:
+        return not (self._tags and thing.get("tags")) or bool(set(thing["tags"]) & set(self._tags))
+
+    def _documents(self, containing: str = "") -> Iterator[dict[str, Any]]:
+        wanted = self._visible() | ({"q": containing} if containing else {})
+        return self._client.pages("documents", timeout_ms=self._settings.request_timeout_ms, **wanted)
+
+    def _selected(self, selector: Selector) -> Iterator[dict[str, Any]]:
+        """Only what this project wrote is deleted in bulk, even from a bank that others share."""
+        own = tuple(documents.owners(self._scope))
+        if selector.id:
+            part = documents.record_part(selector.id)
+            yield from (each for each in self._documents(part) if each["id"].endswith(part) and self._is_visible(each))
+            yield from (
+                each for each in self._documents(selector.id) if each["id"] == selector.id and self._is_visible(each)
+            )
+            return
+        for document in self._documents():
+            is_own = document["id"].startswith(own) or set(document.get("tags") or ()) & set(self._tags)
+            if (
+                is_own or (selector.session and document["id"].startswith(documents.shared_owner()))
+            ) and selector.matches(documents.to_record(document, "")):
+                yield document
+
+    def _send_missions(self) -> None:
+        """Only the missions that are set here, so that the bank owner's are left alone."""
+        missions = {"reflect_mission": self._settings.bank_mission, "retain_mission": self._settings.retain_mission}
+        body = {name: redact(text) for name, text in missions.items() if text}
+        if body and not self._mission_sent and not self.context.address:
+            try:
+                self._client.request("PUT", json=body, timeout_ms=self._settings.request_timeout_ms)
+            except RejectedError as error:  # It is not the queued items that are at fault.
+                raise UnavailableError(f"{error} Check hindsight.bankMission.", needs_fix=True) from error
+            self._mission_sent = True
+
+    def _outcome(self, operation: str) -> dict[str, Any]:
+        for _ in self._polls():
+            outcome = self._client.request_if_found(
+                "GET", "operations", operation, timeout_ms=self._settings.request_timeout_ms
+            )
+            if not outcome or outcome["status"] not in ("pending", "processing"):
+                return outcome or {"status": "not_found"}
+        raise UnavailableError("Hindsight has the writes but is still processing them (hindsight.retainTimeoutMs).")
+
+    def _wait_for_writes(self) -> None:
+        """A write that a killed process left running on the server would otherwise outlive the forget."""
+        for _ in self._polls():
+            if not any(self._has_writes(status) for status in ("pending", "processing")):
+                return
+        raise UnavailableError("Hindsight is still processing writes, so nothing was forgotten. Try again.")
+
+    def _has_writes(self, status: str) -> bool:
+        params = {"status": status, "type": "retain", "limit": 1}
+        listing = self._client.request_if_found(
+            "GET", "operations", params=params, timeout_ms=self._settings.request_timeout_ms
+        )
+        return bool(listing and listing.get("operations"))
+
+    def _polls(self) -> Iterator[None]:
+        deadline, pause = time.monotonic() + self._settings.retain_timeout_ms / 1000, _FIRST_POLL_SECONDS
+        yield
+        while time.monotonic() < deadline and not self._interrupted.wait(pause):
+            pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
+            yield
+
+
+def _fitted(query: str) -> str:
+    while estimate_tokens(query) > _QUERY_TOKENS:
+        query = both_ends(query, len(query) * 9 // 10)
+    return query
+
+
+def _within(hit: Hit, query: Query) -> bool:
+    if not hit.at:
+        return not (query.since or query.until)
+    return not (query.since and hit.at < query.since) and not (query.until and hit.at >= query.until)
+
+
+def _printable(hit: Hit) -> Hit:
+    return replace(hit, text=printable(hit.text))

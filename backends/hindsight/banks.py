@@ -1,0 +1,57 @@
+"""Which bank a project's memories go to, and how they are told apart within it."""
+
+from dataclasses import dataclass
+
+from afterword._errors import ConfigError
+from afterword._scope import Scope
+from afterword._settings.schema import Settings
+from afterword._text import fingerprint
+
+_LONGEST_ID_BYTES = 192
+
+
+@dataclass(frozen=True)
+class Bank:
+    """With `tagged`, writes carry the project's tags and reads see only those and untagged memories."""
+
+    url: str
+    id: str
+    tagged: bool
+
+
+def bank_for(settings: Settings, scope: Scope) -> Bank:
+    """A bank that is named after a folder is still tagged, since two repositories may share that name."""
+    own = settings.hindsight
+    if own.dynamic_bank_id:
+        source, name = "hindsight.agentName", f"{own.agent_name}::{_safe(scope.name)}"
+    elif own.scoping == "per-project":
+        source, name = "hindsight.bankId", f"{own.bank_id}-{_safe(scope.name.lower())}"
+    else:
+        source, name = "hindsight.bankId", own.bank_id
+    name = f"{own.bank_id_prefix}-{name}" if own.bank_id_prefix else name
+    # A bank of one's own, because tags would not keep a user's memories out of the bank's mental models.
+    name = f"{name}::{_safe(scope.user)}" if scope.user else name
+    if problem := _problem(name):
+        origin = settings.origins.get(source) or settings.origins.get("hindsight.bankIdPrefix", source)
+        raise ConfigError(f"{origin}: the bank id {name[:200]!r} {problem}. Choose another.")
+    return Bank(own.api_url.rstrip("/"), name, tagged=own.dynamic_bank_id or own.scoping != "global")
+
+
+def project_tags(scope: Scope) -> list[str]:
+    """The remote's tag is shared by every clone. The path's keeps memories in reach when a remote is added later."""
+    return [f"project:{key}" for key in (scope.remote, scope.key) if key]
+
+
+def _safe(part: str) -> str:
+    """A name that the user did not choose for this purpose must still make an id, and one of its own."""
+    if len(part.encode()) <= 64 and part.isprintable() and "/" not in part and "::" not in part:
+        return part
+    return f"{''.join(filter(str.isalnum, part))[:12]}-{fingerprint(part)}"
+
+
+def _problem(name: str) -> str | None:
+    if "/" in name or not name.strip("."):
+        return "would be read as a path"
+    if name.startswith("_") or not name.isprintable():
+        return "starts with an underscore or holds a control character"
+    return f"is over {_LONGEST_ID_BYTES} bytes" if len(name.encode()) > _LONGEST_ID_BYTES else None

@@ -1,0 +1,107 @@
+"""One bank's HTTP API. Every failure leaves here as a typed error that holds no token and none of what was sent."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+from afterword._errors import RejectedError, UnavailableError
+from afterword._http import bounded_request, new_client
+from afterword._redaction import redact
+from afterword._text import one_line, parse_time, shorten
+from afterword.backends.hindsight.banks import Bank
+
+log = logging.getLogger("afterword.hindsight")
+
+_PAGE = 200
+_LONGEST_PAUSE_SECONDS = 3600
+
+
+class NotFoundError(UnavailableError):
+    """The bank, or something in it, does not exist."""
+
+
+class Client:
+    def __init__(self, bank: Bank, token: str | None, *, debug: bool) -> None:
+        self._bank, self._token, self._debug = bank, token, debug
+        self._peer = f"Hindsight at {bank.url}"
+        self._http = new_client(bank.url, token)
+
+    def request(self, method: str, *path: str, timeout_ms: float, **options: Any) -> dict[str, Any]:
+        """`path` is below the bank, a segment at a time. `options` are httpx's `json` and `params`."""
+        route = "/".join(_segment(part) for part in (self._bank.id, *path))
+        started = time.perf_counter()
+        url = f"{self._bank.url}/v1/default/banks/{route}"
+        response, content = bounded_request(self._http, method, url, timeout_ms / 1000, self._peer, **options)
+        self._trace(f"{method} {route} → {response.status_code} in {(time.perf_counter() - started) * 1000:.0f} ms")
+        body = None
+        with suppress(ValueError, RecursionError):
+            body = json.loads(content)
+        if not response.is_success:
+            raise self._error(response.status_code, body, response.headers.get("Retry-After"))
+        if not isinstance(body, dict):
+            raise UnavailableError(f"{self._peer} sent a reply that is not a JSON object. Check hindsight.apiUrl.")
+        return body
+
+    def request_if_found(self, method: str, *path: str, timeout_ms: float, **options: Any) -> dict[str, Any] | None:
+        """None when the bank, or the thing in it, does not exist."""
+        with suppress(NotFoundError):
+            return self.request(method, *path, timeout_ms=timeout_ms, **options)
+        return None
+
+    def pages(self, *path: str, timeout_ms: float, **params: Any) -> Iterator[dict[str, Any]]:
+        """Every item of a listing. A bank that does not exist has none."""
+        offset, previous = 0, None
+        with suppress(NotFoundError):
+            while True:
+                page = self.request(
+                    "GET", *path, timeout_ms=timeout_ms, params=params | {"limit": _PAGE, "offset": offset}
+                )
+                if not (items := page["items"]) or items == previous:
+                    return
+                yield from items
+                offset, previous = offset + len(items), items
+                if offset >= page.get("total", offset + (len(items) == _PAGE)):
+                    return
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _trace(self, line: str) -> None:
+        if self._debug and not log.isEnabledFor(logging.DEBUG):
+            print(f"afterword: hindsight: {line}", file=sys.stderr)
+        log.debug("%s", line)
+
+    def _error(self, status: int, body: Any, retry_after: str | None) -> Exception:
+        detail = body.get("detail") if isinstance(body, dict) else None
+        if isinstance(detail, list):  # Each fault also echoes its input, which is left out.
+            detail = "; ".join(str(fault.get("msg")) for fault in detail if isinstance(fault, dict))
+        detail = shorten(one_line(redact(str(detail or "")[:2000], filter(None, [self._token]))), 200).rstrip(".")
+        answered = f"{self._peer} answered {status}" + (f" ({detail})." if detail else ".")
+        if status in (401, 403):
+            return UnavailableError(f"{answered} Check HINDSIGHT_API_TOKEN or hindsight.apiToken.", needs_fix=True)
+        if status == 404 and detail.lower().endswith(" not found"):
+            return NotFoundError(answered)
+        if status in (404, 405) or 300 <= status < 400:
+            return UnavailableError(f"{answered} Check hindsight.apiUrl; redirects are not followed.", needs_fix=True)
+        if status in (400, 413, 422):
+            return RejectedError(answered)
+        return UnavailableError(answered, retry_after=_seconds(retry_after))
+
+
+def _segment(part: str) -> str:
+    """httpx resolves a bare `..`, which would turn deleting a document into deleting its bank."""
+    return quote(part, safe="") if part.strip(".") else "%2E" * len(part)
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    try:
+        pause = float(retry_after or "")
+    except ValueError:
+        moment = parse_time(retry_after)
+        pause = moment.timestamp() - time.time() if moment else 0
+    return min(pause, _LONGEST_PAUSE_SECONDS) if pause > 0 else None

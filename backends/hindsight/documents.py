@@ -1,0 +1,99 @@
+"""Records as Hindsight documents, and back.
+
+Each record is a document of its own, under an id made from the record's. That is what makes a resend harmless,
+lets one turn be forgotten, and keeps each turn's own time; appending to one document a session would do none of it.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from afterword._contract import Record
+from afterword._intake import now
+from afterword._redaction import redact
+from afterword._scope import Scope
+from afterword._settings.schema import HindsightSettings
+from afterword._text import fingerprint, parse_time
+from afterword._types import Hit
+
+_PREFIX = "afterword"
+_EVERYWHERE = "all"
+
+
+def owners(scope: Scope) -> list[str]:
+    """How the id of one of this project's documents starts, the usual way first."""
+    return [f"{_PREFIX}:{key}:" for key in (scope.remote, scope.key) if key]
+
+
+def shared_owner() -> str:
+    return f"{_PREFIX}:{_EVERYWHERE}:"
+
+
+def session_part(session: str | None) -> str:
+    return f":s{fingerprint(session, length=12)}:"
+
+
+def record_part(record_id: str) -> str:
+    return f":r{fingerprint(record_id)}"
+
+
+def document_id(record: Record, scope: Scope) -> str:
+    """A note's session is only where it was last said, and must not make it a second document."""
+    owner = shared_owner() if record.everywhere else owners(scope)[0]
+    session = session_part(record.session if record.kind == "turn" else None)
+    return owner[:-1] + session[:-1] + record_part(record.id)
+
+
+def to_item(record: Record, scope: Scope, tags: Sequence[str], settings: HindsightSettings) -> dict[str, Any]:
+    metadata = {"id": record.id, "kind": record.kind, "at": record.at.isoformat()}
+    metadata |= {"speaker": record.speaker or "", "session_id": record.session or "", "ref": record.ref or ""}
+    context = [redact(settings.retain_context), record.speaker and f"said by {record.speaker}"]
+    item: dict[str, Any] = {
+        "content": record.text,
+        "document_id": document_id(record, scope),
+        "timestamp": record.at.isoformat(),
+        "metadata": {key: value for key, value in metadata.items() if value},
+        "tags": [] if record.everywhere else list(tags),
+    }
+    if settings.retain_mode == "full-session" and record.kind == "turn" and record.session:
+        context.append(f"in session {record.session}")
+        if (
+            tags
+        ):  # Observations still pool across the project. Without tags, one more would hide it from tagged readers.
+            item |= {"tags": [*tags, f"session:{record.session}"], "observation_scopes": [list(tags[:1])]}
+    return item | {"context": ", ".join(filter(None, context))}
+
+
+def to_hit(fact: Mapping[str, Any]) -> Hit:
+    """Another client's fact goes by its document's id, and an observation, which has none, by its own."""
+    metadata = fact.get("metadata") or {}
+    is_ours = str(fact.get("document_id")).startswith(f"{_PREFIX}:")
+    return Hit(
+        id=str((is_ours and metadata.get("id")) or fact.get("document_id") or fact["id"]),
+        text=str(fact["text"]),
+        ref=metadata.get("ref"),
+        speaker=metadata.get("speaker"),
+        at=_time(metadata.get("at"), fact.get("mentioned_at"), fact.get("occurred_start")),
+        session=metadata.get("session_id"),
+        score=float((fact.get("scores") or {}).get("final") or 0),
+    )
+
+
+def to_record(document: Mapping[str, Any], text: str) -> Record:
+    metadata, name = document.get("document_metadata") or {}, str(document["id"])
+    is_ours = name.startswith(f"{_PREFIX}:")
+    retained = document.get("retain_params") or {}
+    return Record(
+        id=(is_ours and metadata.get("id")) or name,
+        text=text,
+        at=_time(metadata.get("at"), retained.get("event_date"), document.get("created_at")) or now(),
+        kind="turn" if metadata.get("kind") == "turn" or (not is_ours and metadata.get("session_id")) else "note",
+        speaker=metadata.get("speaker"),
+        session=metadata.get("session_id"),
+        ref=metadata.get("ref"),
+        everywhere=name.startswith(shared_owner()),
+    )
+
+
+def _time(*candidates: object) -> datetime | None:
+    return next(filter(None, map(parse_time, candidates)), None)
