@@ -1,0 +1,30 @@
+"""The `afterword` command. Internal: its flags and output are the interface."""
+
+import sys
+
+_GLOBAL_OPTIONS = ("--config", "--backend", "--project")
+
+
+def main() -> None:
+    # A hook bypasses click, which is slow to import, and exits with 2 on an unknown flag.
+    options, words = _split(sys.argv[1:])
+    if words[:1] == ["hook"] and not {"--help", "-h"} & set(sys.argv):
+        from afterword.integrations._hooks import run
+
+        run("".join(words[1:2]), options)
+    else:
+        from afterword.cli.app import run_app
+
+        run_app()
+
+
+def _split(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The global options, and the words that are no options at all."""
+    options, words, rest = {}, [], iter(arguments)
+    for argument in rest:
+        name, equals, value = argument.partition("=")
+        if name in _GLOBAL_OPTIONS:
+            options[name[2:]] = value if equals else next(rest, "")
+        elif not argument.startswith("-"):
+            words.append(argument)
+    return options, words

@@ -1,0 +1,68 @@
+"""Assemble the commands, and turn errors into messages and exit codes."""
+
+import io
+import logging
+import os
+import sys
+
+import click
+
+from afterword._errors import AfterwordError, ConfigError, InputError
+from afterword.cli import doctor, hosts, memories, moving, output, transcripts
+from afterword.cli.invocation import global_options
+
+_EPILOG = """\b
+Examples:
+  afterword use local
+  afterword consolidate
+  afterword recall "why did we drop Redis?"
+
+\b
+Shell completion (or zsh_source, fish_source):
+  eval "$(_AFTERWORD_COMPLETE=bash_source afterword)"
+
+Exit codes: 0 done, 1 failed, 2 bad arguments, input or settings, 130 interrupted."""
+
+
+@click.group(epilog=_EPILOG, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="afterword")
+@global_options
+def app() -> None:
+    """Long-term memory for AI agents."""
+
+
+for module in (transcripts, memories, moving, doctor, hosts):
+    for member in vars(module).values():
+        if isinstance(member, click.Command):
+            app.add_command(member)
+
+
+def run_app() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("afterword").addHandler(handler)
+    sys.exit(_exit_code())
+
+
+def _exit_code() -> int:
+    try:
+        code = app.main(prog_name="afterword", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        output.remark("Stopped. Finished work is kept.")
+        return 130
+    except AfterwordError as error:
+        output.remark(f"error: {error}")
+        return 2 if isinstance(error, ConfigError | InputError) else 1
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try to flush it again
+        if not isinstance(error, BrokenPipeError):
+            output.remark(f"error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
+        return 1
+    return code or 0

@@ -1,0 +1,89 @@
+"""setup, hook and mcp."""
+
+import click
+
+from afterword._errors import AfterwordError
+from afterword._files import write_atomically
+from afterword.cli import moving, output, transcripts
+from afterword.cli.invocation import Invocation, command
+from afterword.integrations._hosts import HOSTS
+
+_host = click.argument("host", type=click.Choice(list(HOSTS)))
+_NEEDS_MCP = "The MCP server needs Afterword's `mcp` extra."
+
+
+@command("setup claude-code", "setup codex --dry-run", "setup codex --remove")
+@_host
+@click.option("--dry-run", is_flag=True, help="Show the change, and make none.")
+@click.option("--remove", is_flag=True, help="Take the hooks and the MCP entry out again.")
+@click.option("--yes", "-y", is_flag=True, help="Accept every offer: turn memory on, and read past transcripts.")
+def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: bool) -> None:
+    """Install the hooks and the MCP entry in a host."""
+    from afterword.integrations import _setup
+
+    changes = _setup.plan(host, remove=remove, config=invocation.config.absolute() if invocation.config else None)
+    diffs = {str(change.path): change.diff() for change in changes}
+    if invocation.json:
+        output.as_json({"changes": diffs, "dry_run": dry_run})
+    for diff in diffs.values() if not invocation.json else ():
+        output.result(diff)
+    if not remove and not _setup.has_mcp():
+        output.remark(f"Hooks only. {_NEEDS_MCP}")
+    if dry_run:
+        output.remark("Nothing was changed." if changes else "There is nothing to change.")
+        return
+    if changes and not yes and output.is_interactive():
+        click.confirm("Make this change?", default=True, abort=True, err=True)
+    for change in changes:
+        write_atomically(change.path, change.after)
+    if remove:
+        output.remark("Removed. Stored memories are untouched." if changes else "There was nothing to remove.")
+        return
+    output.remark(f"Installed. {HOSTS[host].after_setup}" if changes else f"{HOSTS[host].title} is set up already.")
+    _make_offers(invocation, yes)
+
+
+def _make_offers(invocation: Invocation, yes: bool) -> None:
+    def accepted(question: str, otherwise: str) -> bool:
+        if yes or (output.is_interactive() and click.confirm(question, default=True, err=True)):
+            return True
+        output.remark(otherwise)
+        return False
+
+    with invocation.memory(needed=False) as memory:
+        is_on = memory._runtime.link.is_on
+    if not is_on:
+        if not accepted(
+            "Memory is off. Turn it on, on this machine only?", "Memory is off. Turn it on with `afterword use local`."
+        ):
+            return
+        output.remark(f"Memory is now {moving.choose_backend(invocation, 'local')[0]}.")
+    if not invocation.json and accepted(
+        "Read this project's past transcripts?", "To read past transcripts, run `afterword consolidate`."
+    ):
+        with invocation.memory() as memory:
+            transcripts.run_consolidation(invocation, memory, [])
+
+
+@command("hook claude-code < event.json")
+@_host
+def hook(invocation: Invocation, host: str) -> None:
+    """Handle one hook event from stdin.
+
+    `afterword setup` has the host run this. It always exits 0.
+    """
+    from afterword.integrations._hooks import run
+
+    run(host, {name: str(value) for name, value in vars(invocation).items() if value})
+
+
+@command("mcp")
+def mcp(invocation: Invocation) -> None:
+    """Serve the memory tools over MCP, on stdio."""
+    try:
+        from afterword.integrations._mcp import serve
+    except ImportError as error:
+        raise AfterwordError(f"{_NEEDS_MCP} Install it and try again.") from error
+    with invocation.memory(needed=False) as memory:
+        memory._runtime.upkeep.only_on_request = False
+        serve(memory)

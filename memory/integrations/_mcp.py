@@ -1,0 +1,135 @@
+"""`afterword mcp`: the tools and the summary, for any MCP client, over stdio."""
+
+from asyncio import to_thread
+from typing import Any
+
+import anyio
+from mcp import MCPError, types
+from mcp.server import NotificationOptions, Server
+from mcp.server.context import ServerRequestContext
+from mcp.server.stdio import stdio_server
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+
+import afterword
+from afterword import _tools
+from afterword._errors import AfterwordError
+from afterword._memory import Memory
+from afterword._prompt import fenced
+from afterword._session import OFF_NOTICE
+
+SUMMARY_URI = "afterword://summary"
+_WATCH_SECONDS = 0.5
+_FIRST_PROTOCOL_WITH_LISTEN = "2026-07-28"
+_FORGET = _tools.define(
+    "forget",
+    "Remove one memory for good, when the user asks or it is wrong.",
+    id=("string", "The id that recall showed."),
+)
+
+Request = ServerRequestContext[Any]
+
+
+def serve(memory: Memory) -> None:
+    anyio.run(_Server(memory).run)
+
+
+class _Server:
+    def __init__(self, memory: Memory) -> None:
+        self._memory, self._runtime = memory, memory._runtime
+        self._session = memory.session(subagent=True)  # The client reports no turns.
+        self._bus = InMemorySubscriptionBus()
+        self._older_client: Request | None = None
+
+    async def run(self) -> None:
+        server = Server(
+            "afterword",
+            version=str(afterword.__version__),
+            instructions="Long-term memory for this project. Recall before redoing past work; retain what should last.",
+            on_list_tools=self._list_tools,
+            on_call_tool=self._call_tool,
+            on_list_resources=self._list_resources,
+            on_read_resource=self._read_resource,
+            on_subscriptions_listen=ListenHandler(self._bus),
+        )
+        async with stdio_server() as (read, write), anyio.create_task_group() as tasks:
+            tasks.start_soon(self._announce_swaps)
+            await server.run(read, write, server.create_initialization_options(NotificationOptions(tools_changed=True)))
+            tasks.cancel_scope.cancel()
+
+    async def _announce_swaps(self) -> None:
+        """There is no prompt build here to notice an edit of config.yml, so look now and then."""
+        announced = self._runtime.link.generation
+        while True:
+            await anyio.sleep(_WATCH_SECONDS)
+            await to_thread(self._runtime.follow_config)
+            if announced != (announced := self._runtime.link.generation):
+                await self._bus.publish(ToolsListChanged())
+                if self._older_client:
+                    await self._older_client.session.send_tool_list_changed()
+
+    async def _begin(self, request: Request) -> None:
+        if request.protocol_version < _FIRST_PROTOCOL_WITH_LISTEN:
+            self._older_client = request
+        await to_thread(self._runtime.follow_config)
+
+    async def _list_tools(self, request: Request, params: object) -> types.ListToolsResult:
+        await self._begin(request)
+        offered = [*tools, _FORGET] if (tools := self._session._tools()) else []
+        return types.ListToolsResult(
+            tools=[
+                types.Tool(
+                    name=tool.name,
+                    description=tool.description,
+                    input_schema=tool.parameters,
+                    annotations=types.ToolAnnotations(
+                        read_only_hint="query" in tool.parameters["required"], destructive_hint=tool is _FORGET
+                    ),
+                )
+                for tool in offered
+            ]
+        )
+
+    async def _call_tool(self, request: Request, params: types.CallToolRequestParams) -> types.CallToolResult:
+        await self._begin(request)
+        if params.name == _FORGET.name and self._runtime.link.is_on:
+            text = await to_thread(self._forget, params.arguments or {})
+        else:
+            text = await to_thread(self._session.call_tool, params.name, params.arguments or {})
+        return types.CallToolResult(
+            content=[types.TextContent(text=text)], is_error=text.startswith(("Error:", OFF_NOTICE))
+        )
+
+    async def _list_resources(self, request: Request, params: object) -> types.ListResourcesResult:
+        summary = types.Resource(
+            uri=SUMMARY_URI,
+            name="summary",
+            description="What a new session is told about this project.",
+            mime_type="text/markdown",
+        )
+        return types.ListResourcesResult(resources=[summary])
+
+    async def _read_resource(
+        self, request: Request, params: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        if str(params.uri) != SUMMARY_URI:
+            raise MCPError(types.INVALID_PARAMS, f"The only resource is {SUMMARY_URI}.")
+        await self._begin(request)
+        text = await to_thread(self._summary)
+        return types.ReadResourceResult(
+            contents=[types.TextResourceContents(uri=SUMMARY_URI, text=text, mime_type="text/markdown")]
+        )
+
+    def _forget(self, arguments: dict[str, Any]) -> str:
+        try:
+            forgotten = self._memory.forget(_tools.checked(_FORGET, arguments)["id"])
+        except AfterwordError as error:
+            return f"Error: {error}"
+        return "Forgotten." if forgotten else "Error: no memory has that id. Recall shows ids."
+
+    def _summary(self) -> str:
+        if not self._runtime.link.is_on:
+            return OFF_NOTICE
+        try:
+            return fenced(("Briefing", self._memory._operations.briefing())) or "Nothing is remembered yet."
+        except AfterwordError as error:
+            raise MCPError(types.INTERNAL_ERROR, str(error)) from error
