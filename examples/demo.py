@@ -1,0 +1,21 @@
+"""Consolidate the example transcripts in a throwaway agent dir, and print the summary."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+COMMANDS = (
+    ["use", "local"],
+    ["consolidate", "--project", ".", "transcripts"],
+    ["show"],
+    ["recall", "--budget", "low", "--limit", "2", "why were customers billed twice?"],
+)
+
+with tempfile.TemporaryDirectory() as home:
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("AFTERWORD_")}
+    for command in COMMANDS:
+        print("\n$ afterword", subprocess.list2cmdline(command), flush=True)
+        program = [sys.executable, "-m", "afterword", *command]
+        subprocess.run(program, cwd=Path(__file__).parent, env=variables | {"AFTERWORD_HOME": home}, check=True)

@@ -1,0 +1,5 @@
+from afterword.testing import BackendConformance
+
+
+class TestJsonl(BackendConformance):
+    backend = "jsonl"

@@ -1,0 +1,89 @@
+import os
+import uuid
+from contextlib import ExitStack
+
+import httpx
+import pytest
+import respx
+from hypothesis import HealthCheck, settings
+from support.fake_hindsight import TOKEN, URL, FakeHindsight
+from support.hindsight_server import HindsightServer
+
+from afterword import Memory
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=5000)
+settings.load_profile("seeded")
+
+_NOT_INHERITED = ("AFTERWORD_", "HINDSIGHT_", "CLAUDE_", "CODEX_", "PI_", "XDG_", "OPENAI_", "LANGSMITH_", "LANGCHAIN_")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """The agent dir. Every test gets its own, its own HOME, and a project to stand in."""
+    for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
+        monkeypatch.delenv(name)
+    for folder in ("user", "api/.git"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path / "user"))
+    monkeypatch.setenv("AFTERWORD_HOME", str(tmp_path / "agent dir"))
+    monkeypatch.chdir(tmp_path / "api")
+    return tmp_path / "agent dir"
+
+
+@pytest.fixture
+def configure(home):
+    def write(text):
+        home.mkdir(mode=0o700, exist_ok=True)
+        (home / "config.yml").write_bytes(text.encode() if isinstance(text, str) else text)
+        return home / "config.yml"
+
+    return write
+
+
+@pytest.fixture
+def opened():
+    """`Memory.open`, closed when the test ends."""
+    with ExitStack() as stack:
+        yield lambda backend="local", **options: stack.enter_context(Memory.open(backend=backend, **options))
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    """List it before `opened`, so that it outlives the memories that use it."""
+    monkeypatch.setenv("HINDSIGHT_API_URL", URL)
+    monkeypatch.setenv("HINDSIGHT_API_TOKEN", TOKEN)
+    server = FakeHindsight()
+    with respx.mock(assert_all_called=False) as router:
+        router.route(host="127.0.0.1").mock(side_effect=server)
+        router.route().pass_through()
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _hindsight_server():
+    with HindsightServer() as server:
+        yield server
+
+
+@pytest.fixture
+def server(_hindsight_server, monkeypatch):
+    """The real server. Any request that it does not fully understand fails the test."""
+    send, ignored = httpx.Client.send, []
+
+    def watched(client, request, **options):
+        response = send(client, request, **options)
+        ignored.extend(response.headers.get_list("X-Ignored-Params"))
+        return response
+
+    monkeypatch.setattr(httpx.Client, "send", watched)
+    yield _hindsight_server
+    assert ignored == []
+
+
+@pytest.fixture
+def bank():
+    return f"test-{uuid.uuid4().hex[:12]}"

@@ -1,0 +1,60 @@
+"""Small things that many tests need."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+AFTERWORD = str(Path(sys.executable).with_name("afterword"))
+
+
+def cli(*arguments, stdin=b"", code=0, **options):
+    """Run the real command. No test of it may see a traceback."""
+    data = stdin.encode() if isinstance(stdin, str) else stdin
+    done = subprocess.run([AFTERWORD, *map(str, arguments)], input=data, capture_output=True, timeout=900, **options)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == code, done.stderr
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def python(source, **options):
+    return subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=300, **options)
+
+
+def eventually(condition, seconds=60):
+    """The bound only keeps a broken test from hanging."""
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def files_holding(folder, text):
+    return [path for path in folder.rglob("*") if path.is_file() and text.lower().encode() in path.read_bytes().lower()]
+
+
+def stored(memory):
+    """The texts that the live backend holds, without delivering anything first."""
+    return [record.text for record in memory._runtime.link.backend.export()]
+
+
+def found(memory, query, **options):
+    return [hit.text for hit in memory.recall(query, **options)]
+
+
+def consolidate(memory, *paths):
+    """What the command does, in this process, so that the model can be a function."""
+    from afterword._consolidation import consolidate
+
+    return consolidate(memory._runtime, paths, one_project=True, progress=lambda *_: None)
+
+
+def written(home, name):
+    return "".join(path.read_text(encoding="utf-8") for path in home.glob(f"memories/*/{name}"))

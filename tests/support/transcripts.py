@@ -1,0 +1,77 @@
+"""Write one conversation in each transcript format. A conversation alternates user and assistant, user first."""
+
+import hashlib
+import json
+from datetime import UTC, datetime, timedelta
+
+START = datetime(2026, 3, 2, 9, 0, tzinfo=UTC)
+
+
+def stamp(step):
+    return (START + timedelta(seconds=10 * step)).isoformat().replace("+00:00", "Z")
+
+
+def roles(texts):
+    return [(step, ("user", "assistant")[step % 2], text) for step, text in enumerate(texts)]
+
+
+def pi_entry(step, role, text, **fields):
+    message = {"role": role, "content": [{"type": "text", "text": text}]}
+    link = {"id": f"e{step}", "parentId": f"e{step - 1}" if step else None}
+    return {"type": "message", **link, "timestamp": stamp(step), "message": message} | fields
+
+
+def pi(texts, session="s-pi", cwd="/work/api", **header):
+    first = {"type": "session", "version": 3, "id": session, "cwd": str(cwd), "timestamp": stamp(0)} | header
+    return [first, *(pi_entry(*turn) for turn in roles(texts))]
+
+
+def claude_record(step, role, content, session="s-claude", cwd="/work/api", **fields):
+    links = {"uuid": f"u{step}", "parentUuid": f"u{step - 1}" if step else None, "sessionId": session}
+    message = {"role": role, "content": content, "id": f"m{step}"}
+    return {"type": role, **links, "cwd": str(cwd), "timestamp": stamp(step), "message": message} | fields
+
+
+def claude_code(texts, session="s-claude", cwd="/work/api"):
+    return [{"type": "file-history-snapshot"}, *(claude_record(*turn, session, cwd) for turn in roles(texts))]
+
+
+def codex_line(step, kind, **payload):
+    return {"timestamp": stamp(step), "type": kind, "payload": payload}
+
+
+def codex_message(step, role, *texts):
+    content = [{"type": "input_text", "text": text} for text in texts]
+    return codex_line(step, "response_item", type="message", role=role, content=content)
+
+
+def codex(texts, session="s-codex", cwd="/work/api", **header):
+    return [
+        codex_line(0, "session_meta", id=session, cwd=str(cwd), **header),
+        *(codex_message(*turn) for turn in roles(texts)),
+    ]
+
+
+def gemini(texts, session="s-gemini", cwd="/work/api"):
+    said = [
+        {"id": f"g{step}", "timestamp": stamp(step), "type": role.replace("assistant", "gemini"), "content": text}
+        for step, role, text in roles(texts)
+    ]
+    return [{"sessionId": session, "projectHash": hashlib.sha256(str(cwd).encode()).hexdigest(), "messages": said}]
+
+
+def messages(texts, **_):
+    return [[{"role": role, "content": text} for _, role, text in roles(texts)]]
+
+
+FORMATS = {"pi": pi, "claude-code": claude_code, "codex": codex, "gemini": gemini, "messages": messages}
+
+
+def as_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def write(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(as_lines(records), encoding="utf-8")
+    return path

@@ -1,0 +1,55 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import CACHE, ROOT
+
+from afterword.testing import BackendConformance
+
+
+class TestLocal(BackendConformance):
+    backend = "local"
+
+
+class TestLocalWithoutEmbeddings(BackendConformance):
+    backend = "local"
+
+    @pytest.fixture
+    def config(self):
+        return "memories.embeddingModel: none"
+
+
+class TestHindsight(BackendConformance):
+    backend = "hindsight"
+
+    @pytest.fixture
+    def config(self, server, bank):
+        return server.config(bank)
+
+
+def test_the_example_backend_installs_by_entry_point_and_conforms(tmp_path):
+    source, target = shutil.copytree(ROOT / "examples/jsonl_backend", tmp_path / "source"), tmp_path / "site"
+    uv = [
+        sys.executable,
+        "-m",
+        "uv",
+        "--quiet",
+        "--cache-dir",
+        CACHE / "uv",
+        "pip",
+        "install",
+        "--python",
+        sys.executable,
+    ]
+    subprocess.run([*uv, "--no-deps", "--target", target, source], check=True)
+    suite = shutil.copy(source / "test_conformance.py", tmp_path)
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", suite],
+        env=os.environ | {"PYTHONPATH": str(target)},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout
+    assert len((source / "afterword_jsonl.py").read_text().splitlines()) < 100
