@@ -26,7 +26,9 @@ lint: dev
 
 dev: $(VENV)/.dev $(VENV)/.linked
 
+# Compiled first, as any ordinary install is, so that start-up times are a user's.
 bench: dev $(VENV)/.llama
+	$(BIN)/python -m compileall -q build
 	$(BIN)/python benchmarks/run.py --data $(or $(DATA),$(error Set DATA: see docs/benchmarks.md)) $(ARGS)
 
 soak: dev

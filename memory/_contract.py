@@ -145,6 +145,9 @@ class Backend(ABC):
         """Facts for `status`. Raise if the backend does not work."""
         return {}
 
+    def _warm_up(self) -> None:  # noqa: B027
+        """Do now the imports that a first write needs: on the worker's thread they would hold up the agent's turns."""
+
     def _interrupt(self) -> None:  # noqa: B027
         """This backend is no longer live: stop waiting on anything slow."""
 

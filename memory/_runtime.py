@@ -65,6 +65,9 @@ class Runtime:
         link = Link(self.home, settings, self.scope, model=self._model)
         if link.is_on:
             self.database.refuse_if_newer()
+        if link.is_on and self._background:
+            with link.typed_errors():
+                link.backend._warm_up()
         return link
 
     def live_link(self) -> Link:

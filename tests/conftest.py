@@ -6,10 +6,11 @@ import httpx
 import pytest
 import respx
 from hypothesis import HealthCheck, settings
-from support.fake_hindsight import TOKEN, URL, FakeHindsight
-from support.hindsight_server import HindsightServer
 
 from afterword import Memory
+
+from support.fake_hindsight import TOKEN, URL, FakeHindsight
+from support.hindsight_server import HindsightServer
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -4,9 +4,10 @@ import subprocess
 import sys
 
 import pytest
-from support import CACHE, ROOT
 
 from afterword.testing import BackendConformance
+
+from support import CACHE, ROOT
 
 
 class TestLocal(BackendConformance):

@@ -124,6 +124,9 @@ class HindsightBackend(Backend):
             "stored": stored,
         }
 
+    def _warm_up(self) -> None:
+        _ = self._client
+
     def _interrupt(self) -> None:
         self._interrupted.set()
 

@@ -97,6 +97,9 @@ class LocalBackend(SummarisingBackend):
         }
         return {label: value for label, value in details.items() if value}
 
+    def _warm_up(self) -> None:
+        _ = self._store
+
     def close(self) -> None:
         self._db.close()
 

@@ -78,7 +78,8 @@ class Claim:
 
     def keys_offered(self) -> set[str]:
         """The keys under which an earlier claim can find this one."""
-        return {f"-{term}" for term in self.given_up} | ({self.slot} if self.slot else set())
+        longest = max(sorted(self.given_up), key=len, default="")
+        return {key for key in (longest and f"-{longest}", self.slot) if key}
 
     def keys_sought(self) -> set[str]:
         return {f"-{term}" for term in self.words - self.given_up} | ({self.slot} if self.slot else set())
@@ -106,8 +107,9 @@ class Claim:
         )
 
 
-def claims_in(text: str) -> list[Claim]:
-    return [claim_of(sentence) for sentence in all_sentences(text)]
+@lru_cache(maxsize=4096)
+def claims_in(text: str) -> tuple[Claim, ...]:
+    return tuple(claim_of(sentence) for sentence in all_sentences(text))
 
 
 @lru_cache(maxsize=16_384)

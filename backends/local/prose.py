@@ -4,7 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 
 _SENTENCE_END = re.compile(
-    r"""(?<!\be\.g)(?<!\bi\.e)(?<!\bvs)(?<!\betc)(?<!^\d)(?<![.!?])(?!\.\.\.\))[.!?]++["')*]*+\s++(?=\S)|[。！？]"""
+    r"""[.!?。！？](?: (?<=[。！？])
+      | (?<![.!?]{2}) (?<!\be\.g\.) (?<!\bi\.e\.) (?<!\bvs\.) (?<!\betc\.) (?<!^\d\.) (?!\.\.\))
+        [.!?]*+ ["')*]*+ \s++ (?=\S))""",
+    re.X,
 )
 _BOUNDARIES = (re.compile(r"\n\s*\n"), re.compile(r"\n"), _SENTENCE_END, re.compile(r"\s+"))
 

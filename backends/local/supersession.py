@@ -5,38 +5,45 @@ It is worked out when asked and never stored, so forgetting the later record res
 
 import json
 import sqlite3
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from afterword._types import Hit
 from afterword.backends.local.claims import claims_in
 from afterword.backends.local.store import Store, claim_key, makes_claims, to_record
+from afterword.backends.local.words import wholes
 
 _RIVALS_A_KEY = 10
 
 
 def successors(store: Store, rows: Sequence[sqlite3.Row]) -> dict[int, sqlite3.Row]:
-    """By the `seq` of each record that is superseded, the newest record that supersedes it."""
+    """By the `seq` of each record that is superseded, the newest record that supersedes it.
+
+    Keys are matched first, so that wording is parsed only for the few records that have a rival.
+    """
+    rows = [row for row in rows if makes_claims(row)]
+    own = slots(store, rows)
     sought = {
-        row["seq"]: {claim_key(row, key) for claim in claims_in(row["text"]) for key in claim.keys_sought()}
-        for row in rows
-        if makes_claims(row)
+        row["seq"]: own[row["seq"]] | {claim_key(row, f"-{term}") for term in wholes(row["text"])} for row in rows
     }
     query = "SELECT value FROM json_each(?) WHERE EXISTS (SELECT 1 FROM claims WHERE key = value)"
-    offered = (
-        [key for (key,) in store.db.rows(query, json.dumps(list(set().union(*sought.values()))))] if sought else []
-    )
-    rivals = {key: _claimants(store, key) for key in offered}
+    offered = store.db.rows(query, json.dumps(list(set().union(*sought.values()))))
+    rivals = {key: _claimants(store, key) for (key,) in offered}
     found = {}
     for row in rows:
-        later = [
-            rival
-            for key in sought.get(row["seq"], set()) & rivals.keys()
-            for rival in rivals[key]
-            if _is_later(rival, row)
-        ]
+        later = [rival for key in sought[row["seq"]] & rivals.keys() for rival in rivals[key] if _is_later(rival, row)]
         if overturning := [rival for rival in later if _overturns(rival, row)]:
             found[row["seq"]] = max(overturning, key=lambda rival: (rival["epoch"], rival["seq"]))
+    return found
+
+
+def slots(store: Store, rows: Sequence[sqlite3.Row]) -> defaultdict[int, set[str]]:
+    """By `seq`, the questions that each record gives an answer to."""
+    query = "SELECT record, c.key FROM json_each(?) CROSS JOIN claims c ON record = value WHERE instr(c.key, '|')"
+    found = defaultdict(set)
+    for record, key in store.db.rows(query, json.dumps([row["seq"] for row in rows])):
+        found[record].add(key)
     return found
 
 

@@ -1,5 +1,6 @@
 """The `afterword` command. Internal: its flags and output are the interface."""
 
+import os
 import sys
 
 _GLOBAL_OPTIONS = ("--config", "--backend", "--project")
@@ -11,7 +12,10 @@ def main() -> None:
     if words[:1] == ["hook"] and not {"--help", "-h"} & set(sys.argv):
         from afterword.integrations._hooks import run
 
+        # One BLAS thread is plenty for one query, and the others take time to start.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         run("".join(words[1:2]), options)
+        os._exit(0)  # All is on disk and flushed, and unloading the model would only keep the user waiting.
     else:
         from afterword.cli.app import run_app
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer, Truncation
 
-from afterword.backends.local.search.index import Floats
+from afterword.backends.local.search.index import Floats, byte_scale
 
 _MAX_TOKENS = 256
 _BATCH_TOKENS = 1024
@@ -23,7 +23,8 @@ class Embedding:
     tokens: Floats
 
     def packed_vector(self) -> bytes:
-        return self.vector.astype(np.float16).tobytes()
+        scaled: Floats = np.rint(self.vector * byte_scale(len(self.vector)))
+        return scaled.clip(-127, 127).astype(np.int8).tobytes()
 
     def packed_signs(self) -> bytes:
         """One bit a dimension: a thirty-second of the space, and enough to match tokens by."""
@@ -36,7 +37,7 @@ class Embedder:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.intra_op_num_threads = min(os.cpu_count() or 1, 4)
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads would starve the scan
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # no busy waiting after a run
         self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
         self._inputs = {spec.name for spec in self._session.get_inputs()}
         self._tokenizer = Tokenizer.from_file(tokenizer).compile()

@@ -1,9 +1,10 @@
 """One project's passages as arrays in memory, kept in step with the database by reading only what is new."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +37,8 @@ class Index:
         self.speakers: dict[str, int] = {}
         self._store, self._model = store, model
         self._columns = {name: np.zeros(0, kind) for name, kind in _COLUMNS.items()}
-        self._vectors: Floats = np.zeros((0, 0), np.float32)
+        self._vectors = np.zeros((0, 0), np.int8)
+        self._signs = np.zeros((0, 0), np.uint64)
         self._sessions: dict[str, int] = {}
         self._session_ends: dict[int, int] = {}
         self._postings: OrderedDict[str, tuple[int, Positions]] = OrderedDict()
@@ -46,8 +48,8 @@ class Index:
         return self._columns[column][: self.count]
 
     @property
-    def vectors(self) -> Floats:
-        return self._vectors[: self.count]
+    def has_vectors(self) -> bool:
+        return self._vectors.size > 0
 
     @property
     def session_count(self) -> int:
@@ -62,6 +64,18 @@ class Index:
                 if latest.get(table, 0) > self._seen[table]:
                     step(self._seen[table])
                     self._seen[table] = latest[table]
+
+    def rough_similarity(self, vector: Floats) -> Floats:
+        """Every passage's cosine with a vector, estimated from how many signs differ. It reads 48 bytes a passage."""
+        differing = np.zeros(self.count, np.uint16)
+        for column, word in zip(self._signs[: self.count].T, _sign_words(vector[None])[0], strict=True):
+            differing += np.bitwise_count(column ^ word)
+        return np.cos(differing.astype(np.float32) * np.float32(np.pi / len(vector)))
+
+    def similarity(self, vector: Floats, positions: Positions) -> Floats:
+        # einsum stays on this thread, where BLAS would wake others that then spin against the embedder's.
+        products: Floats = np.einsum("ij,j->i", self._vectors[positions].astype(np.float32), vector)
+        return products / np.float32(byte_scale(len(vector)))
 
     def containing(self, term: str) -> Positions:
         """The passages that have a term, from FTS5. Scoring them here is far quicker than its `bm25()`."""
@@ -138,11 +152,12 @@ class Index:
         )
         while rows := self._store.db.rows(query, after, self._model, *self._store.scopes, _PAGE):
             seqs, ids, blobs = zip(*rows, strict=True)
-            vectors = np.frombuffer(b"".join(blobs), np.float16).reshape(len(rows), -1)
+            vectors = np.frombuffer(b"".join(blobs), np.int8).reshape(len(rows), -1)
             if not self._vectors.size:
-                self._vectors = np.zeros((len(self._columns["id"]), vectors.shape[1]), np.float32)
+                self._vectors = np.zeros((len(self._columns["id"]), vectors.shape[1]), np.int8)
+                self._signs = np.zeros((len(self._vectors), _sign_words(vectors[:1]).shape[1]), np.uint64, order="F")
             positions, found = self._locate(np.array(ids, np.intp))
-            self._vectors[positions] = vectors[found]
+            self._vectors[positions], self._signs[positions] = vectors[found], _sign_words(vectors)[found]
             self["embedded"][positions] = True
             after = seqs[-1]
 
@@ -152,10 +167,22 @@ class Index:
             for name, column in self._columns.items():
                 self._columns[name] = _enlarged(column, capacity, self.count)
             self._vectors = _enlarged(self._vectors, capacity, self.count)
+            self._signs = _enlarged(self._signs, capacity, self.count, order="F")
         self.count = count
 
 
-def _enlarged(array: NDArray[Any], capacity: int, used: int) -> NDArray[Any]:
-    larger = np.zeros((capacity, *array.shape[1:]), array.dtype)
+def byte_scale(dimensions: int) -> float:
+    """Maps five standard deviations of a unit vector's components onto a signed byte."""
+    return 127 / 5 * math.sqrt(dimensions)
+
+
+def _sign_words(vectors: NDArray[Any]) -> NDArray[np.uint64]:
+    packed = np.zeros((len(vectors), -(-vectors.shape[1] // 64) * 8), np.uint8)
+    packed[:, : -(-vectors.shape[1] // 8)] = np.packbits(vectors > 0, axis=1)
+    return packed.view(np.uint64)
+
+
+def _enlarged(array: NDArray[Any], capacity: int, used: int, order: Literal["C", "F"] = "C") -> NDArray[Any]:
+    larger = np.zeros((capacity, *array.shape[1:]), array.dtype, order)
     larger[:used] = array[:used]
     return larger

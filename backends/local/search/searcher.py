@@ -22,7 +22,7 @@ from afterword.backends.local.search.models import OptionalModel
 from afterword.backends.local.search.signals import Candidates, gather, understand
 from afterword.backends.local.search.vectors import Vectors
 from afterword.backends.local.store import Store, to_record
-from afterword.backends.local.supersession import contends, successors
+from afterword.backends.local.supersession import contends, slots, successors
 from afterword.backends.local.words import tokens
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _EMBEDDED_ON_THE_SPOT = {True: 32, False: 512}  # by whether a turn is waiting
 _QUERY_CHARS = 2000
 _NEAR_COPY = 0.85
+_CLOSE_SCORE = 3
 
 
 @dataclass
@@ -110,7 +111,8 @@ class Searcher:
 
     def _newer_first(self, found: list[_Found], query: Query) -> list[_Found]:
         """What supersedes a hit goes just before it, even if the query did not find it."""
-        later = successors(self._store, [entry.row for entry in found])
+        rows = [entry.row for entry in found]
+        later, answered = successors(self._store, rows), slots(self._store, rows)
         ordered: list[_Found] = []
         for entry in found:
             successor = later.get(entry.row["seq"])
@@ -119,9 +121,10 @@ class Searcher:
                 ahead = [other for other in found if other.row["seq"] == successor["seq"]]
                 ahead = ahead or [_Found(successor, successor["text"], entry.score)]
             else:
-                ahead = [other for other in found if other.score > entry.score - 3 and contends(other.row, entry.row)][
-                    ::-1
-                ]
+                close = (other for other in found if other.score > entry.score - _CLOSE_SCORE)
+                rivals = (other for other in close if answered[other.row["seq"]] & answered[entry.row["seq"]])
+                ahead = [other for other in rivals if contends(other.row, entry.row)]
+                ahead.sort(key=lambda other: (-other.row["epoch"], -other.row["seq"]))
             for each in (*ahead, entry):
                 if not any(other.row["seq"] == each.row["seq"] and other.text == each.text for other in ordered):
                     each.score = max(each.score, entry.score)

@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from afterword._contract import Query
 from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions
@@ -18,7 +19,8 @@ from afterword.backends.local.words import terms
 if TYPE_CHECKING:
     from afterword.backends.local.search.embedder import Embedder, Embedding
 
-_SEEDS = 40
+_SHORTLIST, _SEEDS = 600, 40
+_BLOCK_ROWS = 32
 _MOST_TERMS = 96
 _ROLES = frozenset({"user", "assistant", "tool", "system"})
 _DAY = 86_400
@@ -63,15 +65,28 @@ def gather(
 ) -> Candidates:
     """Scan everything on the cheap signals; measure the dear ones on the best few and their neighbours."""
     keywords, matches = _keywords(question.terms, index)
-    semantic = question.embedding is not None and index.vectors.size > 0
-    meaning = index.vectors @ question.embedding.vector if question.embedding and semantic else np.zeros_like(keywords)
-    # A passage that is not embedded yet stands on its keywords.
-    match = keywords + (np.where(index["embedded"], meaning, keywords * np.float32(0.7)) if semantic else 0)
+    embedding = question.embedding if index.has_vectors else None
+
+    def meaning(positions: Positions) -> Floats:
+        """A passage that is not embedded yet stands on its keywords."""
+        if not embedding:
+            return np.zeros(len(positions), np.float32)
+        return np.where(
+            index["embedded"][positions], index.similarity(embedding.vector, positions), 0.7 * keywords[positions]
+        )
+
     speaker = np.zeros(index.count, np.bool_)
     for number in question.speakers:
         speaker |= index["speaker"] == number
     timely = _timeliness(question.spans, index)
-    positions = _candidates(query, index, match + np.float32(0.15) * speaker + np.float32(0.3) * timely)
+    lexical = keywords + np.float32(0.15) * speaker + np.float32(0.3) * timely
+    eligible = _eligible(query, index)
+    lexical[~eligible] = -np.inf
+    wanted = max(_SEEDS, 2 * query.limit)
+    rough = lexical + index.rough_similarity(embedding.vector) if embedding else lexical
+    shortlist = _best(rough, max(_SHORTLIST, wanted))
+    positions = _with_neighbours(shortlist[_best(lexical[shortlist] + meaning(shortlist), wanted)], index)
+    positions = positions[eligible[positions]]
     if not len(positions):
         return Candidates(positions, {}, positions, index.count)
 
@@ -80,9 +95,9 @@ def gather(
     answers = (before != NOWHERE) & index["asks"][before]
     signals = {
         "keywords": keywords[positions],
-        "meaning": meaning[positions],
+        "meaning": meaning(positions),
         **_coverage(matches, window, index),
-        "question_before": match[before] * answers,
+        "question_before": (keywords[before] + meaning(before)) * answers,
         "speaker": speaker[positions],
         "time": timely[positions],
         "asks": index["asks"][positions],
@@ -90,27 +105,28 @@ def gather(
         "opens_message": index["opens"][positions],
         "length": np.log1p(np.minimum(index["size"][positions], 40)),
     }
-    if question.embedding and semantic:
-        closest = _token_matches(question.embedding, signs_of(index["id"][positions].tolist()))
+    if embedding:
+        closest = _token_matches(embedding, signs_of(index["id"][positions].tolist()))
         closest[~index["embedded"][positions]] = 0.15 + 0.5 * signals["keywords"][~index["embedded"][positions], None]
         signals |= {"tokens": closest.mean(axis=1), "tokens_nearby": _best_nearby(closest, window)}
     floats = {name: values.astype(np.float32) for name, values in signals.items()}
     return Candidates(index["id"][positions], floats, np.where(answers, index["id"][before], 0), index.count)
 
 
-def _candidates(query: Query, index: Index, scores: Floats) -> Positions:
+def _eligible(query: Query, index: Index) -> NDArray[np.bool_]:
     eligible = index["alive"]
     if query.since:
         eligible = eligible & (index["epoch"] >= query.since.timestamp())
     if query.until:
         eligible = eligible & (index["epoch"] < query.until.timestamp())
-    scores[~eligible] = -np.inf
-    seeds = _best(scores, max(_SEEDS, 2 * query.limit))
+    return eligible
+
+
+def _with_neighbours(seeds: Positions, index: Index) -> Positions:
+    """In order of position. The better half of the seeds bring the two passages on each side of them."""
     near = [_step(index, direction, seeds[: len(seeds) // 2]) for direction in ("before", "after")]
-    positions = np.unique(
-        np.concatenate([seeds, *near, _step(index, "before", near[0]), _step(index, "after", near[1])])
-    )
-    return np.asarray(positions[(positions != NOWHERE) & eligible[positions]])
+    found = np.concatenate([seeds, *near, _step(index, "before", near[0]), _step(index, "after", near[1])])
+    return np.array(sorted(set(found.tolist()) - {NOWHERE}), np.intp)
 
 
 def _coverage(matches: Sequence[tuple[float, Positions]], window: Positions, index: Index) -> dict[str, Floats]:
@@ -145,7 +161,7 @@ def _step(index: Index, direction: str, positions: Positions) -> Positions:
 
 def _best(scores: Floats, count: int) -> Positions:
     """The highest first. A sample gives a floor, since partitioning is slow on many equal scores."""
-    sample = np.sort(scores[:: max(len(scores) // (count * 50), 1)])
+    sample = np.sort(scores[:: max(len(scores) // (count * 8), 1)])
     floor = sample[-count] if len(sample) > count else -np.inf
     above = np.flatnonzero(scores > floor)
     chosen = (
@@ -182,10 +198,11 @@ def _token_matches(query: Embedding, signs: Sequence[bytes]) -> Floats:
     """For each passage and query token, the similarity of the passage's closest token."""
     width = (query.tokens.shape[1] + 7) // 8
     blobs = [blob or bytes(width) for blob in signs]
-    bits = np.unpackbits(
-        np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, width), axis=1, count=query.tokens.shape[1]
-    )
-    tokens = query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)
-    similarity = 2 * (bits.astype(np.float32) @ tokens.T) - tokens.sum(axis=1)
+    packed = np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, width)
+    # In small blocks, which BLAS multiplies on this thread.
+    padded = np.concatenate([packed, np.zeros((-len(packed) % _BLOCK_ROWS, width), np.uint8)])
+    bits = np.unpackbits(padded, axis=1, count=query.tokens.shape[1]).reshape(-1, _BLOCK_ROWS, query.tokens.shape[1])
+    tokens = (query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)).T.copy()
+    agreement = np.concatenate([block.astype(np.float32) @ tokens for block in bits])[: len(packed)]
     starts = np.cumsum([0, *(len(blob) // width for blob in blobs[:-1])])
-    return np.maximum.reduceat(similarity, starts, axis=0)
+    return np.asarray(2 * np.maximum.reduceat(agreement, starts, axis=0) - tokens.sum(axis=0))

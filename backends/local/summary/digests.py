@@ -1,17 +1,22 @@
 """One digest a session: its notes in the database, and the file that shows them."""
 
+from __future__ import annotations
+
 import sqlite3
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from afterword._contract import Record
 from afterword._files import storage_errors, write_atomically
 from afterword._settings.schema import LocalSettings
 from afterword._text import fingerprint, shorten, slug
 from afterword.backends.local.store import Store
-from afterword.backends.local.summary.engines import Engine
 from afterword.backends.local.summary.notes import Note, Said, by_topic, line_of, note_id
+
+if TYPE_CHECKING:
+    from afterword.backends.local.summary.engines import Engine
 
 _HEADING_CHARS = 400  # the title, the credit and the six headings
 _OPENING_BONUS = 100  # how a stored weight marks a session's opening problem statement

@@ -1,0 +1,88 @@
+"""What memory costs an agent: a turn, a recall over HTTP, an import, a hook."""
+
+import json
+import logging
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from corpora import history, sample_questions
+from harness import AFTERWORD, percentile, report, scratch, timed
+from recall_speed import fill
+
+from afterword import Memory
+
+
+def turns(data: Path) -> None:
+    from support.hindsight_server import free_port
+
+    texts = [turn["text"] for turn in history(data, 30_000)]
+    down = f"memory.backend: hindsight\nhindsight.apiUrl: http://127.0.0.1:{free_port()}"
+    logging.getLogger("afterword").setLevel(logging.ERROR)
+    for label, config in (("local", "memory.backend: local"), ("hindsight, server down", down)):
+        with scratch(config), Memory.open() as memory, memory.session("long") as session:
+            times = [
+                timed(session.after_turn, texts[at], " ".join(texts[at + 1 : at + 5])) for at in range(0, 27_500, 5)
+            ]
+        for span, part in (("turns 10 to 510", times[10:510]), ("turns 5,000 to 5,500", times[5000:])):
+            report(
+                f"after_turn, {label}, {span}", f"p50 {percentile(part):.2f} ms; p99 {percentile(part, 0.99):.1f} ms"
+            )
+
+
+def hindsight(data: Path) -> None:
+    """The same bank, query and options through both clients, each going first half of the time."""
+    from hindsight_client import Hindsight
+
+    from support.hindsight_server import HindsightServer
+
+    with (
+        HindsightServer() as server,
+        scratch(server.config("bench", scoping="global")),
+        Memory.open(backend="hindsight") as memory,
+    ):
+        fill(memory, history(data, 300))
+        official = Hindsight(base_url=server.url, api_key=server.token)
+        calls = {
+            "Afterword": lambda query: memory.recall(query, limit=1000, max_tokens=1024),
+            "hindsight-client": lambda query: official.recall(
+                "bench", query, types=["world", "experience"], max_tokens=1024
+            ),
+        }
+        times: dict[str, list[float]] = {name: [] for name in calls}
+        for number, query in enumerate(sample_questions(data, 200)):
+            for name in sorted(calls, reverse=bool(number % 2)):
+                times[name].append(timed(calls[name], query))
+        official.close()
+    ours, theirs = (percentile(each[10:]) for each in times.values())
+    report(
+        "Hindsight recall p50",
+        f"{ours:.1f} ms, against {theirs:.1f} ms for hindsight-client ({ours / theirs:.2f} times)",
+    )
+
+
+def importing(data: Path) -> None:
+    for statement in ("import afterword", "from afterword import Memory"):
+        program = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+        times = (float(subprocess.check_output([sys.executable, "-P", "-c", program])) * 1000 for _ in range(15))
+        report(f"`{statement}`", f"{percentile(times):.0f} ms")
+
+
+def hooks(data: Path) -> None:
+    """Whole processes, with the pause of a quick conversation between turns, in which the background process runs."""
+    times: dict[str, list[float]] = {"SessionStart": [], "UserPromptSubmit": [], "Stop": []}
+    with scratch() as root:
+        with Memory.open() as memory:
+            fill(memory, history(data, 10_000))
+        for number, prompt in enumerate(sample_questions(data, 21)):
+            for name in list(times)[bool(number % 3) :]:
+                event = {"hook_event_name": name, "session_id": f"s{number // 3}", "cwd": str(root / "project")}
+                event |= {"prompt": prompt, "last_assistant_message": f"I looked into it, for the {number}th time."}
+                command = [AFTERWORD, "hook", "claude-code"]
+                times[name].append(
+                    timed(subprocess.run, command, input=json.dumps(event).encode(), capture_output=True)
+                )
+                time.sleep(1.5)
+    for name, each in times.items():
+        report(f"{name} hook, 10,000 items", f"p50 {percentile(each):.0f} ms; slowest {max(each):.0f} ms")

@@ -1,0 +1,41 @@
+"""Measure every figure in docs/benchmarks.md. Name some of the benchmarks to run only those."""
+
+import argparse
+import os
+import platform
+from pathlib import Path
+
+import ablation
+import lifecycle
+import recall_quality
+import recall_speed
+import summaries
+
+BENCHMARKS = {
+    "facts": summaries.facts_kept,
+    "consolidation": summaries.consolidation,
+    "reading": summaries.reading,
+    "llama": summaries.llama,
+    "redaction": summaries.redaction,
+    "quality": recall_quality.ours,
+    "peers": recall_quality.peers,
+    "ablation": ablation.ablate,
+    "speed": recall_speed.against_peers,
+    "scale": recall_speed.at_scale,
+    "turns": lifecycle.turns,
+    "hindsight": lifecycle.hindsight,
+    "import": lifecycle.importing,
+    "hooks": lifecycle.hooks,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds locomo10.json and rollouts/")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    options = parser.parse_args()
+    if unknown := set(options.names) - BENCHMARKS.keys():
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
+    for name in options.names or BENCHMARKS:
+        print(f"\n## {name}", flush=True)
+        BENCHMARKS[name](options.data.resolve())
