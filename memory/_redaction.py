@@ -64,9 +64,10 @@ _ASSIGNMENT = re.compile(
          (?P<sign>[ \t]{{0,8}}(?::=|=>|=(?!=)|:(?!:))[ \t]{{0,8}}
            | [ ](?:is|was|to)[ ] | [ ](?:for|of)[ ][\w .-]{{1,40}}[ ]is[ ])
          (?:\\?"(?P<double>[^"\n]{{1,512}}?)\\?" | '(?P<single>[^'\n]{{1,512}})'
-           | `?(?P<bare>[^\s"'`]{{1,256}}+)(?P<tail>[^\s"'`]{{0,8192}}+))""",
+           | `?(?P<bare>[^\s"'`]{{1,256}}+))""",
     re.I | re.X,
 )
+_REST_OF_VALUE = re.compile(r"""[^\s"'`]+""")
 # Most text holds none of these hints, and looking for one is far quicker than running its pattern.
 _LONG_WORD = re.compile(r"(?<![\w.+/:-])[\w.+/:-]{15}", re.A)
 _NAME_HINTS = ("pass", "pwd", "secret", "token", "credential", "key")
@@ -128,7 +129,8 @@ def _mask_assignments(text: str) -> str:
         resume = match.start(group)  # A harmless value may itself hold an assignment.
         if _is_secret(match["name"].lower(), match["sign"], value, quoted=group != "bare"):
             kept += [text[position:resume], MASK]
-            position = resume = match.end("tail") if match["tail"] else resume + len(value)
+            rest = _REST_OF_VALUE.match(text, match.end()) if group == "bare" else None
+            position = resume = rest.end() if rest else resume + len(value)
     return "".join(kept) + text[position:]
 
 

@@ -42,6 +42,7 @@ class Session:
         self._generation = self._runtime.link.generation
         self._serial = 0  # goes up with each prompt and reset, so that a late recall knows it is stale
         self._recent: deque[str] = deque(maxlen=_RECENT_TURNS)
+        self._unsaved: deque[tuple[str, str]] = deque(maxlen=_RECENT_TURNS)
         self._current = ""
         self._asked_while_off: deque[str] = deque(maxlen=_RECENT_TURNS)
         self._released = self._closed = False
@@ -70,7 +71,8 @@ class Session:
                 return
             prompt, reply = link.intake.message(users_words(prompt or "")), link.intake.message(reply or "")
             self._recent.append(both_ends(f"{prompt}\n{reply}".strip(), _limits.QUERY_CHARS // _RECENT_TURNS))
-            self._capture(prompt, reply)
+            self._unsaved.append((prompt, reply))
+            self._save_turns()
 
     def call_tool(self, name: str, arguments: Mapping[str, Any] | str) -> str:
         """Run `retain`, `recall` or `reflect` for the model. `arguments` may still be JSON text."""
@@ -95,10 +97,10 @@ class Session:
             link = self._runtime.link
             if not link.is_on or self._subagent:
                 return ""
+            state = self._runtime.ledger.session(link.scope, self.id)
             self._retain_now(compacting=True)
             query = self._query(link, focus or self._current or (self._recent[-1] if self._recent else ""))
-            state = self._runtime.ledger.session(link.scope, self.id)
-            hits = self._recall.fetch(link, query, briefing=False, wanted=lambda hit: self._since_reset(hit, state))[1]
+            hits = self._recall.fetch(link, query, briefing=False, wanted=lambda hit: self._is_news(hit, state))[1]
             return fenced(("Recalled", bullets(hits))) if link is self._runtime.link else ""
         return ""
 
@@ -126,6 +128,8 @@ class Session:
         """Retain the turns that were waiting. Delivery goes on in the background."""
         self._closed = True
         if self.id in self._runtime.open_sessions and not self._subagent:
+            with self._runtime.shield():
+                self._save_turns()
             self._retain_now()
             self._runtime.open_sessions.discard(self.id)
 
@@ -185,17 +189,10 @@ class Session:
 
     def _context(self, link: Link, prompt: str) -> str:
         state = self._runtime.ledger.session(link.scope, self.id)
-
-        def is_news(hit: Hit) -> bool:
-            still_in_context = hit.session == self.id and hit.at and hit.at.timestamp() > state.compacted_at
-            return (
-                self._since_reset(hit, state)
-                and not still_in_context
-                and one_line(hit.text) not in (state.prompt or "")
-            )
-
-        hits = self._recall.fetch(link, self._query(link, prompt), briefing=False, wanted=is_news)[1]
-        return fenced(("Recalled for this prompt", bullets(hits)))
+        query = self._query(link, prompt)
+        hits = self._recall.fetch(link, query, briefing=False, wanted=lambda hit: self._is_news(hit, state))[1]
+        news = [hit for hit in hits if one_line(hit.text) not in (state.prompt or "")]
+        return fenced(("Recalled for this prompt", bullets(news)))
 
     def _query(self, link: Link, prompt: str) -> str:
         lifecycle = link.lifecycle
@@ -205,9 +202,22 @@ class Session:
         query = compose_query(link.intake.clean(users_words(prompt)), earlier, lifecycle.recall_max_query_chars)
         return both_ends(query, _limits.QUERY_CHARS)
 
+    def _is_news(self, hit: Hit, state: SessionState) -> bool:
+        """What this session said since it was last compacted is still before the model."""
+        still_in_context = hit.session == self.id and hit.at and hit.at.timestamp() > state.compacted_at
+        return self._since_reset(hit, state) and not still_in_context
+
     def _since_reset(self, hit: Hit, state: SessionState) -> bool:
         """A note that was saved on purpose has no speaker, and outlives a reset."""
         return not (hit.session == self.id and hit.speaker and hit.at and hit.at.timestamp() <= state.reset_at)
+
+    def _save_turns(self) -> None:
+        """A turn that the disk refused stays here, and is tried again with the next one and at the close."""
+        with self._runtime.lock:
+            self._runtime.open_sessions.add(self.id)
+            while self._unsaved:
+                self._capture(*self._unsaved[0])
+                self._unsaved.popleft()
 
     def _capture(self, prompt: str, reply: str) -> None:
         runtime = self._runtime
@@ -228,7 +238,6 @@ class Session:
                     state.last_message = words
             runtime.outbox.add(link.destination, records, hold=True)
             state.held_turns += bool(prompt)
-            runtime.open_sessions.add(self.id)
             # A prompt reported without its reply waits for that reply.
             if state.held_turns - (not reply) >= link.lifecycle.retain_every_n_turns or self._closed:
                 self._release(state)

@@ -50,6 +50,10 @@ class LocalBackend(SummarisingBackend):
 
     def retain(self, records: Sequence[Record]) -> None:
         self._store.add(records)
+        for session in {record.session for record in records if record.kind == "reset" and record.session}:
+            if self._notebook.digests.path(session).exists():  # The very next turn is briefed, so this cannot wait.
+                self._notebook.digests.save(session, [])
+                self._notebook.publish()
 
     def recall(self, query: Query) -> list[Hit]:
         self._notebook.follow_edits()

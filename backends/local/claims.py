@@ -50,7 +50,7 @@ _SLOT = re.compile(
     rf"(?:now |actually )?(?:(?:on|at|in) )?(?P<value>{_PHRASE})(?P<purpose>[^,;:(—]*)",
     re.I,
 )
-_REASON = re.compile(r"\b(?:because|since|so|instead of|rather than|but|which)\b.*", re.I)
+_REASON = re.compile(r"\b(?:because|since|so|but|which)\b.*", re.I)
 _FILLER = wholes("""
     use using prefer go chose pick stick switch migrate move change replace drop scrap ditch abandon forget revert stop
     actually instead rather longer anymore please always never ok okay yes decide decision agree want need think plan
@@ -76,6 +76,10 @@ class Claim:
     def topic(self) -> frozenset[str]:
         return self.words - self.value - self.given_up - _FILLER
 
+    @property
+    def purpose(self) -> frozenset[str]:
+        return frozenset(self.slot.partition("|")[2].split())
+
     def keys_offered(self) -> set[str]:
         """The keys under which an earlier claim can find this one."""
         longest = max(sorted(self.given_up), key=len, default="")
@@ -97,11 +101,11 @@ class Claim:
             return True
         if not self.given_up or not self.given_up <= earlier.words - earlier.given_up or self.value & earlier.value:
             return False
+        if self.purpose and earlier.purpose and not self.purpose & earlier.purpose and not self.renames:
+            return False
         ours, theirs = self.topic, earlier.topic - self.given_up
         if self.given_up & earlier.value:
-            return (
-                bool(ours & theirs) or not ours or not theirs or (self.marks_change and not self.slot.partition("|")[2])
-            )
+            return bool(ours & theirs) or not ours or not theirs or (self.marks_change and not self.purpose)
         return self.renames or (
             self.marks_change and len(ours & theirs) >= min(2, len(theirs)) and len(earlier.words) <= 12
         )

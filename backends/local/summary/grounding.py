@@ -13,7 +13,7 @@ _REPORTING = frozenset(
     terms("user assistant decided decision chose prefers preference wants asked goal agreed said must use instead")
 )
 _NEGATION = re.compile(
-    r"\b(?:not|never|no|without|avoid\w*|cannot|stop\w*|drop\w*|instead of|rather than)\b|n't\b", re.I
+    r"\b(?:not|never|no|without|avoid\w*|cannot|stop\w* using|drop\w*|instead of|rather than)\b|n't\b", re.I
 )
 _SPECIFIC = re.compile(r"\d|[_./]|.[A-Z]")
 

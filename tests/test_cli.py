@@ -1,0 +1,145 @@
+import os
+import pty
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from afterword.cli.app import app
+
+from support import transcripts as t
+from support.helpers import AFTERWORD, cli, cli_json
+
+FACT = "The {} service must be deployed from the release branch."
+
+
+def on_a_terminal(*arguments, typed=""):
+    ours, theirs = pty.openpty()
+    variables = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen([AFTERWORD, *map(str, arguments)], stdin=theirs, stdout=theirs, stderr=theirs, env=variables):
+        os.close(theirs)
+        os.write(ours, typed.encode())
+        screen = b""
+        with pytest.raises(OSError, match=r"Input/output|ended"), os.fdopen(ours, "rb", buffering=0) as terminal:
+            while chunk := terminal.read(4096):
+                screen += chunk
+            raise OSError("ended")
+    return screen.decode()
+
+
+@pytest.mark.parametrize(
+    "command", ["consolidate", "show", "list", "retain x", "recall x", "reflect x", "forget x", "sync", "export"]
+)
+def test_with_memory_off_a_command_says_how_to_turn_it_on(home, command):
+    run = cli(*command.split(), code=1)
+    assert (run.stdout, "afterword use local" in run.stderr, home.exists()) == ("", True, False)
+
+
+def test_use_writes_the_config_and_can_repair_it(configure, monkeypatch):
+    path = configure("# mine\nmemory:\n  backend: lokal  # typo\n")
+    assert "hindsight, local, off" in cli("use", "redis", code=2).stderr
+    assert cli("use", "Local").stdout == "Memory is now local.\n"
+    assert path.read_text() == "# mine\nmemory:\n  backend: local  # typo\n"
+    monkeypatch.setenv("AFTERWORD_BACKEND", "local")
+    assert "AFTERWORD_BACKEND is set" in cli("use", "off").stderr
+
+
+def test_use_carry(server, bank, configure):
+    configure("memory.backend: local\n" + server.config(bank))
+    cli("retain", FACT)
+    assert cli_json("use", "hindsight", "--carry") == {"backend": "hindsight", "carried": 1}
+    assert (server.texts(bank), cli_json("list")[0]["text"]) == ([FACT], FACT)
+
+
+def test_each_transcript_is_filed_under_its_own_project_and_strays_are_named(tmp_path):
+    cli("use", "local")
+    for name in ("web", "worker"):
+        t.write(tmp_path / "in" / f"{name}.jsonl", t.codex([FACT.format(name)], name, f"/code/{name}"))
+    (tmp_path / "in/package.json").write_text("{}")
+    report = cli_json("consolidate", tmp_path / "in")
+    assert [(Path(each["source"]).stem, each["status"], bool(each["digest"])) for each in report["sessions"]] == [
+        ("package", "unreadable", False),
+        ("web", "digested", True),
+        ("worker", "digested", True),
+    ]
+    assert sorted(Path(path).parent.name.split("-")[0] for path in report["summaries"]) == ["web", "worker"]
+    assert cli_json("show") == {"summary": ""}
+    cli("consolidate", tmp_path / "in", "--project", ".")
+    assert cli("show").stdout.count("release branch") == 2
+    assert "not a transcript" in cli("consolidate", tmp_path / "in/package.json", code=2).stderr
+    assert "no file or folder" in cli("consolidate", "nowhere", code=2).stderr
+
+
+def test_with_no_path_this_project_s_sessions_are_found_in_the_usual_places():
+    here = Path.cwd()
+    gemini = t.gemini([FACT.format("gemini")], cwd=here)
+    places = {
+        ".omp/agent/sessions/x/a.jsonl": t.pi([FACT.format("omp")], cwd=here),
+        ".claude/projects/x/a.jsonl": t.claude_code([FACT.format("claude")], cwd=here / "src"),
+        ".codex/sessions/2026/03/02/a.jsonl": t.codex([FACT.format("codex")], cwd=here),
+        f".gemini/tmp/{gemini[0]['projectHash']}/chats/a.json": gemini,
+        ".claude/projects/y/a.jsonl": t.claude_code([FACT.format("other")], "other", "/elsewhere/api"),
+    }
+    for name, records in places.items():
+        t.write(Path.home() / name, records)
+    report = cli_json("--backend", "local", "consolidate")
+    assert ([each["status"] for each in report["sessions"]], len(report["summaries"])) == (["digested"] * 4, 1)
+
+
+def test_a_pipe_gets_plain_results_whatever_the_locale():
+    ascii_only = {"env": os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}}
+    cli("use", "local")
+    note = cli("retain", "Zoë deploys 東京.", **ascii_only).stdout.strip()
+    run = cli("recall", "zoë", **ascii_only)
+    assert (run.stdout.split("\t")[::3], run.stderr) == ([note, "Zoë deploys 東京.\n"], "")
+    assert cli_json("recall", "deploys")[0].keys() == {
+        "id",
+        "text",
+        "ref",
+        "speaker",
+        "at",
+        "session",
+        "score",
+        "superseded",
+    }
+    assert (cli_json("recall", "deploys", "--until", "2020-01-01"), cli("recall", "tungsten").stdout) == ([], "")
+    assert cli_json("reflect", "Who deploys?")["sources"][0]["id"] == note
+
+
+def test_a_terminal_gets_tables_and_progress_and_bulk_deletion_asks_first(tmp_path):
+    cli("use", "local")
+    screen = on_a_terminal("consolidate", "--project", ".", t.write(tmp_path / "s.jsonl", t.pi([FACT], "s-0123456789")))
+    assert ("Reading" in screen, "Transcript" in screen) == (True, True)
+    assert "--yes" in cli("forget", "--all", code=2).stderr
+    on_a_terminal("forget", "--all", typed="n\n")
+    assert "Source" in on_a_terminal("list")
+    assert "Forgot 1 item" in on_a_terminal("forget", "--session", "s-01", typed="y\n")
+    assert "No memory has the id" in cli("forget", "abc", code=1).stderr
+
+
+def test_doctor_shows_each_setting_s_origin_masks_secrets_and_gives_fixes(configure, monkeypatch):
+    configure("memory.backend: local\nhindsight.apiToken: sesame-12345")
+    monkeypatch.setenv("HINDSIGHT_BANK_ID", "team")
+    run = cli("doctor")
+    assert "sesame" not in run.stdout + run.stderr
+    assert "hindsight.bankId\tteam\tHINDSIGHT_BANK_ID" in run.stdout
+    assert "embedding model\tok" in run.stdout
+    assert cli_json("doctor")["settings"]["hindsight.apiToken"]["origin"].endswith("config.yml:2")
+    (Path.home() / ".codex").mkdir()
+    (Path.home() / ".codex/hooks.json").write_text(
+        '{"hooks": {"Stop": [{"hooks": [{"command": "afterword hook codex"}]}]}}'
+    )
+    configure("memory.recallBudget: huge")
+    report = cli("doctor", code=1).stdout
+    assert ("'low', 'mid' or 'high'" in report, "Run `afterword setup codex`" in report) == (True, True)
+
+
+def test_help_has_examples_and_the_shell_completes():
+    assert all("Examples:" in command.epilog for command in app.commands.values())
+    assert "Examples:" in cli("hook", "--help").stdout
+    variables = os.environ | {
+        "_AFTERWORD_COMPLETE": "bash_complete",
+        "COMP_WORDS": "afterword use lo",
+        "COMP_CWORD": "2",
+    }
+    assert cli(env=variables).stdout.split() == ["plain,local"]

@@ -1,0 +1,71 @@
+"""The examples run, and the docs agree with the code."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from afterword import _limits
+
+from support import ROOT
+from support.helpers import cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+def run(*arguments):
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=variables)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "source", [pytest.param(block, id=page.stem) for page in PAGES for block in blocks(page, "python")]
+)
+def test_python_examples_run(source):
+    run("-c", source)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/integrations/claude-code.md", "docs/integrations/codex.md"])
+def test_shell_examples_run(page):
+    lines = [
+        line for block in blocks(ROOT / page, "sh") for line in block.splitlines() if line.startswith("afterword ")
+    ]
+    assert [cli(*shlex.split(line, comments=True)[1:]) for line in lines]
+
+
+def test_the_demo_prints_a_summary_with_the_last_decision_only():
+    printed = run(ROOT / "examples/demo.py")
+    assert ("use Postgres instead of Redis" in printed, "Let's use Redis" in printed) == (True, False)
+
+
+def test_the_agent_loop_remembers_and_swaps():
+    assert re.search(
+        r"(?s)swapped to local.*From memory: We deploy with Nomad.*swapped to off.*nothing",
+        run(ROOT / "examples/agent_loop.py"),
+    )
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.')}$", path.read_text("utf-8"), re.I | re.M), (
+                page,
+                anchor,
+            )
+
+
+def test_every_limit_is_stated():
+    page = (ROOT / "docs/limits.md").read_text("utf-8")
+    assert [name for name, value in vars(_limits).items() if name.isupper() and f"{value:,}" not in page] == []

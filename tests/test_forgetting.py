@@ -1,0 +1,112 @@
+import json
+import re
+
+import pytest
+
+from afterword import InputError
+
+from support import transcripts as t
+from support.helpers import cli_json, consolidate, files_holding, found, stored, written
+
+DOOMED = "The quokka cluster must never be restarted on Fridays."
+KEPT = "Invoices must be rounded half to even."
+
+
+def _noting(prompt):
+    turn = re.search(r"\[turn (\d+)\] user: The quokka", prompt)
+    notes = (
+        [{"type": "constraint", "text": "Never restart the quokka cluster on Fridays", "turn": int(turn[1])}]
+        if turn
+        else []
+    )
+    return json.dumps({"notes": notes})
+
+
+@pytest.mark.parametrize("model", [None, _noting])
+@pytest.mark.parametrize("by", ["turn", "digest note", "session", "project"])
+def test_what_is_forgotten_leaves_every_file_and_does_not_regrow(opened, home, tmp_path, by, model):
+    memory, talk = opened(model=model), ["Please tidy the deployment scripts folder.", "Yes", DOOMED, "Yes"]
+    paths = [t.write(tmp_path / "a.jsonl", t.pi(talk, "a")), t.write(tmp_path / "b.jsonl", t.pi([KEPT], "b"))]
+    consolidate(memory, *paths)
+    memory.flush()
+    assert "quokka" in memory.session("reader").before_turn("quokka").system_prompt
+    ids = {entry["kind"]: entry["id"] for entry in cli_json("--backend", "local", "list") if "quokka" in entry["text"]}
+    selectors = {"turn": {"id": ids["turn"]}, "digest note": {"id": ids.get("constraint") or ids["preference"]}}
+    assert memory.forget(**(selectors | {"session": {"session": "a"}, "project": {"project": True}})[by])
+    assert files_holding(home, "quokka") == []
+
+    consolidate(memory, t.write(paths[0], t.pi([*talk, "Now add a changelog entry for it."], "a")), paths[1])
+    memory.flush()
+    assert [
+        text for budget in ("low", "mid", "high") for text in found(memory, DOOMED, budget=budget) if "quokka" in text
+    ] == []
+    assert files_holding(home, "quokka") == []
+    assert (KEPT in written(home, "MEMORY.md")) == (by != "project")
+
+
+def test_forgetting_reaches_the_queue(opened, home):
+    memory = opened()
+    memory.session("s").after_turn(DOOMED, "Yes")
+    assert memory.forget(session="s") == 2
+    memory.flush()
+    assert stored(memory) == files_holding(home, "quokka") == []
+
+
+def test_a_forgotten_global_note_leaves_every_project_s_files(opened, home, tmp_path):
+    here, there = opened(), opened(cwd=tmp_path / "user")
+    note = here.retain(DOOMED, everywhere=True)
+    for memory in (here, there):
+        memory.flush()
+    assert written(home, "MEMORY.md").count(f"## All projects\n- {DOOMED}") == 2
+    here.forget(note)
+    assert files_holding(home, "quokka") == []
+
+
+@pytest.mark.parametrize("selector", [{}, {"id": ""}, {"session": " "}, {"id": "x", "project": True}])
+def test_an_empty_or_double_selector_is_refused(opened, selector):
+    with pytest.raises(InputError, match="exactly one"):
+        opened().forget(**selector)
+
+
+@pytest.fixture
+def notebook(opened, home, tmp_path):
+    """A memory with a digested note and a saved one, and its MEMORY.md."""
+    memory = opened()
+    consolidate(
+        memory,
+        t.write(
+            tmp_path / "a.jsonl", t.pi([f"Please tidy the deployment scripts folder.\n\n{'x ' * 200}", "Yes", DOOMED])
+        ),
+    )
+    memory.retain(KEPT)
+    memory.flush()
+    return memory, next(home.glob("memories/*/MEMORY.md"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_lines_added_corrected_and_deleted_by_hand_are_respected(notebook, home, tmp_path, encoding):
+    memory, path = notebook
+    text = re.sub(r".*quokka.*\n", "", path.read_text()).replace("half to even", "always down")
+    path.write_text(
+        f"{text}\n## Decisions\n* The café opens\n  at nine, password=hunter22.\n", encoding, newline="\r\n"
+    )
+    assert found(memory, "invoices rounded") == ["Invoices must be rounded always down."]
+    assert (found(memory, "café"), found(memory, "quokka")) == (["The café opens at nine, password=[REDACTED]."], [])
+    (tmp_path / "a.jsonl").touch()
+    consolidate(memory, tmp_path / "a.jsonl")
+    for name in ("MEMORY.md", "memory_summary.md"):
+        assert [
+            word in written(home, name) for word in ("always down", "## Decisions\n- The café", "quokka", "to even")
+        ] == [True, True, False, False]
+
+
+def test_an_old_copy_an_emptied_file_and_a_missing_one_forget_nothing(notebook):
+    memory, path = notebook
+    old = path.read_text()
+    memory.retain("Staging is rebuilt on Sundays.")
+    memory.flush()
+    before = stored(memory)
+    for damage in (lambda: path.write_text(old), lambda: path.write_text(""), path.unlink):
+        damage()
+        memory.flush()
+        assert (stored(memory), "Sundays" in path.read_text()) == (before, True)

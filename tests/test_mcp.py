@@ -1,0 +1,67 @@
+"""`afterword mcp` as a subprocess, with the SDK's own client."""
+
+import asyncio
+import os
+import re
+
+import pytest
+from mcp import Client, StdioServerParameters, types
+
+from support.helpers import AFTERWORD, cli
+
+FACT = "The pelican service ships from the release branch."
+
+
+def client(**options):
+    return Client(StdioServerParameters(command=AFTERWORD, args=["mcp"], env=dict(os.environ)), **options)
+
+
+async def call(connection, name, **arguments):
+    result = await connection.call_tool(name, arguments)
+    return result.content[0].text, result.is_error
+
+
+async def tools(connection):
+    return [tool.name for tool in (await connection.list_tools()).tools]
+
+
+def test_a_fact_stored_in_one_session_is_recalled_summarised_and_forgotten_in_the_next():
+    async def scenario():
+        async with client() as first:
+            assert await tools(first) == ["retain", "recall", "reflect", "forget"]
+            await call(first, "retain", text=FACT)
+        async with client() as second:
+            recalled, _ = await call(second, "recall", query="Where does pelican ship from?")
+            assert FACT in recalled
+            assert FACT in (await call(second, "reflect", query="pelican"))[0]
+            (summary,) = (await second.list_resources()).resources
+            assert FACT in (await second.read_resource(summary.uri)).contents[0].text
+            assert await call(second, "forget", id=re.search(r"id (\w+)", recalled)[1]) == ("Forgotten.", False)
+            assert await call(second, "recall", query="pelican") == ("Nothing in memory matches.", False)
+            assert (await call(second, "recall"))[1]
+
+    cli("use", "local")
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_the_client_is_told_when_a_swap_changes_the_tools(mode):
+    async def scenario():
+        told = asyncio.Event()
+
+        async def on_message(message):
+            if isinstance(message, types.ToolListChangedNotification):
+                told.set()
+
+        async with asyncio.timeout(60), client(mode=mode, message_handler=on_message) as connection:
+            assert await tools(connection) == []
+            if mode == "legacy":
+                await asyncio.to_thread(cli, "use", "local")
+                await told.wait()
+            else:
+                async with connection.listen(tools_list_changed=True) as events:
+                    await asyncio.to_thread(cli, "use", "local")
+                    await anext(aiter(events))
+            assert len(await tools(connection)) == 4
+
+    asyncio.run(scenario())

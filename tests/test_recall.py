@@ -1,0 +1,273 @@
+import re
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+
+from afterword import Item
+from afterword._text import estimate_tokens
+from afterword.backends.local.search.when import spans_named
+
+from support.helpers import cli, eventually, found, python
+
+NOMAD = "We deploy with Nomad."
+OTHERS = [
+    "The staging database is restored every Sunday.",
+    "Ana reviews all schema changes.",
+    "Logs are kept for thirty days.",
+]
+budgets = pytest.mark.parametrize("budget", ["low", "mid"])
+
+
+@pytest.fixture
+def holding(opened):
+    def fill(*items, **options):
+        memory = opened(**options)
+        memory.retain_many(item if isinstance(item, Item) else Item(item) for item in (*OTHERS, *items))
+        return memory
+
+    return fill
+
+
+@budgets
+@pytest.mark.parametrize(
+    ("text", "queries"),
+    [
+        (
+            "Fixed parseUserConfig in src/auth/token_store.py",
+            ["parseUserConfig", "parse_user_config", "user config", "token_store.py", "src/auth/token_store.py"],
+        ),
+        ('He said "a/b: c" OR NOT d* (maybe)', ['"a/b: c" OR', "NOT d* (maybe"]),
+        ("我们决定使用数据库迁移工具来升级系统", ["数据库迁移", "升级"]),
+        ("東京のサーバーは毎週再起動します", ["サーバー", "再起動"]),
+        ("Le café de Zoë est fermé", ["cafe ferme", "ZOE", "cafe\u0301"]),
+        ("Сервер перезапускается ночью", ["сервер"]),
+        ("Shipped it 🚀", ["🚀"]),
+    ],
+)
+def test_awkward_text_is_found(holding, budget, text, queries):
+    memory = holding(text)
+    assert {query: found(memory, query, budget=budget)[:1] for query in queries} == {query: [text] for query in queries}
+
+
+def test_meaning_finds_what_keywords_miss(holding):
+    memory = holding(text := "My vehicle would not start this morning.")
+    assert (found(memory, "car trouble", budget="low"), found(memory, "car trouble")) == ([], [text])
+
+
+@pytest.mark.parametrize("budget", ["low", "mid", "high"])
+def test_unrelated_queries_and_role_labels_find_nothing(holding, budget):
+    memory = holding(Item("I fixed the flaky login test.", "assistant", session="s"))
+    assert [found(memory, query, budget=budget) for query in ("boiling point of tungsten", "assistant", "?!")] == [
+        []
+    ] * 3
+
+
+def test_high_reranks_with_the_cross_encoder(holding):
+    memory = holding(
+        "Berlin is known for its museums and its people.", best := "Berlin has 3,520,031 registered inhabitants."
+    )
+    assert found(memory, "How many people live in Berlin?", budget="high")[0] == best
+    assert found(memory, "How many people live in Berlin?", budget="low")[0] != best
+
+
+def test_low_loads_no_model(holding):
+    holding(NOMAD).flush()
+    program = (
+        "import sys, afterword; print(afterword.Memory.open(backend='local').recall('deploy',"
+        " budget='low')[0].text, 'onnxruntime' in sys.modules)"
+    )
+    assert python(program).stdout == f"{NOMAD} False\n"
+
+
+def test_a_long_turn_is_split_and_hits_fit_the_budget(holding):
+    padding = " ".join(f"Step {number} of the build went as planned." for number in range(200))
+    memory = holding(
+        Item(f"{padding}\n\nThe zeppelin cache was the culprit.\n\n{padding}", "assistant", session="s", ref="r")
+    )
+    hit = memory.recall("zeppelin cache")[0]
+    assert ("zeppelin" in hit.text, len(hit.text) <= 600, hit.ref) == (True, True, "r")
+    for tokens in (20, 400):
+        assert 0 < sum(map(estimate_tokens, found(memory, "build step", max_tokens=tokens))) <= tokens
+
+
+def test_near_copies_are_one_hit_and_different_numbers_are_not(holding):
+    long = "The nightly export of the billing ledger to the bank runs on worker {} in the east region."
+    memory = holding(
+        *(
+            Item(text, session=f"s{n}")
+            for n, text in enumerate([NOMAD, NOMAD, "we deploy with Nomad!", long.format(1), long.format(2)])
+        )
+    )
+    assert (len(found(memory, "deploy Nomad")), len(found(memory, "nightly export worker"))) == (1, 2)
+
+
+@budgets
+def test_an_answer_is_found_through_its_question(holding, budget):
+    talk = [("user", "Which port does the metrics exporter listen on?"), ("assistant", "That would be 9464.")]
+    memory = holding(*(Item(text, speaker, session="s") for speaker, text in talk))
+    assert talk[1][1] in found(memory, "metrics exporter port", budget=budget)
+
+
+@budgets
+def test_who_spoke_and_when_count(holding, budget):
+    now = datetime.now(UTC)
+    memory = holding(
+        Item("I started a pottery class.", "Ben", now - timedelta(days=200), "a"),
+        Item("Ben, I started a pottery course too.", "Cleo", now - timedelta(days=100), "b"),
+        Item("Pottery glaze is drying.", "Dev", now - timedelta(days=7), "c"),
+    )
+    month = f"{now - timedelta(days=100):%B %Y}"
+    queries = {"What did Ben say about pottery?": "Ben", f"pottery in {month}": "Cleo", "pottery last week": "Dev"}
+    assert {query: memory.recall(query, budget=budget)[0].speaker for query in queries} == queries
+
+
+@pytest.mark.parametrize(
+    ("query", "span"),
+    [
+        ("yesterday", "03-10 03-11"),
+        ("last week", "03-02 03-09"),
+        ("last month", "02-01 03-01"),
+        ("in the past 3 days", "03-08 03-12"),
+        ("two days ago", "03-09 03-10"),
+        ("on Friday", "03-06 03-07"),
+        ("in January", "01-01 02-01"),
+        ("on 4 Feb, 2026", "02-04 02-05"),
+        ("2026-02-04", "02-04 02-05"),
+        ("it may march on", ""),
+        ("31 February", ""),
+    ],
+)
+def test_times_named_in_a_query(query, span):
+    spans = spans_named(query, datetime(2026, 3, 11, 15, tzinfo=UTC))
+    assert " ".join(f"{moment:%m-%d}" for each in spans[:1] for moment in each) == span
+
+
+@budgets
+@pytest.mark.parametrize(
+    ("old", "new", "query"),
+    [
+        ("use npm", "use pnpm", "npm"),
+        ("We use yarn to install packages.", "We use bun to install packages.", "install packages"),
+        ("Use yarn.", "We switched from yarn to bun.", "yarn"),
+        ("The API listens on port 8080.", "The API listens on port 9090.", "API port"),
+        (NOMAD, "We now deploy with Kubernetes.", "Nomad"),
+        ("Ana lives in Lisbon.", "Ana lives in Oslo.", "Where does Ana live?"),
+        ("The default branch is master.", "The default branch is main.", "default branch"),
+    ],
+)
+def test_a_changed_fact_comes_first_and_the_old_one_is_marked(holding, budget, old, new, query):
+    memory = holding(old, new)
+    hits = memory.recall(query, budget=budget)
+    assert [(hit.text, hit.superseded) for hit in hits[:2]] == [(new, False), (old, True)]
+    memory.forget(hits[0].id)
+    assert [(hit.text, hit.superseded) for hit in memory.recall(query, budget=budget)[:1]] == [(old, False)]
+
+
+@pytest.mark.parametrize(
+    "facts",
+    [
+        ("The billing service uses Postgres.", "The billing service uses Redis."),
+        ("The billing service runs on port 8080.", "The billing service runs on Debian."),
+        ("The billing service is stateless.", "The billing service is slow."),
+        ("The billing service listens on port 80.", "The search service listens on port 81."),
+        ("The service uses Redis for caching.", "The service uses Postgres instead of Redis for the job queue."),
+    ],
+)
+def test_compatible_facts_both_stand(holding, facts):
+    assert {hit.text for hit in holding(*facts).recall("service") if not hit.superseded} >= set(facts)
+
+
+def test_saying_an_old_fact_again_makes_it_current(holding):
+    memory = holding("use npm", "use pnpm")
+    memory.flush()
+    memory.retain("use npm")
+    assert [(hit.text, hit.superseded) for hit in memory.recall("npm pnpm")] == [("use npm", False), ("use pnpm", True)]
+
+
+def test_another_process_s_writes_and_deletions_show_up(holding):
+    memory = holding()
+    assert found(memory, "Nomad") == []
+    note = cli("--backend", "local", "retain", NOMAD).stdout.strip()
+    assert found(memory, "Nomad") == [NOMAD]
+    cli("--backend", "local", "forget", note)
+    assert found(memory, "Nomad") == []
+
+
+def test_a_large_write_is_findable_at_once_and_embedding_catches_up(holding):
+    memory = holding(
+        *(f"Shelf {number} holds crate {number}." for number in range(700)), text := "My vehicle would not start."
+    )
+    assert found(memory, "vehicle")[0] == text
+    eventually(lambda: "to embed" not in memory.status().details["search"])
+    assert found(memory, "car trouble")[0] == text
+
+
+def test_without_its_models_search_goes_on_and_says_so(holding, configure, tmp_path):
+    configure(f"memories: {{embeddingModel: '{tmp_path}', rerankModel: '{tmp_path}'}}")
+    memory = holding(NOMAD)
+    memory.flush()
+    assert found(memory, "deploy", budget="high") == [NOMAD]
+    assert re.search(r"(?s)Searching by keywords only: .* has no onnx.*without reranking", str(memory.status()))
+
+
+def test_a_hub_that_cannot_be_reached_is_asked_once(holding, monkeypatch):
+    asked = []
+    monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "acme/absent")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names: asked.append(names) or 1 / 0)
+    assert found(holding(NOMAD), "deploy") == found(holding(), "deploy") == [NOMAD]
+    assert (len(asked), "cannot be downloaded" in cli("--backend", "local", "status").stdout) == (1, True)
+
+
+def test_another_embedding_model_re_embeds_and_never_mixes(holding, opened, configure, tmp_path):
+    holding(text := "My vehicle would not start this morning.").flush()
+    for name in ("onnx/model.onnx", "tokenizer.json"):
+        (tmp_path / Path(name).name).symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", name))
+    configure(f"memories.embeddingModel: {tmp_path}")
+    memory = opened()
+    assert "4 passages to embed" in memory.status().details["search"]
+    assert found(memory, "car trouble") == [text]
+    assert "to embed" not in memory.status().details["search"]
+
+
+def test_reflect_without_a_model_gives_the_evidence_in_order_and_says_so(holding):
+    then = datetime(2024, 1, 1, tzinfo=UTC)
+    answer = holding("Nomad has been stable.", Item("We chose Nomad for its single binary.", at=then)).reflect(
+        "Why Nomad?"
+    )
+    assert re.match(r"No language model is set.*\n\[1\] We chose Nomad.*\n\[2\] Nomad has been", answer.text)
+    assert answer.sources[0].at == then
+
+
+def test_reflect_maps_and_reduces_within_the_window_and_cites(holding, configure):
+    configure("memories.contextWindow: 1024")
+    prompts = []
+
+    def model(prompt):
+        prompts.append(prompt)
+        line = re.search(r"\[(\d+)\] (Nomad trial 7 passed)|(Nomad trial 7 passed) \[(\d+)\]", prompt)
+        return (
+            f"Nomad trial 7 passed [{line[1] or line[4]}] [99]"
+            if line
+            else "Nomad was tried " + re.search(r"\[\d+\]", prompt)[0]
+        )
+
+    trials = (
+        f"Nomad trial {number} passed, " + f"with host{number} reporting in good time, " * 8 for number in range(12)
+    )
+    answer = holding(*trials, model=model).reflect("Which Nomad trials passed?")
+    assert (answer.text.strip(), [hit.text[:13] for hit in answer.sources]) == (
+        "Nomad trial 7 passed [1]",
+        ["Nomad trial 7"],
+    )
+    assert len(prompts) > 2
+    assert max(map(estimate_tokens, prompts)) < 1024
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda prompt: "Because Kubernetes costs a fortune [1].", lambda prompt: "Trust me.", lambda prompt: 1 / 0],
+)
+def test_reflect_falls_back_to_the_evidence(holding, model):
+    assert "this is the evidence itself" in holding(NOMAD, model=model).reflect("Why Nomad?").text

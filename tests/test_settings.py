@@ -1,0 +1,214 @@
+import contextlib
+import re
+import subprocess
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from afterword import ConfigError, Memory
+from afterword._settings.document import Document
+from afterword._settings.editor import with_backend
+from afterword._settings.loader import ConfigFile
+from afterword._settings.schema import KEYS
+
+from support import ROOT
+from support.helpers import AFTERWORD, cli
+
+
+def load():
+    return ConfigFile.locate(None, None).load({})
+
+
+def test_arguments_beat_the_environment_which_beats_the_file(configure, opened, monkeypatch):
+    assert opened(None).backend == "off"
+    configure("memory:\n  backend: local\n")
+    assert opened(None).backend == "local"
+    monkeypatch.setenv("AFTERWORD_BACKEND", "hindsight")
+    assert opened(None).backend == "hindsight"
+    assert opened("off").backend == "off"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "text", ["# café\r\nmemory:\r\n  backend: LOCAL\r\n", "memory.backend: Local", '{"memory": {"backend": "local"}}']
+)
+def test_a_config_reads_and_edits_the_same_however_it_was_saved(configure, text, encoding):
+    configure(text.encode(encoding))
+    assert load().memory.backend == "local"
+    ConfigFile.locate(None, None).save_backend("off")
+    assert load().memory.backend == "off"
+
+
+def test_a_bare_off_beside_the_legacy_switch_stays_off(configure):
+    path = configure(text := "memory:\n  backend: off\nmemories:\n  enabled: true\n")
+    settings = load()
+    assert (settings.memory.backend, path.read_text()) == ("off", text)
+    assert "config.yml:4: memories.enabled is ignored" in settings.warnings[0]
+
+
+@pytest.mark.parametrize(("text", "value"), [("True", True), ("on", True), (" true ", True), ("NO", False), ("", None)])
+def test_a_boolean_variable_is_read_generously(monkeypatch, text, value):
+    monkeypatch.setenv("HINDSIGHT_AUTO_RETAIN", text)
+    assert load().hindsight.auto_retain is value
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("HINDSIGHT_AUTO_RETAIN", "maybe")
+    with pytest.raises(ConfigError, match=r"HINDSIGHT_AUTO_RETAIN: .* true or false, not 'maybe'"):
+        load()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\nmemory:\n  retainEveryNTurns: 0", r"config.yml:3: memory.retainEveryNTurns should be greater"),
+        ("memory.backend: redis", r"config.yml:1: there is no backend named 'redis'.*hindsight, local, off"),
+        ("memory:\n\tbackend: local", r"config.yml:2: not valid YAML.*spaces, not tabs"),
+        ("memory: local", "is a section"),
+        ("- one", "expected one mapping"),
+        ("hindsight.apiUrl: localhost:8888", "must be a URL"),
+        ("hindsight.apiUrl: http://me:pw@host", "must not hold credentials"),
+        ("hindsight.apiToken: tökén", "HTTP header"),
+        ("a: " + "[" * 5000, "nests deeper"),
+        ("a: &a {b: *a}", "refers to itself"),
+        ("a: &a 1\nb: [" + "*a," * 300 + "]", "aliases"),
+        (
+            "k0: &k0 {a: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {{a: *k{n}, b: *k{n}, c: *k{n}}}\n" for n in range(25)),
+            "expand to over",
+        ),
+        ("#" * 1_000_001, "over 1,000,000 bytes"),
+    ],
+    ids=range(13),
+)
+def test_a_bad_config_names_its_place_and_fault(configure, text, message):
+    configure(text)
+    with pytest.raises(ConfigError, match=message):
+        Memory.open()
+
+
+def test_a_syntax_error_does_not_quote_a_token(configure):
+    configure('hindsight:\n  apiToken: "sesame-12345\n')
+    assert "sesame" not in cli("status", code=2).stderr
+
+
+def test_a_typo_gets_a_suggestion_and_other_programs_keys_do_not(configure):
+    configure("memory:\n  bakend: local\nmemories:\n  threadScanLimit: 300\ntheme:\n  name: dark\n")
+    (warning,) = load().warnings
+    assert re.search(r"config.yml:2: memory.bakend .* Did you mean memory.backend\?", warning)
+
+
+def test_anchors_and_variables_are_followed(configure, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "from-the-environment")
+    configure("base: &base {bankId: shared, debug: yes}\nhindsight:\n  <<: *base\n  debug: no\n  apiToken: ${MY_KEY}\n")
+    own = load().hindsight
+    assert (own.bank_id, own.debug, own.api_token) == ("shared", False, "from-the-environment")
+
+
+def test_remembered_validation_gives_the_same_settings_and_holds_no_secret(configure, home):
+    configure(
+        "memory: {backend: LOCAL, retainEveryNTurns: 5}\nhindsight: {apiToken: sesame-12345, recallTypes: [World]}"
+    )
+    assert load() == load()
+    assert "sesame" not in (home / "cache/settings.json").read_text()
+
+
+def test_the_example_lists_every_setting_with_its_default_and_variable(configure):
+    defaults, text = load(), (ROOT / "config.example.yml").read_text()
+    configure(text)
+    assert (load(), load().warnings) == (defaults, ())
+    assert {f"{section}.{name}" for section, members in yaml.safe_load(text).items() for name in members} == KEYS.keys()
+    assert set(re.findall(r"\[([A-Z_]+)\]", text)) == {
+        key.rules["env"] for key in KEYS.values() if key.rules.get("env")
+    }
+
+
+LEGACY = "# mine\ntheme: dark  # keep\nmemories:\n  enabled: true  # was on\n  digestMaxChars: 5000\nzebra: 1\n"
+MIGRATED = (
+    "# mine\ntheme: dark  # keep\nmemories:\n  # was on\n  digestMaxChars: 5000\nzebra: 1\nmemory:\n  backend: local\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (LEGACY, MIGRATED),
+        (LEGACY.replace("\n", "\r\n"), MIGRATED.replace("\n", "\r\n")),
+        ("memories.enabled: false # why\nx: 1", 'memory.backend: "off" # why\nx: 1'),
+        (
+            "memory:\n    autoRecall: no\nmemories:\n  enabled: True\n",
+            "memory:\n    backend: local\n    autoRecall: no\nmemories:\n",
+        ),
+        ("memories: {enabled: true, model: none}\n", "memories: {model: none}\nmemory:\n  backend: local\n"),
+        ("memory:\nmemories:\n  enabled: yes\n", "memory:\n  backend: local\nmemories:\n"),
+    ],
+)
+def test_the_legacy_switch_is_rewritten_once_with_a_backup(configure, home, before, after):
+    path = configure(before)
+    assert load().warnings == load().warnings == ()
+    assert (path.read_bytes().decode(), (home / "config.yml.bak").read_bytes().decode()) == (after, before)
+
+
+def test_first_launches_at_once_migrate_once(configure, home):
+    path = configure(LEGACY)
+    launches = [subprocess.Popen([AFTERWORD, "status"], stdout=subprocess.DEVNULL) for _ in range(4)]
+    assert [launch.wait() for launch in launches] == [0] * 4
+    assert (path.read_text(), (home / "config.yml.bak").read_text()) == (MIGRATED, LEGACY)
+
+
+def test_a_symlinked_config_stays_a_link(home, tmp_path):
+    (target := tmp_path / "dotfiles.yml").write_text(LEGACY)
+    home.mkdir()
+    (home / "config.yml").symlink_to(target)
+    load()
+    assert ((home / "config.yml").is_symlink(), target.read_text()) == (True, MIGRATED)
+
+
+def test_a_read_only_config_is_migrated_in_memory(configure):
+    (path := configure(LEGACY)).chmod(0o444)
+    settings = load()
+    assert (settings.memory.backend, path.read_text()) == ("local", LEGACY)
+    assert "read-only" in settings.warnings[0]
+
+
+FRAGMENTS = [
+    *(
+        "memory:",
+        "memories:",
+        "  backend: off",
+        "  backend:",
+        "  enabled: true",
+        "memory.backend: x",
+        "# c",
+        "",
+        "a: 1",
+    ),
+    *(
+        "memory: {}",
+        "memory: ~",
+        "memory: &m",
+        "b: *m",
+        "  <<: *m",
+        "---",
+        "...",
+        "c: |",
+        "  text",
+        "{",
+        "}",
+        "  - x",
+        "\t",
+    ),
+    *("memory: {backend: a}", "  backend: >", "    deep", "? [k]", "é: \x85", "  backend: &v x", "d: *v"),
+]
+
+
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=7), st.sampled_from(["\n", "\r\n"]))
+def test_the_editor_changes_one_setting_or_refuses(tmp_path, lines, newline):
+    before = Document(tmp_path, newline.join(lines))
+    with contextlib.suppress(ConfigError):
+        after = Document(tmp_path, with_backend(before, "local"))
+        assert after.entries["memory.backend"].value == "local"
+        assert after.text.count("# c") == before.text.count("# c")
+        for name, entry in before.entries.items():
+            assert name.startswith("memory") or entry.value in (None, {}) or after.entries[name].value == entry.value

@@ -1,0 +1,181 @@
+import os
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from afterword import Item, StorageError, _runtime
+from afterword._database import Database
+from afterword._scope import Scope
+from afterword.migrations.database import OUTBOX_MIGRATIONS
+
+from support import ROOT
+from support.helpers import AFTERWORD, cli, cli_json, found, python, stored, written
+
+NOMAD = "We deploy with Nomad."
+FORMAT_1 = ROOT / "tests/fixtures/format-1"
+
+
+def test_a_full_disk_gives_a_clear_error_and_destroys_nothing(opened):
+    program = """
+import resource, signal, afterword
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+memory = afterword.Memory.open(backend="local")
+memory.retain("We deploy with Nomad.")
+memory.flush()
+resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+memory.session().after_turn("long " * 150_000, "The agent carries on.")
+print(memory.status().last_error)
+try:
+    memory.retain("long " * 150_000)
+except afterword.StorageError as error:
+    print(error)
+"""
+    assert python(program).stdout.count("has free space") == 2
+    assert stored(opened()) == [NOMAD]
+
+
+def test_a_read_only_folder_gives_a_clear_error_and_destroys_nothing(opened, home):
+    cli("--backend", "local", "retain", NOMAD)
+    for path in [*home.rglob("*"), home]:
+        path.chmod(0o500 if path.is_dir() else 0o400)
+    # Root ignores permissions unless it gives that power up.
+    powerless = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
+    run = subprocess.run(
+        [*powerless, AFTERWORD, "--backend", "local", "retain", "More"], capture_output=True, text=True
+    )
+    for path in [home, *home.rglob("*")]:
+        path.chmod(0o700)
+    assert (run.returncode, "Check that you can write there" in run.stderr, "Traceback" in run.stderr) == (
+        1,
+        True,
+        False,
+    )
+    assert stored(opened()) == [NOMAD]
+
+
+def test_a_locked_database_gives_a_clear_error_and_a_turn_is_kept_for_later(opened, home):
+    memory = opened()
+    memory._runtime.database._patience = 0.05
+    session = memory.session()
+    memory.status()
+    with closing(sqlite3.connect(home / "outbox.db")) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        session.after_turn("While locked", "")
+        with pytest.raises(StorageError, match="Another program has it locked"):
+            memory.retain(NOMAD)
+    session.after_turn("Afterwards", "")
+    memory.flush()
+    assert stored(memory) == ["While locked", "Afterwards"]
+
+
+@pytest.mark.parametrize("table", ["passages", "postings_data", "records_kind"])
+def test_doctor_salvages_a_damaged_database(opened, home, table):
+    with opened() as memory:
+        memory.retain_many([Item(NOMAD), Item("I adopted a greyhound.", "Ana", session="s")])
+        memory.flush()
+    with closing(sqlite3.connect(home / "local.db")) as db, (home / "local.db").open("r+b") as file:
+        file.seek(4096 * (db.execute("SELECT rootpage FROM sqlite_schema WHERE name = ?", (table,)).fetchone()[0] - 1))
+        file.write(b"\xff" * 4096)
+    assert "doctor --repair" in cli("--backend", "local", "doctor", code=1).stdout
+    assert "Salvaged" in cli("--backend", "local", "doctor", "--repair").stdout
+    assert (found(opened(), "greyhound"), len(stored(opened()))) == (["I adopted a greyhound."], 2)
+    assert len(list(home.glob("local.db.damaged-*[0-9]"))) == 1
+
+
+def test_a_ruined_database_is_kept_and_notes_come_back_from_memory_md(opened, home):
+    cli("--backend", "local", "retain", NOMAD)
+    (home / "local.db").write_bytes(ruin := b"not a database" * 500)
+    assert "doctor --repair" in cli("--backend", "local", "recall", "deploy", code=1).stderr
+    assert (home / "local.db").read_bytes() == ruin
+    cli("--backend", "local", "doctor", "--repair")
+    assert found(opened(), "deploy") == [NOMAD]
+
+
+def test_doctor_rebuilds_what_is_derived(opened, home):
+    with opened() as memory:
+        memory.session("s").after_turn("Invoices must be rounded half to even.", "Yes")
+    before = written(home, "rollout_summaries/*.md")
+    shutil.rmtree(home / "memories")
+    with closing(sqlite3.connect(home / "local.db")) as db, db:
+        db.execute("DELETE FROM passages")
+    cli("--backend", "local", "doctor", "--repair")
+    assert (written(home, "rollout_summaries/*.md"), "half to even" in found(opened(), "invoices")[0]) == (before, True)
+
+
+@pytest.mark.parametrize("name", ["outbox.db", "local.db"])
+def test_a_store_from_a_newer_release_is_refused_untouched(opened, home, name):
+    cli("--backend", "local", "retain", NOMAD)
+    with closing(sqlite3.connect(home / name)) as db:
+        db.execute("PRAGMA user_version = 99")
+    before = (home / name).read_bytes()
+    with pytest.raises(StorageError, match="format 99, from a newer Afterword"):
+        opened()
+    assert (home / name).read_bytes() == before
+
+
+def test_a_migration_applies_whole_or_not_at_all(tmp_path):
+    def broken(connection):
+        connection.execute("CREATE TABLE extra (x)")
+        connection.execute("nonsense")
+
+    Database(tmp_path / "x.db", OUTBOX_MIGRATIONS, patience=1).rows("SELECT 1")
+    with pytest.raises(StorageError):
+        Database(tmp_path / "x.db", [*OUTBOX_MIGRATIONS, broken], patience=1).rows("SELECT 1")
+    assert (
+        Database(tmp_path / "x.db", OUTBOX_MIGRATIONS, patience=1).rows(
+            "SELECT 1 FROM sqlite_schema WHERE name = 'extra'"
+        )
+        == []
+    )
+
+
+def test_first_launches_at_once_all_get_their_write_in(opened):
+    launches = [
+        subprocess.Popen([AFTERWORD, "--backend", "local", "retain", f"Fact {n}"], stdout=subprocess.DEVNULL)
+        for n in range(6)
+    ]
+    assert [launch.wait() for launch in launches] == [0] * 6
+    opened().flush()
+    assert sorted(stored(opened())) == [f"Fact {n}" for n in range(6)]
+
+
+# These fixtures were written by the first release. Never regenerate them: every later release must open them.
+
+
+def test_a_store_of_format_1_opens_whole(opened, home, monkeypatch):
+    shutil.copytree(FORMAT_1 / "home", home)
+    monkeypatch.setattr(_runtime, "scope_of", lambda cwd, user: Scope("billing", "billing-e3d4f0c6a1"))
+    memory = opened()
+    assert memory.status().queued == 2
+    memory.flush()
+    assert stored(memory) == [*EXPORTED, "This turn was still queued.", "And so was its reply."]
+    assert found(memory, "pets")[0] == "I adopted a greyhound named Pixel."
+    assert "half to even. [s-2 turn 1, " in memory.session().before_turn("").system_prompt
+
+
+def test_an_export_of_format_1_imports_whole():
+    cli("--backend", "local", "import", FORMAT_1 / "export.jsonl")
+    assert [
+        entry["text"] for entry in cli_json("--backend", "local", "list") if entry["kind"] in ("note", "global", "turn")
+    ] == EXPORTED
+    assert (
+        cli("--backend", "local", "export").stdout.splitlines()[1:]
+        == (FORMAT_1 / "export.jsonl").read_text("utf-8").splitlines()[1:]
+    )
+
+
+def test_a_project_s_key_never_changes():
+    """It is part of every stored row."""
+    assert _runtime.scope_of(ROOT.parents[-1] / "srv/billing", "ana").id == "KEY"
+
+
+EXPORTED = [
+    "I adopted a greyhound named Pixel.",
+    NOMAD,
+    "I prefer café au lait.",
+    "Invoices must be rounded half to even.",
+    "Understood.",
+]
