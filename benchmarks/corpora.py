@@ -36,11 +36,14 @@ def locomo(data: Path) -> list[Conversation]:
         questions = [
             (question["question"], evidence)
             for question in sample["qa"]
-            if question["category"] <= 4
-            and (evidence := frozenset(re.findall(r"D\d+:\d+", " ".join(question["evidence"]))) & refs)
+            if question["category"] <= 4 and (evidence := frozenset(_refs(question["evidence"])) & refs)
         ]
         conversations.append(Conversation(turns, questions))
     return conversations
+
+
+def _refs(evidence: list[str]) -> list[str]:
+    return [f"D{int(session)}:{int(turn)}" for session, turn in re.findall(r"D(\d+):(\d+)", " ".join(evidence))]
 
 
 def coding_sessions(data: Path) -> list[tuple[Path, list[dict[str, Any]]]]:

@@ -1,6 +1,7 @@
 """Run one peer on stores and questions from a JSON file. It runs in the peers' own environment, without Afterword."""
 
 import json
+import logging
 import os
 import re
 import sqlite3
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-os.environ.update(MEM0_TELEMETRY="False", ANONYMIZED_TELEMETRY="False", DO_NOT_TRACK="1")
+os.environ.update(MEM0_TELEMETRY="False", ANONYMIZED_TELEMETRY="False", DO_NOT_TRACK="1", ORT_DISABLE_TELEMETRY="1")
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 Search = Callable[[str], list[str]]
@@ -119,5 +120,6 @@ def measure(name: str, job: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     exchange = Path(sys.argv[2])
     exchange.write_text(json.dumps(measure(sys.argv[1], json.loads(exchange.read_bytes()))))

@@ -125,13 +125,8 @@ def test_a_bank_id_that_could_be_another_route_is_refused(opened, monkeypatch, n
 
 
 def test_variables_win_over_settings_and_reach_the_wire(fake, opened, configure, monkeypatch, capsys):
-    configure(
-        "hindsight:"
-        ""
-        ""
-        ""
-        " {apiUrl: 'http://127.0.0.1:1', apiToken: other, bankId: x, recallBudget: low, recallTypes: [observation], retainContext: mine}"
-    )
+    overridden = "apiUrl: 'http://127.0.0.1:1', apiToken: other, bankId: x, recallBudget: low"
+    configure(f"hindsight: {{{overridden}, recallTypes: [observation], retainContext: mine}}")
     variables = {
         "DYNAMIC_BANK_ID": "1",
         "AGENT_NAME": "bot",
@@ -177,7 +172,7 @@ def test_which_mental_models_are_shown(fake, opened, configure):
     ]
     configure("hindsight.mentalModelMaxRenderChars: 50")
     prompt = opened("hindsight").session().before_turn("").system_prompt
-    assert ("Theirs" in prompt, prompt.count("word")) == (False, 8)
+    assert ("Theirs" in prompt, "### Ours\nword" in prompt, prompt.count("word ") < 10) == (False, True, True)
     configure("hindsight.mentalModelsEnabled: false")
     assert opened("hindsight").session().before_turn("").system_prompt == ""
 

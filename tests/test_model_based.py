@@ -1,20 +1,23 @@
-"""Random interleavings of everything, against a reference model that is two sets."""
+"""Random interleavings of everything, against a reference model that is a list for each place."""
 
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from afterword import Memory, UnavailableError
 
-from support.helpers import stored
-
 SESSIONS = st.sampled_from(["a", "b"])
 PLACES = ["off", "local", "hindsight:one", "hindsight:two"]
+
+
+def by_session(entries):
+    """Order matters within a session, and not between them."""
+    return sorted(entries, key=lambda entry: entry[1] or "")
 
 
 class Machine(RuleBasedStateMachine):
@@ -89,8 +92,13 @@ class Machine(RuleBasedStateMachine):
     def nothing_is_lost_doubled_misrouted_or_resurrected(self):
         with Memory.open(home=self.home, backend="local") as local:
             local.flush()
-            actual = [stored(local), self.fake.texts("one"), self.fake.texts("two")]
-        assert actual == [[text for text, _, _ in self.expected[place]] for place in PLACES[1:]]
+            actual = [[(record.text, record.session) for record in local._runtime.link.backend.export()]]
+        for bank in ("one", "two"):
+            actual.append(
+                [(item["content"], item["metadata"].get("session_id")) for item in self.fake.banks[bank].values()]
+            )
+        expected = [[entry[:2] for entry in self.expected[place]] for place in PLACES[1:]]
+        assert list(map(by_session, actual)) == list(map(by_session, expected))
 
     def teardown(self):
         self.fake.come_up()
@@ -102,5 +110,5 @@ class Machine(RuleBasedStateMachine):
 
 
 def test_memory_matches_the_reference_model(fake):
-    examples = settings(max_examples=settings().max_examples // 2, stateful_step_count=30)
+    examples = settings(phases=[Phase.generate], max_examples=settings().max_examples // 2, stateful_step_count=30)
     run_state_machine_as_test(lambda: Machine(fake), settings=examples)

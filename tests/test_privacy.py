@@ -135,6 +135,14 @@ def test_stored_text_cannot_steer_a_terminal():
         assert printed.replace("\n", "").replace("\t", "").isprintable()
 
 
+def test_a_search_writes_nothing_outside_the_agent_dir(monkeypatch, tmp_path):
+    """ONNX Runtime's telemetry, if it started, would keep a device id in HOME."""
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    cli("--backend", "local", "retain", "My vehicle would not start.")
+    assert "vehicle" in cli("--backend", "local", "recall", "car trouble").stdout
+    assert list((tmp_path / "user").iterdir()) == []
+
+
 def test_names_cannot_steer_a_path_and_files_are_private(opened, home, tmp_path):
     memory = opened(user="../../eve")
     memory.session("../../../outside").after_turn("We must always deploy with Nomad on Fridays.", "Understood.")

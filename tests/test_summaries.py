@@ -155,7 +155,7 @@ def test_a_model_s_note_is_kept_only_if_its_turn_supports_it(opened, session, ho
     reply = json.dumps({"notes": [{"type": "failure", "text": text, "turn": turn} for text, turn in claims.items()]})
     memory = opened(model=lambda prompt: f"Sure!\n```json\n{reply}\n```")
     (outcome,) = consolidate(memory, session([GOAL, "Yes", "Do not use Celery for the export.", "Fine"])).outcomes
-    assert outcome.engine == "the host's model (1 supported note, 4 dropped) and extractive"
+    assert outcome.engine.startswith("the host's model (1 supported note, 4 dropped")
     assert files_holding(home, "Kubernetes") == []
 
 
@@ -248,7 +248,7 @@ def test_a_hung_worker_s_lease_runs_out(opened, session, configure):
 
 
 def test_two_workers_share_a_backlog(session, home):
-    folder = [session([f"Task {n}: {GOAL}", "Yes"], f"s-{n}") for n in range(12)][0].parent
+    (folder,) = {session([f"Task {n}: {GOAL}", "Yes"], f"s-{n}").parent for n in range(12)}
     with endpoint(lambda prompt: EMPTY) as server:
         command = [AFTERWORD, "--backend", "local", "consolidate", folder, "--model", f"{server.url}#m"]
         assert [

@@ -74,7 +74,7 @@ def list_memories(invocation: Invocation, session: str | None, limit: int | None
 @click.option("--global", "everywhere", is_flag=True, help="Keep it for every project.")
 def retain(invocation: Invocation, words: Sequence[str], everywhere: bool) -> None:
     """Keep a note, and print its id. A dash reads it from stdin."""
-    text = decode(sys.stdin.buffer.read(4 * _limits.ITEM_CHARS + 4)) if list(words) == ["-"] else " ".join(words)
+    text = decode(sys.stdin.buffer.read(4 * _limits.ITEM_CHARS + 4)) if list(words) == ["-"] else _typed(words)
     with invocation.memory() as memory:
         note = memory.retain(text, everywhere=everywhere)
         output.as_json({"id": note}) if invocation.json else output.result(note)
@@ -100,7 +100,7 @@ def recall(
     """Search memory."""
     with invocation.memory() as memory:
         _catch_up(memory, budget)
-        hits = memory.recall(" ".join(words), limit=limit, budget=budget, since=since, until=until)
+        hits = memory.recall(_typed(words), limit=limit, budget=budget, since=since, until=until)
     if invocation.json:
         output.as_json(hits)
     elif hits:
@@ -120,7 +120,7 @@ def reflect(invocation: Invocation, words: Sequence[str], budget: Budget | None)
     """Answer a question from memory, with sources."""
     with invocation.memory() as memory:
         _catch_up(memory, budget)
-        answer = memory.reflect(" ".join(words), budget=budget)
+        answer = memory.reflect(_typed(words), budget=budget)
     output.as_json(answer) if invocation.json else output.result(with_sources(answer))
 
 
@@ -170,6 +170,12 @@ def _whole_session_id(memory: Memory, start: str) -> str:
     if len(sessions) > 1:
         raise InputError(f"{start} could be any of {', '.join(sorted(sessions)[:5])}. Give more of the id.")
     return sessions.pop()
+
+
+def _typed(words: Sequence[str]) -> str:
+    """In an ASCII locale, Python hands over other bytes undecoded."""
+    text = " ".join(words)
+    return text if text.isprintable() else decode(text.encode(errors="surrogateescape"))
 
 
 def _day(hit: Hit) -> str:

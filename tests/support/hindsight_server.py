@@ -136,5 +136,6 @@ class HindsightServer:
             **dict.fromkeys(("MCP_ENABLED", "OTEL_TRACES_ENABLED", "LLM_TRACE_ENABLED"), "false"),
         }
         offline = {"HF_HUB_OFFLINE": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "DO_NOT_TRACK": "1"}
+        offline["ORT_DISABLE_TELEMETRY"] = "1"
         own = {"HOME": str(self._folder), "PATH": os.defpath}
         return own | offline | {f"HINDSIGHT_API_{name}": value for name, value in server.items()}

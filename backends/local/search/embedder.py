@@ -33,7 +33,7 @@ class Embedding:
 
 class Embedder:
     def __init__(self, weights: Path, tokenizer: Path) -> None:
-        onnxruntime.disable_telemetry_events()
+        onnxruntime.disable_telemetry_events()  # for Windows, which ignores the variable that the loader sets
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.intra_op_num_threads = min(os.cpu_count() or 1, 4)

@@ -70,7 +70,9 @@ class Index:
         differing = np.zeros(self.count, np.uint16)
         for column, word in zip(self._signs[: self.count].T, _sign_words(vector[None])[0], strict=True):
             differing += np.bitwise_count(column ^ word)
-        return np.cos(differing.astype(np.float32) * np.float32(np.pi / len(vector)))
+        angles: Floats = differing * np.float32(np.pi / len(vector))
+        np.cos(angles, out=angles)
+        return angles
 
     def similarity(self, vector: Floats, positions: Positions) -> Floats:
         # einsum stays on this thread, where BLAS would wake others that then spin against the embedder's.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -75,6 +76,8 @@ def reranking_model(home: Path, name: str) -> OptionalModel[Reranker]:
 # Cached, so that a swap, or a server with a `Memory` for each user, does not load a model again.
 @lru_cache(maxsize=2)
 def _load_embedder(weights: Path, tokenizer: Path) -> Embedder:
+    # Merely importing ONNX Runtime would otherwise write a device id and start its maker's telemetry.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     from afterword.backends.local.search.embedder import Embedder
 
     return Embedder(weights, tokenizer)

@@ -53,11 +53,12 @@ def _list_schema(key: str, most: int, **properties: Schema) -> Schema:
     return {"type": "object", "properties": {key: listing}, "required": [key], "additionalProperties": False}
 
 
+# No `maxLength` on the text: llama-cpp-python turns it into a grammar so deep that it crashes the process.
 _MAP_SCHEMA = _list_schema(
     "notes",
     8,
     type={"enum": list(HEADINGS)},
-    text={"type": "string", "maxLength": NOTE_CHARS},
+    text={"type": "string"},
     turn={"type": "integer"},
 )
 _REDUCE_SCHEMA = _list_schema("outdated", 16, note={"type": "integer"}, by={"type": "integer"})

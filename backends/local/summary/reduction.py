@@ -9,12 +9,11 @@ from dataclasses import replace
 from afterword.backends.local.claims import Claim, claim_of
 from afterword.backends.local.prose import sentences
 from afterword.backends.local.summary.notes import Note
-from afterword.backends.local.words import overlap
 
 _LENGTH_EXPONENT = 0.8  # Below 1, so that a full thought is not beaten by its fragments.
 _TERM_AGAIN, _TURN_AGAIN = 0.4, 0.8  # What is left of a term's or a turn's value once a note has covered it.
 _RIVALS_CHECKED = 20
-_REPEAT = 0.8
+_REPEAT = 7  # A note repeats another unless more than one of this many terms is new.
 
 
 def without_overturned(notes: Sequence[Note]) -> list[Note]:
@@ -88,10 +87,9 @@ def _turn_of(note: Note) -> object:
 
 
 def _repeats(note: Note, chosen: Note) -> bool:
-    """Numbers are often all that tells two facts apart."""
-    return overlap(note.terms, chosen.terms) >= _REPEAT and not any(
-        character.isdigit() for term in note.terms - chosen.terms for character in term
-    )
+    """One word in a short note, or a number in a long one, may be all that tells two facts apart."""
+    added = note.terms - chosen.terms
+    return len(added) <= len(note.terms) // _REPEAT and not any(map(str.isdigit, "".join(added)))
 
 
 def _term_values(notes: Sequence[Note]) -> dict[str, float]:
