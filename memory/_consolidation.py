@@ -24,7 +24,7 @@ _DELIVERY_SECONDS = 600
 
 @dataclass
 class Outcome:
-    """What became of one file: digested, unchanged, empty, pending, retained or unreadable."""
+    """What became of one file: digested, unchanged, empty, pending, retained or skipped."""
 
     source: Path
     status: str = "unchanged"
@@ -74,7 +74,7 @@ class _Run:
         try:
             status = file.stat()
         except OSError as error:
-            return Outcome(file, "unreadable", detail=f"cannot be read: {error.strerror}")
+            return Outcome(file, "skipped", detail=f"cannot be read: {error.strerror}")
         signature = fingerprint(status.st_size, status.st_mtime_ns, self._one_project and self._runtime.scope.id)
         with self._runtime.link.use() as backend:
             if isinstance(backend, SummarisingBackend) and (known := backend.known_file(file, signature)):
@@ -82,7 +82,7 @@ class _Run:
         try:
             transcript = read_transcript(file)
         except InputError as error:
-            return Outcome(file, "unreadable", detail=str(error))
+            return Outcome(file, "skipped", detail=str(error))
         return self._store(file, signature, transcript)
 
     def digest(self, outcomes: list[Outcome], progress: Progress) -> Report:
@@ -119,12 +119,10 @@ class _Run:
         audible = [message for message in transcript.messages if not self._said_while_off(message)]
         own = self._records(link, session, [m for m in audible if not m.inherited], saved_at)
         inherited = self._records(link, parent, [m for m in audible if m.inherited], saved_at) if parent else []
-        remarks = {"unreadable record": transcript.skipped, "message": len(transcript.messages) - len(audible)}
-        detail = "; ".join(
-            f"skipped {plural(count, noun)}" + (" from while memory was off" if noun == "message" else "")
-            for noun, count in remarks.items()
-            if count
-        )
+        hushed = len(transcript.messages) - len(audible)
+        remarks = [f"skipped {plural(transcript.skipped, 'torn or unknown record')}"] if transcript.skipped else []
+        remarks += [f"skipped {plural(hushed, 'message')} from while memory was off"] if hushed else []
+        detail = "; ".join(remarks)
         outcome = Outcome(
             file, project=link.scope.key, detail=detail, sessions=[session, *([parent] if parent else [])]
         )

@@ -33,9 +33,9 @@ class Ledger:
 
     def drop_prompts(self, idle_for: float = 0) -> None:
         """A saved prompt holds recalled text, so it must not outlive a forget, nor its own use."""
-        self._db.rows(
-            "UPDATE sessions SET prompt = NULL WHERE prompt IS NOT NULL AND active_at <= ?", time.time() - idle_for
-        )
+        stale, before = "prompt IS NOT NULL AND active_at <= ?", time.time() - idle_for
+        if self._db.value(f"SELECT 1 FROM sessions WHERE {stale}", before):  # A read never waits for a lock.
+            self._db.rows(f"UPDATE sessions SET prompt = NULL WHERE {stale}", before)
 
     def count_saying(self, words: str) -> int:
         """How many times these words have now been said in their session."""

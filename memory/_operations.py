@@ -94,7 +94,7 @@ class Operations:
             with link.use() as backend:  # First, so that a failure leaves everything as it was.
                 ids = set(backend.forget(selector))
             with runtime.database.transaction():
-                ids.update(runtime.outbox.withdraw(runtime.scope, selector))
+                ids.update(runtime.outbox.withdraw(link.destination, selector))
                 runtime.ledger.mark_forgotten(runtime.scope, ids, by_name=not project)
             runtime.database.scrub()
         return len(ids)

@@ -159,10 +159,11 @@ class Outbox:
                 (destination.key, destination.scope.id),
             )
 
-    def withdraw(self, scope: Scope, selector: Selector) -> list[str]:
-        """Take writes out of the queue, wherever they were going, and return their ids."""
+    def withdraw(self, destination: Destination, selector: Selector) -> list[str]:
+        """Take writes out of the queue, and return their ids. One named by its id goes wherever it was addressed."""
         with self._db.transaction() as db:
-            rows = db.execute(f"SELECT seq, record FROM outbox WHERE {_IN_SCOPE}", (scope.id,)).fetchall()
+            query = f"SELECT seq, record FROM outbox WHERE {_IN_SCOPE} AND (destination = ? OR id = ?)"
+            rows = db.execute(query, (destination.scope.id, destination.key, selector.id)).fetchall()
             queued = (Queued(seq, record_from_json(json.loads(record))) for seq, record in rows)
             chosen = [entry for entry in queued if selector.matches(entry.record)]
             db.executemany("DELETE FROM outbox WHERE seq = ?", [(entry.seq,) for entry in chosen])

@@ -58,7 +58,7 @@ class Runtime:
         self._stamp = config.stamp()
         self.link = self.open_link(self.settings_for(None))
         self._stamp = self._stamp and config.stamp()  # Loading may have migrated the file.
-        self._configured = self.link.name
+        self._configured = self.link.settings
         self._resume()
 
     def open_link(self, settings: Settings) -> Link:
@@ -100,13 +100,11 @@ class Runtime:
         with self._swapping:
             self.live_link()
             stamp = self.config.stamp()
-            settings = self.settings_for(backend)
-            self._adopt(settings)
-            if stamp != self._stamp:  # This switch is later than that edit, and so it wins.
-                self._stamp = stamp
-                with suppress(AfterwordError):
-                    self._configured = self.settings_for(None).memory.backend
-            self._switched_to = backend
+            self._adopt(self.settings_for(backend))
+            self._arguments.pop(BACKEND, None)
+            self._stamp, self._switched_to = stamp, backend  # This is later than any edit so far, and so it wins.
+            with suppress(AfterwordError):
+                self._configured = self.settings_for(None)
 
     def follow_config(self) -> None:
         """Honour an edit of config.yml. A bad edit leaves things as they are, and shows in `status`."""
@@ -116,12 +114,12 @@ class Runtime:
             if (stamp := self.config.stamp()) == self._stamp:
                 return
             self._stamp = stamp
-            settings = self.settings_for(None)
-            # `afterword use` counts as a choice even when it names the backend that the file had.
-            chosen_anew = settings.memory.backend != self._configured or self.config.was_chosen_at(stamp)
-            switched_to = None if chosen_anew else self._switched_to
-            self._adopt(self.settings_for(switched_to) if switched_to else settings, patient=False)
-            self._configured, self._switched_to = settings.memory.backend, switched_to
+            before, now = self._configured, self.settings_for(None)
+            # Editing some other setting does not undo a switch. Choosing a backend does, even the same one again.
+            chose_again = (now, now.foreign) == (before, before.foreign) and BACKEND in now.origins
+            switched_to = None if chose_again or now.memory.backend != before.memory.backend else self._switched_to
+            self._adopt(self.settings_for(switched_to) if switched_to else now, patient=False)
+            self._configured, self._switched_to = now, switched_to
 
     def close(self) -> None:
         with self._swapping:

@@ -136,7 +136,7 @@ def _cleaned(fields: dict[str, Any], intake: Intake) -> Record:
         raise InputError(
             "`at` is not a date that reads one way only. Write it year first, as in 2026-03-01T09:30:00+01:00."
         )
-    kind = fields.get("kind") or ("turn" if speaker or session else "note")
+    kind = str(fields.get("kind") or "").strip().lower() or ("turn" if speaker or session else "note")
     if kind not in ("note", "turn"):
         raise InputError("`kind` must be note or turn.")
     return Record(

@@ -58,7 +58,7 @@ def test_each_transcript_is_filed_under_its_own_project_and_strays_are_named(tmp
     (tmp_path / "in/package.json").write_text("{}")
     report = cli_json("consolidate", tmp_path / "in")
     assert [(Path(each["source"]).stem, each["status"], bool(each["digest"])) for each in report["sessions"]] == [
-        ("package", "unreadable", False),
+        ("package", "skipped", False),
         ("web", "digested", True),
         ("worker", "digested", True),
     ]

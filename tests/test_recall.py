@@ -121,6 +121,8 @@ def test_who_spoke_and_when_count(holding, budget):
     month = f"{now - timedelta(days=100):%B %Y}"
     queries = {"What did Ben say about pottery?": "Ben", f"pottery in {month}": "Cleo", "pottery last week": "Dev"}
     assert {query: memory.recall(query, budget=budget)[0].speaker for query in queries} == queries
+    assert [hit.speaker for hit in memory.recall("What happened last week?", budget=budget)] == ["Dev"]
+    assert memory.recall("price of tungsten last week", budget=budget) == []
 
 
 @pytest.mark.parametrize(

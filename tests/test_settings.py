@@ -32,7 +32,13 @@ def test_arguments_beat_the_environment_which_beats_the_file(configure, opened, 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize(
-    "text", ["# café\r\nmemory:\r\n  backend: LOCAL\r\n", "memory.backend: Local", '{"memory": {"backend": "local"}}']
+    "text",
+    [
+        "# café\r\nmemory:\r\n  backend: LOCAL\r\n",
+        "memory.backend: Local",
+        "memory:\n\xa0\xa0backend:\xa0local",
+        '{"memory": {"backend": "local"}}',
+    ],
 )
 def test_a_config_reads_and_edits_the_same_however_it_was_saved(configure, text, encoding):
     configure(text.encode(encoding))

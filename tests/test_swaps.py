@@ -173,7 +173,7 @@ def test_between_a_switch_and_an_edit_the_later_wins(opened, configure):
     configure("memory.backend: hindsight")
     memory.switch("local")
     assert backend() == "local"
-    configure("memory.backend: hindsight\ntheme: dark")
+    configure("memory.backend: hindsight\nhindsight.bankId: team")
     assert backend() == "local"
     configure("memory.backend: off")
     assert backend() == "off"

@@ -66,7 +66,7 @@ class Document:
     def root(self) -> yaml.MappingNode | None:
         try:
             self._check_limits()
-            documents = yaml.compose_all(self.text, yaml.SafeLoader)
+            documents = yaml.compose_all(self._spaced, yaml.SafeLoader)
             roots = [node for node in documents if not node.tag.endswith(":null")]
         except yaml.YAMLError as error:
             raise ConfigError(self._explain(error)) from None  # PyYAML's own text quotes the line, token and all.
@@ -88,6 +88,11 @@ class Document:
     def origin(self, entry: Entry) -> str:
         return f"{self.path}:{entry.line}"
 
+    @property
+    def _spaced(self) -> str:
+        """Text pasted from a web page may be indented with no-break spaces."""
+        return self.text.replace("\xa0", " ")
+
     def _walk(self, mapping: yaml.MappingNode, prefix: str, depth: int) -> Iterator[Entry]:
         if depth > _limits.CONFIG_DEPTH:
             raise ConfigError(f"{self.path}:{mapping.start_mark.line + 1}: an alias refers to itself. Remove it.")
@@ -106,7 +111,7 @@ class Document:
 
     def _check_limits(self) -> None:
         depth = aliases = 0
-        for event in yaml.parse(self.text, yaml.SafeLoader):
+        for event in yaml.parse(self._spaced, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             aliases += isinstance(event, yaml.AliasEvent)
             if depth > _limits.CONFIG_DEPTH:

@@ -59,14 +59,7 @@ class ConfigFile:
 
     def save_backend(self, name: str) -> None:
         edit_file(self.path, self.home, lambda document: with_backend(document, name, replacing=LEGACY_SWITCH))
-        self.path.touch()
-        write_atomically(self.home / "run" / "chosen", str(self.stamp()))
-
-    def was_chosen_at(self, stamp: tuple[int, ...] | None) -> bool:
-        """Whether this state of the file is the one that `save_backend` left."""
-        with suppress(OSError):
-            return (self.home / "run" / "chosen").read_bytes() == str(stamp).encode()
-        return False
+        self.path.touch()  # Even if nothing changed, running agents must see that a choice was made.
 
     def load(self, arguments: Mapping[str, str]) -> Settings:
         """`arguments` are keyed by setting name."""

@@ -63,6 +63,6 @@ def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Pa
         output.remark(
             "Sessions recorded in other folders were filed under those projects. To file them here, add --project ."
         )
-    if counts["unreadable"] == len(files):
+    if counts["skipped"] == len(files):
         output.remark(f"error: {files[0]}: {report.outcomes[0].detail}.")
         raise click.exceptions.Exit(2)

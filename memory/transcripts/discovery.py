@@ -12,7 +12,8 @@ from afterword._files import decode
 from afterword._scope import find_repository
 from afterword.transcripts.model import Transcript
 
-_SUFFIXES = (".jsonl", ".json", ".ndjson")
+_SUFFIXES = (".jsonl", ".json")
+_NEVER_TRANSCRIPTS = {".git", ".venv", "node_modules", "__pycache__"}
 _RECORDED_CWD = re.compile(r'"cwd": ?"((?:[^"\\]|\\.)+)"|<cwd>([^<]+)</cwd>')
 
 
@@ -20,7 +21,7 @@ def expand(paths: Iterable[Path]) -> list[Path]:
     files: list[Path] = []
     for path in paths:
         if path.is_dir():
-            files += _json_files(path)
+            files += _files(path)
         elif path.is_file():
             files.append(path)
         else:
@@ -34,8 +35,10 @@ def discover(cwd: Path) -> list[Path]:
     return [
         file
         for folder in usual_places()
-        for file in _json_files(folder)
-        if (recorded := _recorded_folder(file, cwd)) and find_repository(recorded)[0] == root
+        for file in _files(folder)
+        if file.suffix in _SUFFIXES
+        and (recorded := _recorded_folder(file, cwd))
+        and find_repository(recorded)[0] == root
     ]
 
 
@@ -64,11 +67,12 @@ def folder_of(transcript: Transcript, file: Path, cwd: Path) -> Path:
     return cwd
 
 
-def _json_files(folder: Path) -> Iterator[Path]:
+def _files(folder: Path) -> Iterator[Path]:
+    """Every file that is not hidden, since a transcript is known by its content."""
     for parent, folders, names in os.walk(folder):
-        folders.sort()
-        files = (Path(parent, name) for name in sorted(names) if name.lower().endswith(_SUFFIXES))
-        yield from (file for file in files if file.is_file() and not file.name.startswith("._"))
+        folders[:] = sorted(set(folders) - _NEVER_TRANSCRIPTS)
+        files = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        yield from (file for file in files if file.is_file())
 
 
 def _recorded_folder(file: Path, cwd: Path) -> Path | None:

@@ -13,16 +13,15 @@ from afterword.backends.local.search.signals import Candidates
 
 WITH_EMBEDDINGS = {
     "tokens": 8.0,
-    "tokens_nearby": 7.0,
-    "keywords": 0.7,
-    "keywords_nearby": 1.3,
+    "tokens_nearby": 7.5,
+    "keywords": 0.4,
+    "keywords_nearby": 1.5,
     "keywords_in_session": 2.0,
     "question_before": 1.3,
     "speaker": 2.3,
     "time": 4.4,
     "asks": -0.4,
     "early_in_session": 0.7,
-    "opens_message": 0.3,
 }
 KEYWORDS_ONLY = {
     "keywords": 4.0,
@@ -52,7 +51,9 @@ def relevant(candidates: Candidates) -> NDArray[np.bool_]:
     """
     signals, chance = candidates.signals, min(math.log(candidates.store_size), 9)
     keywords, named = signals["keywords"], np.maximum(signals["speaker"], signals["time"] > 0.9)
-    convincing = (signals["quoted"] >= 0.4) | (signals["time"] == 1)
+    if candidates.by_time_alone:
+        return np.asarray(signals["time"] == 1)
+    convincing = signals["quoted"] >= 0.4
     if "tokens" in signals:
         evidence, bar = signals["tokens"] + signals["meaning"] + 0.3 * keywords + 0.2 * named, 0.42 + 0.04 * chance
         convincing |= (evidence >= bar) | (keywords >= 0.2 + 0.045 * chance)
@@ -60,4 +61,4 @@ def relevant(candidates: Candidates) -> NDArray[np.bool_]:
     else:
         convincing |= (keywords > 0) & (keywords + 0.3 * named >= min(0.05 * chance, 0.33))
         plausible = convincing
-    return np.asarray((plausible | (signals["keywords_nearby"] > 0) | (signals["time"] == 1)) & convincing.any())
+    return np.asarray((plausible | (signals["keywords_nearby"] > 0)) & convincing.any())

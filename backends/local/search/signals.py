@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from afterword._contract import Query
 from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions
 from afterword.backends.local.search.when import Span, spans_named
-from afterword.backends.local.words import terms
+from afterword.backends.local.words import terms, wholes
 
 if TYPE_CHECKING:
     from afterword.backends.local.search.embedder import Embedder, Embedding
@@ -24,6 +24,12 @@ _BLOCK_ROWS = 32
 _MOST_TERMS = 96
 _ROLES = frozenset({"user", "assistant", "tool", "system"})
 _DAY = 86_400
+_TIME_AND_ACTIVITY = wholes("""
+    today yesterday night morning day week month year last past ago couple one two three four five six
+    monday tuesday wednesday thursday friday saturday sunday spring summer autumn winter
+    january february march april may june july august september october november december
+    happen work talk discuss say tell decide change session anything everything
+""")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,11 @@ class Question:
     spans: list[Span]
     embedding: Embedding | None
 
+    @property
+    def names_only_a_time(self) -> bool:
+        """As in "what did we do yesterday?", which no passage can match by its words."""
+        return bool(self.spans) and all(term in _TIME_AND_ACTIVITY or term[0].isdigit() for term in self.terms)
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -44,6 +55,7 @@ class Candidates:
     signals: dict[str, Floats]
     context: Positions
     store_size: int
+    by_time_alone: bool = False
 
 
 def understand(query: Query, known_speakers: Mapping[str, int], embedder: Embedder | None, now: datetime) -> Question:
@@ -110,7 +122,13 @@ def gather(
         closest[~index["embedded"][positions]] = 0.15 + 0.5 * signals["keywords"][~index["embedded"][positions], None]
         signals |= {"tokens": closest.mean(axis=1), "tokens_nearby": _best_nearby(closest, window)}
     floats = {name: values.astype(np.float32) for name, values in signals.items()}
-    return Candidates(index["id"][positions], floats, np.where(answers, index["id"][before], 0), index.count)
+    return Candidates(
+        index["id"][positions],
+        floats,
+        np.where(answers, index["id"][before], 0),
+        index.count,
+        question.names_only_a_time,
+    )
 
 
 def _eligible(query: Query, index: Index) -> NDArray[np.bool_]:
