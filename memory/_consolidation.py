@@ -152,7 +152,7 @@ class _Run:
         for message in messages:
             at = message.at or at
             if text := link.intake.message(message.text):
-                words = words_of(link.scope, session, message.role, text)
+                words = words_of(session, message.role, text)
                 said[words] += 1
                 records.append(
                     Record(
@@ -165,7 +165,7 @@ class _Run:
                         ref=link.intake.label(str(message.ref or "")[:200], "ref"),
                     )
                 )
-        self._runtime.ledger.catch_up_sayings(said)
+        self._runtime.ledger.catch_up_sayings(link.scope, said)
         return [record for record in records if record.id not in forgotten]
 
     def _said_while_off(self, message: Message) -> bool:

@@ -10,7 +10,6 @@ from afterword._contract import Kind, Record
 from afterword._errors import InputError
 from afterword._harness import without_injected
 from afterword._redaction import redact
-from afterword._scope import Scope
 from afterword._text import both_ends, fingerprint, one_line, parse_time
 from afterword._types import Item
 
@@ -37,20 +36,20 @@ class Intake:
         safe = redact(text, self.secrets).replace("\n", " ")
         return safe if safe == text else f"{safe}-{fingerprint(text, length=8)}"
 
-    def note(self, text: str, scope: Scope, *, session: str | None = None, everywhere: bool = False) -> Record:
+    def note(self, text: str, *, session: str | None = None, everywhere: bool = False) -> Record:
         """The same words are the same note, so saying them again only makes it newer."""
         text = self.text(text)
-        identity = fingerprint("note", "" if everywhere else scope.key, one_line(text))
+        identity = fingerprint("note", everywhere, one_line(text))
         return Record(id=identity, text=text, at=now(), session=session, everywhere=everywhere)
 
-    def items(self, items: Iterable[Item], scope: Scope) -> list[Record]:
+    def items(self, items: Iterable[Item]) -> list[Record]:
         records = []
         repeats: Counter[str] = Counter()
         for item in items:
             if not isinstance(item, Item):
                 raise InputError(f"Expected an Item, not {type(item).__name__}. Wrap text as Item(text=...).")
             if item == Item(item.text):
-                records.append(self.note(item.text, scope))
+                records.append(self.note(item.text))
                 continue
             text, at = self.text(item.text), moment(item.at, "Item.at")
             speaker, session, ref = (
@@ -58,7 +57,7 @@ class Intake:
             )
             kind: Kind = "turn" if speaker or session else "note"
             # With neither a time nor a ref, the same words may well have been said twice.
-            words = fingerprint(scope.key, text, speaker, session, ref, at or ref or now())
+            words = fingerprint(text, speaker, session, ref, at or ref or now())
             repeats[words] += 1
             identity = fingerprint(words, ref or repeats[words])
             records.append(
@@ -72,9 +71,9 @@ class Intake:
         raise InputError("There is nothing to remember: the text is empty, or is only recalled memory.")
 
 
-def words_of(scope: Scope, session: str, speaker: str, text: str) -> str:
-    """With `turn_id`, gives a turn the same id whether it is captured live or read from a transcript."""
-    return fingerprint(scope.id, session, speaker, one_line(text))
+def words_of(session: str, speaker: str, text: str) -> str:
+    """With `turn_id`, gives a turn the same id whether captured live, read from a transcript or imported."""
+    return fingerprint(session, speaker, one_line(text))
 
 
 def turn_id(words: str, occurrence: int) -> str:

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 from afterword._database import Database
 from afterword._scope import Scope
+from afterword._text import fingerprint
 
 
 @dataclass
@@ -37,16 +38,17 @@ class Ledger:
         if self._db.value(f"SELECT 1 FROM sessions WHERE {stale}", before):  # A read never waits for a lock.
             self._db.rows(f"UPDATE sessions SET prompt = NULL WHERE {stale}", before)
 
-    def count_saying(self, words: str) -> int:
+    def count_saying(self, scope: Scope, words: str) -> int:
         """How many times these words have now been said in their session."""
         query = "INSERT INTO said VALUES (?, 1) ON CONFLICT DO UPDATE SET times = times + 1 RETURNING times"
-        return int(self._db.value(query, words))
+        return int(self._db.value(query, fingerprint(scope.id, words)))
 
-    def catch_up_sayings(self, counts: Mapping[str, int]) -> None:
+    def catch_up_sayings(self, scope: Scope, counts: Mapping[str, int]) -> None:
         """After a transcript was read, a resumed session must go on counting from there."""
         with self._db.transaction() as db:
             db.executemany(
-                "INSERT INTO said VALUES (?1, ?2) ON CONFLICT DO UPDATE SET times = max(times, ?2)", counts.items()
+                "INSERT INTO said VALUES (?1, ?2) ON CONFLICT DO UPDATE SET times = max(times, ?2)",
+                [(fingerprint(scope.id, words), times) for words, times in counts.items()],
             )
 
     def mark_forgotten(self, scope: Scope, ids: Iterable[str], *, by_name: bool) -> None:

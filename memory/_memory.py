@@ -74,7 +74,7 @@ class Memory:
     def retain_many(self, items: Iterable[Item]) -> list[str]:
         """Keep all the items, or none if one is malformed, and return their ids."""
         listed = list(items)
-        return self._runtime.enqueue(lambda link: link.intake.items(listed, link.scope))
+        return self._runtime.enqueue(lambda link: link.intake.items(listed))
 
     def recall(
         self,

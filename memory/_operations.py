@@ -25,10 +25,7 @@ class Operations:
         self.runtime = runtime
 
     def retain(self, text: str, *, everywhere: bool = False, session: str | None = None) -> str:
-        scope = self.runtime.scope
-        return self.runtime.enqueue(
-            lambda link: [link.intake.note(text, scope, session=session, everywhere=everywhere)]
-        )[0]
+        return self.runtime.enqueue(lambda link: [link.intake.note(text, session=session, everywhere=everywhere)])[0]
 
     def recall(
         self,

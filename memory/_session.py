@@ -50,6 +50,7 @@ class Session:
     def before_turn(self, prompt: str) -> Turn:
         """What to add to the model's request. The system prompt is made on the first turn, then keeps its bytes."""
         self._runtime.follow_config()
+        prompt = _as_text(prompt)
         link = self._runtime.link
         if not link.is_on or self._runtime.closed:
             self._asked_while_off.append(fingerprint(prompt))
@@ -62,6 +63,7 @@ class Session:
 
     def after_turn(self, prompt: str, reply: str) -> None:
         """Put the turn on disk. Either half may be empty. A turn that began while memory was off is dropped."""
+        prompt, reply = _as_text(prompt), _as_text(reply)
         if self._asked_while_off and fingerprint(prompt) in self._asked_while_off:
             self._asked_while_off.clear()
             return
@@ -69,7 +71,7 @@ class Session:
             link = self._runtime.link
             if self._subagent or not link.is_on:
                 return
-            prompt, reply = link.intake.message(users_words(prompt or "")), link.intake.message(reply or "")
+            prompt, reply = link.intake.message(users_words(prompt)), link.intake.message(reply)
             self._recent.append(both_ends(f"{prompt}\n{reply}".strip(), _limits.QUERY_CHARS // _RECENT_TURNS))
             self._unsaved.append((prompt, reply))
             self._save_turns()
@@ -156,7 +158,7 @@ class Session:
             self._recent.clear()  # What was said to one backend is not sent to another as a query.
         elif self._prompt is None and state.prompt_for == link.destination.key:
             self._prompt = state.prompt if time.time() - state.active_at < _PROMPT_LIFETIME_SECONDS else None
-        self._current = both_ends(prompt or "", _limits.ITEM_CHARS)
+        self._current = both_ends(prompt, _limits.ITEM_CHARS)
 
         if (system_prompt := self._prompt) is not None:
             context = self._context(link, self._current) if link.lifecycle.recall_every_turn else ""
@@ -229,9 +231,9 @@ class Session:
                 return
             records = []
             for speaker, text in (("user", prompt), ("assistant", reply)):
-                words = words_of(link.scope, self.id, speaker, text)
+                words = words_of(self.id, speaker, text)
                 if text and (prompt or words != state.last_message):  # A host may report one reply twice.
-                    identity = turn_id(words, runtime.ledger.count_saying(words))
+                    identity = turn_id(words, runtime.ledger.count_saying(link.scope, words))
                     records.append(
                         Record(id=identity, text=text, at=now(), kind="turn", speaker=speaker, session=self.id)
                     )
@@ -273,3 +275,12 @@ class Session:
         if self._released:
             self._released = False
             runtime.wake()
+
+
+def _as_text(content: object) -> str:
+    """A host may pass None, or a message's content blocks, and must not lose the turn for it."""
+    if isinstance(content, str):
+        return content
+    from afterword.transcripts.model import text_of
+
+    return text_of(content)

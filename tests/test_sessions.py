@@ -84,6 +84,13 @@ def test_cadence_and_prompt_live_on_disk(opened):
     assert (held, len(prompts)) == ([2, 4, 0, 2], 1)
 
 
+def test_content_blocks_count_as_their_text(opened):
+    memory = opened()
+    memory.session().after_turn([{"type": "text", "text": "Question"}, {"type": "image"}], None)
+    memory.flush()
+    assert stored(memory) == ["Question"]
+
+
 def test_earlier_turns_survive_a_compaction(fake, opened):
     memory = opened("hindsight")
     session = memory.session("s")

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afterword import Item
 from afterword._settings.schema import LocalSettings
 from afterword._text import estimate_tokens
 from afterword.backends.local.language import HostModel
@@ -116,6 +117,14 @@ def test_a_digest_has_typed_cited_notes_within_its_limits(opened, session, confi
     [
         ("Let's use Redis for the job queue.", "Change of plan: use Postgres for the job queue."),
         ("We decided to store uploads in S3.", "Actually, store uploads on the local disk instead of S3."),
+        ("We decided to write the worker in Go.", "I changed my mind: the worker should be in Rust."),
+        ("Let's use Tailwind for styling.", "Rip out Tailwind, plain CSS modules from here on."),
+        ("Let's go with GraphQL for the API.", "GraphQL was a mistake. Back to REST."),
+        ("Use Jest for the tests.", "Forget Jest, let's do Vitest."),
+        ("Always squash commits before merging.", "Stop squashing commits, I want the full history."),
+        ("Let's use Kafka for events.", "We're not going with Kafka after all."),
+        ("Set the request timeout to 30 seconds.", "Make the timeout 60 seconds, 30 is too short."),
+        ("We will release on Friday.", "The release is pushed to Monday."),
         ("The retry limit must be 3.", "On second thought the retry limit must be 7."),
         ("Let's go with Redis for caching.", "Drop Redis, we'll use Memcached for caching."),
     ],
@@ -124,6 +133,22 @@ def test_a_decision_reversed_chunks_later_gives_way(opened, session, home, first
     consolidate(opened(), session([GOAL, "Yes", first, "Will do.", *filler(90), last, "Will do."]))
     for name in ("rollout_summaries/*.md", "MEMORY.md", "memory_summary.md"):
         assert (first in written(home, name), last in written(home, name)) == (False, True)
+
+
+@pytest.mark.parametrize(
+    "last", ["Actually, scrap that. We'll go with RabbitMQ.", "On second thought, SQLite is enough."]
+)
+def test_a_second_thought_takes_back_the_last_decision_only(opened, session, home, last):
+    talk = [GOAL, "Yes", "Let's use Stripe for payments.", "Yes", "Let's use Redis for the job queue.", "Yes", last]
+    consolidate(opened(), session(talk))
+    assert [text in written(home, "MEMORY.md") for text in ("Stripe", "Redis", last)] == [True, False, True]
+
+
+def test_one_person_does_not_overturn_another(opened, home):
+    memory = opened()
+    memory.retain_many([Item("I prefer tea.", "Ana", session="c"), Item("I prefer coffee now.", "Bob", session="c")])
+    memory.flush()
+    assert "- Ana: I prefer tea." in written(home, "MEMORY.md")
 
 
 def test_a_model_resolves_a_reversal_that_wording_hides(opened, session, home):

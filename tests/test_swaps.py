@@ -243,6 +243,15 @@ def test_a_listener_that_raises_stops_nothing_and_can_leave(opened):
     assert (heard, "ZeroDivisionError" in memory.status().last_error) == (["local"], True)
 
 
+def test_importing_then_reading_the_same_transcript_elsewhere_doubles_nothing(tmp_path):
+    path, elsewhere = t.write(tmp_path / "s.jsonl", t.pi(["Question", "Answer"])), ["--project", tmp_path / "user"]
+    cli("use", "local")
+    cli("consolidate", path, "--project", ".")
+    cli(*elsewhere, "import", stdin=cli("export").stdout)
+    cli(*elsewhere, "consolidate", path)
+    assert [entry["text"] for entry in cli_json(*elsewhere, "list")] == ["Question", "Answer"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_export_and_import_round_trip(opened, tmp_path, encoding):
     with opened() as memory:

@@ -161,9 +161,7 @@ class Notebook:
                 self._remove(Selector(id=published[key]))
             for statement, topic in (line for key, line in lines.items() if key not in published):
                 with suppress(InputError):
-                    note = Intake(self._settings.secrets).note(
-                        statement, self._store.project, everywhere=topic == EVERYWHERE
-                    )
+                    note = Intake(self._settings.secrets).note(statement, everywhere=topic == EVERYWHERE)
                     self._store.insert(note, topic=topic)
         if published.keys() - lines.keys():
             self._store.scrub()

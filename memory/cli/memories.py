@@ -140,6 +140,8 @@ def forget(invocation: Invocation, ids: Sequence[str], session: str | None, ever
         counts = {each: memory.forget(each) for each in ids} or {"": memory.forget(session=session, project=everything)}
     total = sum(counts.values())
     output.as_json({"forgotten": total}) if invocation.json else output.remark(f"Forgot {plural(total, 'item')}.")
+    if session and not total:
+        raise AfterwordError(f"Nothing is stored from session {session}. `afterword list` shows sessions.")
     if missing := [each for each in ids if not counts[each]]:
         raise AfterwordError(f"No memory has the id {', '.join(missing)}. `afterword list` shows ids.")
 

@@ -92,7 +92,7 @@ def export(invocation: Invocation, file: Path) -> None:
         )
         if str(file) == "-":
             sys.stdout.writelines(lines)
-        elif file.exists() and not file.is_file():  # a device or a pipe, which must not be replaced
+        elif not file.parent.is_dir() or (file.exists() and not file.is_file()):  # No folder is made, no pipe replaced.
             file.write_bytes("".join(lines).encode())
         else:
             write_atomically(file, "".join(lines))

@@ -20,7 +20,8 @@ from afterword.transcripts.model import (
 
 _BOOKKEEPING = {
     *("system", "progress", "summary", "file-history-snapshot", "last-prompt", "permission-mode", "mode"),
-    *("ai-title", "custom-title", "agent-name", "pr-link"),
+    *("ai-title", "custom-title", "agent-name", "pr-link", "cost-state", "atis-latch"),
+    *("api-request", "api-request-route", "api-request-blob", "api-request-shape"),
 }
 _REJECTION = re.compile(r"The user doesn't want to .{0,400}?the user said:\s*(.+?)(?:\n\nNote: .*)?$", re.S)
 _ANSWERS = re.compile(r"User has answered your questions?: (.+?)(?:\. You can now continue.*)?$", re.S)

@@ -18,7 +18,16 @@ from afterword.transcripts.model import (
     text_of,
 )
 
-_BOOKKEEPING = {"turn_context", "compacted", "reasoning", "web_search_call", "ghost_snapshot", "compaction"}
+_BOOKKEEPING = {
+    "turn_context",
+    "compacted",
+    "reasoning",
+    "web_search_call",
+    "ghost_snapshot",
+    "compaction",
+    "world_state",
+    "token_usage_record",
+}
 _EXIT_CODE = re.compile(r'(?:exited with code|Exit code:|"exit_code": ?) ?(-?\d+)')
 _CWD = re.compile(r"<cwd>([^<]+)</cwd>")
 _REPLAY_BURST = timedelta(seconds=1)

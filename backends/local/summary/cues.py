@@ -2,6 +2,7 @@
 
 import re
 
+from afterword.backends.local.claims import claims_in
 from afterword.backends.local.prose import any_of
 
 
@@ -29,7 +30,7 @@ _TOPICS = {
     "decision": _anywhere(r"""
         decid | decision | instead\b | rather than | chose\b | settled on | agreed
         let'?s (?:use|go|keep|stick|do|drop|move|switch|make|call|not|just) | go(?:ing)? with | stick (?:to|with)
-        switch(?:ed|ing)? (?:to|from|back) | we(?:'ll| will| should) (?:use|keep|go) | change (?:of|in) plan
+        switch(?:ed|ing)? (?:to|from|back) | we should (?:use|keep|go) | we(?:'ll| will)\b
         stays?\b | ^use\b | we use\b | renamed?\b | no longer | on purpose | deliberately | intentionally | trade-?off
     """),
     "failure": _anywhere(r"""
@@ -58,6 +59,7 @@ REQUEST = _at_start(r"""
     (?:can|could|would|will) (?:you|we) | please | let'?s | help | we (?:need|want|should|have to)
     i(?:'d| would)? (?:need|want|like) | i'?m (?:trying|building|working) | (?:the|our|my) goal
 """)
+SECOND_THOUGHT = _at_start("(?:actually,? )?(?:(?:scrap|scratch|forget) that|on second thoughts?|i changed my mind)")
 QUESTION = _at_start("what | why | how | where | when | who | which | is | are | does | do | did | was | were | should")
 ANSWER = _at_start("yes | no | right | correct | nope | not quite | it | that | they | this")
 ASSENT = _at_start(r"""
@@ -109,6 +111,8 @@ BLAND_HEADING = re.compile(rf"(?:(?:the|my|key|solution|final|quick) )?{_BLAND_H
 
 def topic_of(text: str, *, by_person: bool) -> str | None:
     """None when no cue is there. Only a person has preferences."""
+    if by_person and any(claim.retracts or (claim.marks_change and claim.given_up) for claim in claims_in(text)):
+        return "decision"
     counts = {topic: len(cue.findall(text)) for topic, cue in _TOPICS.items() if by_person or topic != "preference"}
     best = max(counts, key=lambda topic: counts[topic])
     return best if counts[best] else None

@@ -15,7 +15,7 @@ from afterword.backends.local.summary import chunks
 from afterword.backends.local.summary.extraction import extract
 from afterword.backends.local.summary.grounding import supporting_message
 from afterword.backends.local.summary.notes import HEADINGS, NOTE_CHARS, Note, Said
-from afterword.backends.local.summary.reduction import select, without_overturned
+from afterword.backends.local.summary.reduction import select, without_overturned, without_taken_back
 
 Entries = list[dict[str, Any]]
 # Asks the model, within the run's budget. What the given function makes of the reply is cached and returned;
@@ -80,7 +80,7 @@ class Engine:
         return set()
 
     def reduce(self, notes: Sequence[Note], budget: int, cost: Callable[[Note], int]) -> list[Note]:
-        standing = without_overturned(notes)
+        standing = without_overturned(without_taken_back(notes))
         outdated = self.outdated(standing, budget)
         return select([note for note in standing if note not in outdated], budget, cost)
 

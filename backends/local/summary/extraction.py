@@ -19,6 +19,7 @@ _CUED, _GIVES_REASON, _ASKS, _WEAK = 1.5, 1.2, 0.85, 0.6
 _FADE_PER_PASSAGE = 0.1
 _SHORT_PASSAGE_CHARS = 140  # A paragraph shorter than this takes in the next one.
 _FEWEST_TERMS = 4
+_AGREED = "Agreed ("
 _QUOTED_CHARS, _ASSENT_CHARS = 140, 45
 
 
@@ -44,11 +45,11 @@ def _from_prompt(prompt: Said, last_reply: Said | None) -> Iterator[Note]:
         proposals = [sentence for sentence in all_sentences(last_reply.text) if cues.PROPOSAL.search(sentence)]
         for offer in (passage for proposal in proposals[-1:] for passage in _passages(proposal, by_person=True)):
             if _stands_alone(offer, _FEWEST_TERMS + 1):
-                text = f'Agreed ("{one_line(prompt.text)}") to: {offer}'
+                text = f'{_AGREED}"{one_line(prompt.text)}") to: {offer}'
                 yield Note(shorten(text, NOTE_CHARS), "decision", prompt, _PROMPT)
     for position, text in enumerate(_passages(prompt.text, by_person=True)):
         topic = cues.topic_of(text, by_person=True)
-        if not _stands_alone(text, 2 if topic in ("preference", "decision", "constraint") else _FEWEST_TERMS):
+        if not _stands_alone(text, 2 if topic else _FEWEST_TERMS - (prompt.turn == 1)):
             continue
         weight = _PROMPT * _wording_weight(text, topic) / (1 + _FADE_PER_PASSAGE * position)
         if _is_question(text):
@@ -56,7 +57,10 @@ def _from_prompt(prompt: Said, last_reply: Said | None) -> Iterator[Note]:
         elif not topic and len(text) < 80:
             weight *= _WEAK
         named = text if prompt.speaker == "user" else shorten(f"{prompt.speaker}: {text}", NOTE_CHARS)
-        is_request = cues.REQUEST.match(text) and topic in (None, "failure")
+        is_request = cues.REQUEST.match(text) and cues.topic_of(all_sentences(text)[0], by_person=True) in (
+            None,
+            "failure",
+        )
         yield Note(named, "goal" if is_request or not topic or _is_question(text) else topic, prompt, weight)
 
 
@@ -77,7 +81,7 @@ def _from_reply(reply: Said, prompt: Said | None, *, final: bool) -> Iterator[No
 
 def _with_opening_marked(notes: list[Note]) -> list[Note]:
     """The first prompt may be a typo or a side errand, so the first one of substance is kept as well."""
-    prompts = [index for index, note in enumerate(notes) if note.source.by_person]
+    prompts = [index for index, note in enumerate(notes) if note.source.by_person and not note.text.startswith(_AGREED)]
     substantial = [index for index in prompts if len(notes[index].terms) >= 8]
     for index in {*prompts[:1], *substantial[:1]}:
         note = notes[index]
@@ -97,7 +101,7 @@ def _wording_weight(text: str, topic: str | None) -> float:
 def _stands_alone(text: str, fewest_terms: int) -> bool:
     letters = sum(character.isalpha() or character == " " for character in text)
     return (
-        len(set(terms(text))) >= fewest_terms + 2 * bool(cues.DANGLING.match(text))
+        len(set(terms(re.sub(r"https?://\S+", "", text)))) >= fewest_terms + 2 * bool(cues.DANGLING.match(text))
         and letters > 0.6 * len(text)
         and (" " in text or not text.isascii())
     )

@@ -6,12 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from afterword._text import shorten
 from afterword.backends.local.claims import Claim, claim_of
+from afterword.backends.local.phrasing import FILLER
 from afterword.backends.local.prose import sentences
-from afterword.backends.local.summary.notes import Note
+from afterword.backends.local.summary import cues
+from afterword.backends.local.summary.notes import NOTE_CHARS, Note
 
 _LENGTH_EXPONENT = 0.8  # Below 1, so that a full thought is not beaten by its fragments.
 _TERM_AGAIN, _TURN_AGAIN = 0.4, 0.8  # What is left of a term's or a turn's value once a note has covered it.
+_AT_FIRST = "At first, though later changed: "
 _RIVALS_CHECKED = 20
 _REPEAT = 7  # A note repeats another unless more than one of this many terms is new.
 
@@ -33,19 +37,41 @@ def without_overturned(notes: Sequence[Note]) -> list[Note]:
         ]
         if len(standing) == len(claims):
             kept.append(note)
-        elif len((rest := replace(note, text=" ".join(standing))).terms) >= 4:
+        elif len((rest := replace(note, text=" ".join(standing))).terms) >= 3:
             kept.append(rest)
-        elif note.opens:
-            kept.append(replace(note, text=f"At first, though later changed: {note.text}"[:400], topic="goal"))
+        elif note.opens and note.topic == "goal":
+            kept.append(replace(note, text=shorten(_AT_FIRST + note.text.removeprefix(_AT_FIRST), NOTE_CHARS)))
         for claim in claims.values():
             for key in claim.keys_offered():
                 later[key].append((claim, note))
     return kept[::-1]
 
 
+def without_taken_back(notes: Sequence[Note]) -> list[Note]:
+    """A second thought that names no earlier subject is about its speaker's last decision, if that was just now.
+
+    Apply this once only: a second pass would take the decision before that one.
+    """
+    found = set()
+    decisions: defaultdict[tuple[str, str], list[Note]] = defaultdict(list)
+    for note in notes:
+        if note.topic == "decision" and note.source.by_person:
+            earlier = decisions[note.source.session, note.source.speaker]
+            if earlier and cues.SECOND_THOUGHT.match(note.text) and not claim_of(sentences(note.text)[-1]).purpose:
+                names_one = any(note.terms & each.terms - FILLER for each in earlier)
+                is_recent = 0 < note.source.turn - earlier[-1].source.turn <= 2
+                if is_recent and not names_one and len(sentences(earlier[-1].text)) == 1:
+                    found.add(earlier[-1])
+            earlier.append(note)
+    return [note for note in notes if note not in found]
+
+
 def _has_the_say(later: Note, earlier: Note, claim: Claim) -> bool:
-    """An assistant's passing remark overturns nothing; its report of a changed decision does."""
-    if later.source.id == earlier.source.id:
+    """An assistant's passing remark overturns nothing, though its report of a changed decision does."""
+    are_two_people = (
+        later.source.by_person and earlier.source.by_person and later.source.speaker != earlier.source.speaker
+    )
+    if later.source.id == earlier.source.id or are_two_people:
         return False
     return later.source.by_person or (
         later.topic == "decision" and claim.marks_change and bool(claim.topic & earlier.terms)

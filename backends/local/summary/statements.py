@@ -25,7 +25,8 @@ _DECORATION = re.compile(
 _MACHINE_LINE = re.compile(
     any_of(r"""
         ^[$❯➜>#%]\s | ^\S+@\S+ .*[$%]\s | ^at \S+ \( | ^File " | ^\[[\w:.-]+\]\s | ^\d+ ?[|:]\s | ^[+-]{3}\s | ^@@
-        ^\d{4}-\d\d-\d\d[T ]\d\d: | ^(?:INFO|DEBUG|WARN|TRACE)\b | ^[{}\[\]] | ^// | [{};]$ | \S{90}
+        ^\d{4}-\d\d-\d\d[T ]\d\d: | ^(?:INFO|DEBUG|WARN|TRACE)\b | ^[{}\[\]] | ^// | ^"\w+":\s
+        [{};]$ | \S{90}
     """)
 )
 _DRAWING = re.compile("[│┌└├─═]{2}")
