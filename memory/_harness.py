@@ -10,7 +10,7 @@ _INJECTED = f"""{FENCE_TAG} memories mental_models hindsight_memories relevant_m
     system-reminder task-notification local-command-caveat local-command-stdout local-command-stderr
     command-name command-message bash-input bash-stdout bash-stderr user-prompt-submit-hook ide_opened_file
     ide_selection ide_diagnostics environment_context user_instructions turn_aborted subagent_notification
-    user_shell_command user_action skill hook_prompt hook_context session_context"""
+    user_shell_command hook_prompt hook_context session_context"""
 _TAG = re.compile(rf"<(/?)({'|'.join(_INJECTED.split())})(?: [^<>\n]{{0,300}})?>", re.I)
 _WRAPPER = re.compile(r"</?(?:command-args|image(?: name=[^<>\n]{0,40})?)>|\[Image(?: #\d+|: [^\]\n]{0,300})\]")
 _INTERRUPTION = re.compile(r"\[Request interrupted by user[^\]\n]{0,40}\]")
@@ -19,6 +19,8 @@ _WHOLLY_MACHINE = (
     "This session is being continued from a previous conversation",
     "# AGENTS.md instructions",
     "<returncode>",
+    "<skill>",
+    "<user_action>",
     "Warning: apply_patch was requested via",
     "Warning: The maximum number of unified exec",
     "Another language model started to solve this problem",

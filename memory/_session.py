@@ -7,21 +7,19 @@ None of these calls raises on a fault of the backend or the disk; it shows in `M
 
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self
 
 from afterword import _limits, _tools
 from afterword._auto_recall import AutoRecall, compose_query
-from afterword._contract import Record
 from afterword._errors import AfterwordError, InputError
 from afterword._harness import OWN_REQUEST, users_words
-from afterword._intake import now, turn_id, words_of
 from afterword._ledger import SessionState
 from afterword._link import Link
 from afterword._operations import Operations
 from afterword._prompt import bullets, fenced
+from afterword._recorder import Recorder
 from afterword._text import both_ends, fingerprint, one_line
 from afterword._types import Hit, Tool, Turn
 
@@ -37,15 +35,14 @@ class Session:
     def __init__(self, operations: Operations, recall: AutoRecall, id: str, *, subagent: bool) -> None:
         self.id = id
         self._operations, self._runtime, self._recall = operations, operations.runtime, recall
-        self._subagent = subagent
+        self._subagent, self._recorder = subagent, Recorder(self._runtime, id)
         self._prompt: str | None = None
         self._generation = self._runtime.link.generation
         self._serial = 0  # goes up with each prompt and reset, so that a late recall knows it is stale
         self._recent: deque[str] = deque(maxlen=_RECENT_TURNS)
-        self._unsaved: deque[tuple[str, str]] = deque(maxlen=_RECENT_TURNS)
         self._current = ""
         self._asked_while_off: deque[str] = deque(maxlen=_RECENT_TURNS)
-        self._released = self._closed = False
+        self._closed = False
 
     def before_turn(self, prompt: str) -> Turn:
         """What to add to the model's request. The system prompt is made on the first turn, then keeps its bytes."""
@@ -73,8 +70,8 @@ class Session:
                 return
             prompt, reply = link.intake.message(users_words(prompt)), link.intake.message(reply)
             self._recent.append(both_ends(f"{prompt}\n{reply}".strip(), _limits.QUERY_CHARS // _RECENT_TURNS))
-            self._unsaved.append((prompt, reply))
-            self._save_turns()
+            self._runtime.open_sessions.add(self.id)
+            self._recorder.record(prompt, reply)
 
     def call_tool(self, name: str, arguments: Mapping[str, Any] | str) -> str:
         """Run `retain`, `recall` or `reflect` for the model. `arguments` may still be JSON text."""
@@ -99,7 +96,7 @@ class Session:
             link = self._runtime.link
             if not link.is_on or self._subagent:
                 return ""
-            state = self._runtime.ledger.session(link.scope, self.id)
+            state = self._recorder.state()
             self._retain_now(compacting=True)
             query = self._query(link, focus or self._current or (self._recent[-1] if self._recent else ""))
             hits = self._recall.fetch(link, query, briefing=False, wanted=lambda hit: self._is_news(hit, state))[1]
@@ -111,14 +108,9 @@ class Session:
         self._serial += 1
         self._prompt, self._current = None, ""
         self._recent.clear()
-        with self._runtime.shield(), self._changing_state() as (link, state):
-            if link.is_on and not self._subagent:
-                marker = Record(
-                    id=fingerprint(self.id, time.time_ns()), text="", at=now(), kind="reset", session=self.id
-                )
-                state.reset_at, state.prompt = marker.at.timestamp(), None
-                self._runtime.outbox.add(link.destination, [marker])
-                self._release(state)
+        if not self._subagent:
+            with self._runtime.shield():
+                self._recorder.mark_reset()
 
     def command(self, line: str) -> str:
         """Run `/memory …` for the user, and return what to show them."""
@@ -130,8 +122,6 @@ class Session:
         """Retain the turns that were waiting. Delivery goes on in the background."""
         self._closed = True
         if self.id in self._runtime.open_sessions and not self._subagent:
-            with self._runtime.shield():
-                self._save_turns()
             self._retain_now()
             self._runtime.open_sessions.discard(self.id)
 
@@ -152,7 +142,7 @@ class Session:
             return Turn(tools=self._tools())
         serial = self._serial = self._serial + 1
         self._runtime.open_sessions.add(self.id)
-        state = self._runtime.ledger.session(link.scope, self.id)
+        state = self._recorder.state()
         if self._generation != link.generation:
             self._generation, self._prompt = link.generation, None
             self._recent.clear()  # What was said to one backend is not sent to another as a query.
@@ -166,8 +156,8 @@ class Session:
         system_prompt = self._first_prompt(link, self._query(link, self._current), state)
         if serial == self._serial and link.generation == self._runtime.link.generation:
             self._prompt = system_prompt
-            with self._runtime.shield(), self._changing_state() as (_, state):
-                state.prompt, state.prompt_for = system_prompt, link.destination.key
+            with self._runtime.shield():
+                self._recorder.keep_prompt(system_prompt, link)
         return Turn(self._prompt or "", "", self._tools())
 
     def _first_prompt(self, link: Link, query: str, state: SessionState) -> str:
@@ -190,7 +180,7 @@ class Session:
         return ""
 
     def _context(self, link: Link, prompt: str) -> str:
-        state = self._runtime.ledger.session(link.scope, self.id)
+        state = self._recorder.state()
         query = self._query(link, prompt)
         hits = self._recall.fetch(link, query, briefing=False, wanted=lambda hit: self._is_news(hit, state))[1]
         news = [hit for hit in hits if one_line(hit.text) not in (state.prompt or "")]
@@ -213,68 +203,14 @@ class Session:
         """A note that was saved on purpose has no speaker, and outlives a reset."""
         return not (hit.session == self.id and hit.speaker and hit.at and hit.at.timestamp() <= state.reset_at)
 
-    def _save_turns(self) -> None:
-        """A turn that the disk refused stays here, and is tried again with the next one and at the close."""
-        with self._runtime.lock:
-            self._runtime.open_sessions.add(self.id)
-            while self._unsaved:
-                self._capture(*self._unsaved[0])
-                self._unsaved.popleft()
-
-    def _capture(self, prompt: str, reply: str) -> None:
-        runtime = self._runtime
-        with self._changing_state() as (link, state):
-            if not (link.is_on and link.lifecycle.auto_retain):
-                return
-            if OWN_REQUEST in prompt[:200] or (not prompt and state.last_message == OWN_REQUEST):
-                state.last_message = OWN_REQUEST  # The summariser's request, made through the host, and then its reply.
-                return
-            records = []
-            for speaker, text in (("user", prompt), ("assistant", reply)):
-                words = words_of(self.id, speaker, text)
-                if text and (prompt or words != state.last_message):  # A host may report one reply twice.
-                    identity = turn_id(words, runtime.ledger.count_saying(link.scope, words))
-                    records.append(
-                        Record(id=identity, text=text, at=now(), kind="turn", speaker=speaker, session=self.id)
-                    )
-                    state.last_message = words
-            runtime.outbox.add(link.destination, records, hold=True)
-            state.held_turns += bool(prompt)
-            # A prompt reported without its reply waits for that reply.
-            if state.held_turns - (not reply) >= link.lifecycle.retain_every_n_turns or self._closed:
-                self._release(state)
-
     def _retain_now(self, *, compacting: bool = False) -> None:
-        with self._runtime.shield(), self._changing_state() as (link, state):
-            if link.is_on:
-                state.compacted_at = time.time() if compacting else state.compacted_at
-                self._release(state)
+        with self._runtime.shield():
+            self._recorder.release(compacting=compacting)
 
     def _reload(self) -> None:
         self._prompt = None
-        with self._runtime.shield(), self._changing_state() as (_, state):
-            state.prompt = None
-
-    def _release(self, state: SessionState) -> None:
-        self._runtime.outbox.release(self._runtime.scope, session=self.id)
-        state.held_turns, self._released = 0, True
-
-    @contextmanager
-    def _changing_state(self) -> Iterator[tuple[Link, SessionState]]:
-        """One transaction, during which the live backend cannot change. Nothing is saved while memory is off."""
-        runtime = self._runtime
-        with runtime.lock:
-            link = runtime.link
-            if not link.is_on:
-                yield link, SessionState()
-                return
-            with runtime.database.transaction():
-                state = runtime.ledger.session(link.scope, self.id)
-                yield link, state
-                runtime.ledger.save_session(link.scope, self.id, state)
-        if self._released:
-            self._released = False
-            runtime.wake()
+        with self._runtime.shield():
+            self._recorder.keep_prompt(None, self._runtime.link)
 
 
 def _as_text(content: object) -> str:

@@ -40,7 +40,7 @@ def test_ordinary_text_is_left_alone(text):
 
 @pytest.mark.parametrize(
     "unit",
-    ["a", "sk-", "eyJ", "://a:", "password=", "token:", " ", "-----BEGIN ", "<private>", "curl ", "<skill>", "\\"],
+    ["a", "sk-", "eyJ", "://a:", "password=", "token:", " ", "-----BEGIN ", "<private>", "curl ", "<memories>", "\\"],
 )
 def test_hostile_input_does_not_make_redaction_quadratic(opened, unit):
     """There is no clock here: a quadratic pattern would take hours on this much, and never finish."""

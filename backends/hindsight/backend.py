@@ -14,7 +14,7 @@ from afterword._contract import Backend, BackendContext, Query, Record, Selector
 from afterword._errors import RejectedError, UnavailableError
 from afterword._intake import now
 from afterword._redaction import redact
-from afterword._text import both_ends, estimate_tokens, one_line, plural, printable, shorten
+from afterword._text import both_ends, estimate_tokens, one_line, plural, shorten
 from afterword._types import Answer, Hit
 from afterword.backends.hindsight import documents
 from afterword.backends.hindsight.banks import Bank, bank_for, project_tags
@@ -72,14 +72,14 @@ class HindsightBackend(Backend):
             "POST", "memories", "recall", json=body, timeout_ms=self._settings.recall_timeout_ms
         )
         hits = (documents.to_hit(fact) for fact in (reply["results"] if reply is not None else []))
-        return [_printable(hit) for hit in hits if _within(hit, query)][: query.limit]
+        return [_cleaned(hit) for hit in hits if _within(hit, query)][: query.limit]
 
     def reflect(self, query: Query) -> Answer:
         self._send_missions()
         body = {"query": query.text, "budget": query.budget, "include": {"facts": {}}, **self._visible()}
         reply = self._client.request("POST", "reflect", json=body, timeout_ms=self._settings.reflect_timeout_ms)
         facts = (reply.get("based_on") or {}).get("memories") or []
-        return Answer(printable(reply["text"]), [_printable(documents.to_hit(fact)) for fact in facts])
+        return Answer(redact(reply["text"]), [_cleaned(documents.to_hit(fact)) for fact in facts])
 
     def forget(self, selector: Selector) -> list[str]:
         self._wait_for_writes()
@@ -100,7 +100,7 @@ class HindsightBackend(Backend):
             whole = self._client.request_if_found(
                 "GET", "documents", document["id"], timeout_ms=self._settings.request_timeout_ms
             )
-            if whole and (text := printable(whole.get("original_text") or "").strip()):
+            if whole and (text := redact(whole.get("original_text") or "").strip()):
                 yield documents.to_record(document | whole, text)
 
     def briefing(self) -> str:
@@ -112,7 +112,7 @@ class HindsightBackend(Backend):
             (model["name"], model["content"]) for model in models if model.get("content") and self._is_visible(model)
         )
         text = "\n\n".join(f"### {one_line(name)}\n{content.strip()}" for name, content in shown)
-        return shorten(text, self._settings.mental_model_max_render_chars)
+        return shorten(redact(text), self._settings.mental_model_max_render_chars)
 
     def status(self) -> dict[str, str]:
         listing = self._client.request_if_found("GET", "documents", params={"limit": 1}, timeout_ms=_STATUS_TIMEOUT_MS)
@@ -224,5 +224,6 @@ def _within(hit: Hit, query: Query) -> bool:
     return not (query.since and hit.at < query.since) and not (query.until and hit.at >= query.until)
 
 
-def _printable(hit: Hit) -> Hit:
-    return replace(hit, text=printable(hit.text))
+def _cleaned(hit: Hit) -> Hit:
+    """Other clients write to the same bank, and may not redact."""
+    return replace(hit, text=redact(hit.text))

@@ -19,9 +19,8 @@ from afterword._scope import Scope
 from afterword._settings.schema import Settings
 from afterword._text import estimate_tokens, fingerprint, one_line, printable
 from afterword.backends.local.store import Store
-from afterword.backends.local.summary.digests import Digests
+from afterword.backends.local.summary.digests import Digests, saved_notes
 from afterword.backends.local.summary.notes import EVERYWHERE, SECTIONS, by_topic, line_of, statement_of
-from afterword.backends.local.summary.overview import current_notes, saved_notes, summary
 
 _EDITION = re.compile(r"<!-- Edition (\d{1,12})\.")
 _SOURCE = re.compile(r" ?\\?\[[^\[\]]{1,60}, \d{4}-\d\d-\d\d\\?\]$")
@@ -110,6 +109,8 @@ class Notebook:
                 self._path.unlink(missing_ok=True)
                 self.summary_path.unlink(missing_ok=True)
             return
+        from afterword.backends.local.summary.overview import current_notes, summary  # A search needs none of this.
+
         notes, number = current_notes(store, self.digests), last[0]["number"] + 1 if last else 1
         advice = (
             f"<!-- Edition {number}. Add, correct or delete lines: search and later summaries follow. Keep this"

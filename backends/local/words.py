@@ -19,11 +19,10 @@ STOP_WORDS = frozenset(_STOP_WORDS.split())
 # Scripts that put no space between words, or glue particles to them: kana, Han, Hangul, Thai.
 _UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\u0e00-\u0e7f"
 _LETTER = f"(?:[^\\W_{_UNSPACED}]|[\u0900-\u0dff])"
-_TOKEN = re.compile(
-    f"[{_UNSPACED}]+|{_LETTER}+(?:(?:[_./\\\\-]{{1,2}}|::){_LETTER}+)*|[\u2600-\u27bf\U0001f300-\U0001faff]"
-)
+# These two are slow to compile, so they are left to `re` to compile if text that needs them ever comes.
+_TOKEN = f"[{_UNSPACED}]+|{_LETTER}+(?:(?:[_./\\\\-]{{1,2}}|::){_LETTER}+)*|[\u2600-\u27bf\U0001f300-\U0001faff]"
+_UNSPACED_START = f"[{_UNSPACED}]"
 _ASCII_TOKEN = re.compile(r"[A-Za-z0-9]+(?:(?:[_./\\-]{1,2}|::)[A-Za-z0-9]+)*")
-_UNSPACED_START = re.compile(f"[{_UNSPACED}]")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _STROKED = str.maketrans("øØłŁđĐ", "oOlLdD")
 _PART_BOUNDARY = re.compile(r"[_./\\:-]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
@@ -47,7 +46,7 @@ def tokens(text: str) -> list[str]:
     if text.isascii():
         return _ASCII_TOKEN.findall(text)
     plain = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
-    return _TOKEN.findall(plain.translate(_STROKED))
+    return re.findall(_TOKEN, plain.translate(_STROKED))
 
 
 def terms(text: str) -> list[str]:
@@ -62,7 +61,7 @@ def wholes(text: str) -> frozenset[str]:
 @lru_cache(maxsize=65_536)
 def terms_of_token(token: str) -> tuple[str, ...]:
     """An identifier gives itself first, then its parts. `load_user` and `loadUser` give the same."""
-    if _UNSPACED_START.match(token):
+    if not token.isascii() and re.match(_UNSPACED_START, token):
         return (*(token[start : start + 2] for start in range(len(token) - 1)), *token)
     parts = _PART_BOUNDARY.split(token)
     stems = [_stem(word) for part in parts if (word := part.casefold()) not in STOP_WORDS]

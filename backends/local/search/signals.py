@@ -92,13 +92,7 @@ def gather(
         speaker |= index["speaker"] == number
     timely = _timeliness(question.spans, index)
     lexical = keywords + np.float32(0.15) * speaker + np.float32(0.3) * timely
-    eligible = _eligible(query, index)
-    lexical[~eligible] = -np.inf
-    wanted = max(_SEEDS, 2 * query.limit)
-    rough = lexical + index.rough_similarity(embedding.vector) if embedding else lexical
-    shortlist = _best(rough, max(_SHORTLIST, wanted))
-    positions = _with_neighbours(shortlist[_best(lexical[shortlist] + meaning(shortlist), wanted)], index)
-    positions = positions[eligible[positions]]
+    positions = _pick(query, index, lexical, embedding, meaning)
     if not len(positions):
         return Candidates(positions, {}, positions, index.count)
 
@@ -129,6 +123,18 @@ def gather(
         index.count,
         question.names_only_a_time,
     )
+
+
+def _pick(
+    query: Query, index: Index, lexical: Floats, embedding: Embedding | None, meaning: Callable[[Positions], Floats]
+) -> Positions:
+    """A rough scan makes a shortlist, exact similarity picks the seeds from it, and those bring their neighbours."""
+    eligible, wanted = _eligible(query, index), max(_SEEDS, 2 * query.limit)
+    lexical[~eligible] = -np.inf
+    rough = lexical + index.rough_similarity(embedding.vector) if embedding else lexical
+    shortlist = _best(rough, max(_SHORTLIST, wanted))
+    positions = _with_neighbours(shortlist[_best(lexical[shortlist] + meaning(shortlist), wanted)], index)
+    return positions.compress(eligible[positions])
 
 
 def _eligible(query: Query, index: Index) -> NDArray[np.bool_]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from afterword._files import storage_errors, write_atomically
 from afterword._settings.schema import LocalSettings
 from afterword._text import fingerprint, shorten, slug
 from afterword.backends.local.store import Store
-from afterword.backends.local.summary.notes import Note, Said, by_topic, line_of, note_id
+from afterword.backends.local.summary.notes import EVERYWHERE, SAVED, Note, Said, by_topic, line_of, note_id
 
 if TYPE_CHECKING:
     from afterword.backends.local.summary.engines import Engine
@@ -30,6 +31,15 @@ def note_from_row(row: sqlite3.Row) -> Note:
     return Note(
         row["text"], row["topic"] or "", source, weight % _OPENING_BONUS, opens=weight > _OPENING_BONUS, id=row["id"]
     )
+
+
+def saved_notes(store: Store, *, after: int = 0) -> list[Note]:
+    return [
+        replace(
+            note_from_row(row), topic=EVERYWHERE if row["scope"] != store.scope else row["topic"] or SAVED, weight=3
+        )
+        for row in store.notes("note", after=after)
+    ]
 
 
 class Digests:

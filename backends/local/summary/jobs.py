@@ -63,9 +63,9 @@ class Run:
     def _due(self, session: str | None = None) -> list[str]:
         """A digest that a model wrote is not redone merely because this run has no model."""
         query = (
-            "SELECT id FROM sessions WHERE scope = ?1 AND id = coalesce(?5, id) AND (revision > digested"
-            " OR (recipe != ?2 AND (?3 OR recipe LIKE '% extractive'))) AND (due <= ?4 OR lease IS NOT NULL)"
-            " ORDER BY last_at DESC"
+            f"SELECT id FROM sessions WHERE scope = ?1 AND {'id = ?5' if session else '?5 IS NULL'}"
+            " AND (revision > digested OR (recipe != ?2 AND (?3 OR recipe LIKE '% extractive')))"
+            " AND (due <= ?4 OR lease IS NOT NULL) ORDER BY last_at DESC"
         )
         now = float("inf") if self._allowance.retry_now else time.time()
         return [

@@ -6,23 +6,14 @@ from itertools import takewhile
 
 from afterword._text import estimate_tokens
 from afterword.backends.local.store import Store
-from afterword.backends.local.summary.digests import Digests, note_from_row
-from afterword.backends.local.summary.notes import EVERYWHERE, SAVED, SECTIONS, Note, by_topic, line_of
+from afterword.backends.local.summary.digests import Digests, note_from_row, saved_notes
+from afterword.backends.local.summary.notes import SECTIONS, Note, by_topic, line_of
 from afterword.backends.local.summary.reduction import select, without_overturned
 
 _TOPIC_WEIGHTS = {"preference": 1.6, "decision": 1.3, "constraint": 1.3, "failure": 1.1, "outcome": 0.9, "goal": 0.7}
 _HALF_LIFE_SESSIONS = 30
 _SAVED_SHARE = 0.6
 _SAVED_COMPARED = 2000  # Older saved notes are listed and searched, but no longer compared with the rest.
-
-
-def saved_notes(store: Store, *, after: int = 0) -> list[Note]:
-    return [
-        replace(
-            note_from_row(row), topic=EVERYWHERE if row["scope"] != store.scope else row["topic"] or SAVED, weight=3
-        )
-        for row in store.notes("note", after=after)
-    ]
 
 
 def current_notes(store: Store, digests: Digests) -> list[Note]:

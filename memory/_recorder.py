@@ -1,0 +1,101 @@
+"""Puts one session's turns in the outbox, and keeps its cadence and its state on disk."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from afterword._contract import Record
+from afterword._harness import OWN_REQUEST
+from afterword._intake import now, turn_id, words_of
+from afterword._ledger import SessionState
+from afterword._link import Link
+from afterword._runtime import Runtime
+from afterword._text import fingerprint
+
+_MOST_UNSAVED = 1000
+
+
+class Recorder:
+    """Each call is one transaction, during which the live backend cannot change. Off, it does nothing."""
+
+    def __init__(self, runtime: Runtime, session: str) -> None:
+        self._runtime, self._session = runtime, session
+        self._unsaved: deque[tuple[str, str]] = deque(maxlen=_MOST_UNSAVED)
+        self._released = False
+
+    def state(self) -> SessionState:
+        return self._runtime.ledger.session(self._runtime.scope, self._session)
+
+    def record(self, prompt: str, reply: str) -> None:
+        """A turn that the disk refuses stays here, and is tried again with the next call."""
+        self._unsaved.append((prompt, reply))
+        self._save_turns()
+
+    def release(self, *, compacting: bool = False) -> None:
+        """Send on the turns that are waiting for the cadence."""
+        self._save_turns()
+        with self._changing() as (link, state):
+            if link.is_on:
+                state.compacted_at = time.time() if compacting else state.compacted_at
+                self._release(state)
+
+    def mark_reset(self) -> None:
+        self._save_turns()
+        with self._changing() as (link, state):
+            if link.is_on:
+                identity = fingerprint(self._session, time.time_ns())
+                marker = Record(id=identity, text="", at=now(), kind="reset", session=self._session)
+                state.reset_at, state.prompt = marker.at.timestamp(), None
+                self._runtime.outbox.add(link.destination, [marker])
+                self._release(state)
+
+    def keep_prompt(self, prompt: str | None, link: Link) -> None:
+        with self._changing() as (_, state):
+            state.prompt, state.prompt_for = prompt, link.destination.key
+
+    def _save_turns(self) -> None:
+        with self._runtime.lock:
+            while self._unsaved:
+                with self._changing() as (link, state):
+                    if link.is_on and link.lifecycle.auto_retain:
+                        self._queue(link, state, *self._unsaved[0])
+                self._unsaved.popleft()
+
+    def _queue(self, link: Link, state: SessionState, prompt: str, reply: str) -> None:
+        if OWN_REQUEST in prompt[:200] or (not prompt and state.last_message == OWN_REQUEST):
+            state.last_message = OWN_REQUEST  # The summariser's request, made through the host, and then its reply.
+            return
+        records = []
+        for speaker, text in (("user", prompt), ("assistant", reply)):
+            words = words_of(self._session, speaker, text)
+            if text and (prompt or words != state.last_message):  # A host may report one reply twice.
+                identity = turn_id(words, self._runtime.ledger.count_saying(link.scope, words))
+                records.append(
+                    Record(id=identity, text=text, at=now(), kind="turn", speaker=speaker, session=self._session)
+                )
+                state.last_message = words
+        self._runtime.outbox.add(link.destination, records, hold=True)
+        state.held_turns += bool(prompt)
+        # A prompt reported without its reply waits for that reply.
+        if state.held_turns - (not reply) >= link.lifecycle.retain_every_n_turns:
+            self._release(state)
+
+    def _release(self, state: SessionState) -> None:
+        self._runtime.outbox.release(self._runtime.scope, session=self._session)
+        state.held_turns, self._released = 0, True
+
+    @contextmanager
+    def _changing(self) -> Iterator[tuple[Link, SessionState]]:
+        runtime = self._runtime
+        with runtime.lock:
+            if not runtime.link.is_on:
+                yield runtime.link, SessionState()
+                return
+            with runtime.database.transaction():
+                state = self.state()
+                yield runtime.link, state
+                runtime.ledger.save_session(runtime.scope, self._session, state)
+            if self._released:  # only now, when the worker can see it
+                self._released = False
+                runtime.wake()
