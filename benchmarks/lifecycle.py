@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from corpora import history, sample_questions
-from harness import AFTERWORD, percentile, report, scratch, timed
+from harness import AFTERWORD, in_fresh_process, percentile, report, scratch, timed
 from recall_speed import fill
 
 from afterword import Memory
@@ -19,16 +19,19 @@ def turns(data: Path) -> None:
 
     texts = [turn["text"] for turn in history(data, 30_000)]
     down = f"memory.backend: hindsight\nhindsight.apiUrl: http://127.0.0.1:{free_port()}"
-    logging.getLogger("afterword").setLevel(logging.ERROR)
     for label, config in (("local", "memory.backend: local"), ("hindsight, server down", down)):
-        with scratch(config), Memory.open() as memory, memory.session("long") as session:
-            times = [
-                timed(session.after_turn, texts[at], " ".join(texts[at + 1 : at + 5])) for at in range(0, 27_500, 5)
-            ]
+        with scratch(config):
+            times = in_fresh_process(time_turns, texts)
         for span, part in (("turns 10 to 510", times[10:510]), ("turns 5,000 to 5,500", times[5000:])):
             report(
                 f"after_turn, {label}, {span}", f"p50 {percentile(part):.2f} ms; p99 {percentile(part, 0.99):.1f} ms"
             )
+
+
+def time_turns(texts: list[str]) -> list[float]:
+    logging.getLogger("afterword").setLevel(logging.ERROR)
+    with Memory.open() as memory, memory.session("long") as session:
+        return [timed(session.after_turn, texts[at], " ".join(texts[at + 1 : at + 5])) for at in range(0, 27_500, 5)]
 
 
 def hindsight(data: Path) -> None:
