@@ -31,7 +31,7 @@ def against_peers(data: Path) -> None:
 def at_scale(data: Path) -> None:
     turns, filled = history(data, 100_000), 0
     with scratch() as root:
-        for size in (10_000, 30_000, 100_000):
+        for size in (10_000, 100_000):
             with Memory.open() as memory:
                 ingest = timed(fill, memory, turns[filled:size]) / (size - filled)
             disk, filled = (root / "home/local.db").stat().st_size / 1e6, size

@@ -249,7 +249,10 @@ def test_a_worker_that_dies_between_map_and_reduce_loses_no_chunk(session, blow)
 
     with endpoint(answer) as server:
         command = ["--backend", "local", "consolidate", path, "--model", f"{server.url}#m"]
+        # A test run in the background ignores Ctrl-C, and its children would inherit that.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         worker = subprocess.Popen([AFTERWORD, *command], stderr=subprocess.DEVNULL)
+        signal.signal(signal.SIGINT, handler)
         assert reducing.wait(60)
         assert "another run is digesting it" in cli_json(*command)["sessions"][0]["detail"]
         worker.send_signal(blow)

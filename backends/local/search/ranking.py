@@ -49,7 +49,7 @@ def relevant(candidates: Candidates) -> NDArray[np.bool_]:
 
     Once one does, weaker ones may follow it, and so may the turns around it.
     """
-    signals, chance = candidates.signals, min(math.log(candidates.store_size), 9)
+    signals, chance = candidates.signals, math.log(candidates.store_size)
     keywords, named = signals["keywords"], np.maximum(signals["speaker"], signals["time"] > 0.9)
     if candidates.by_time_alone:
         return np.asarray(signals["time"] == 1)
