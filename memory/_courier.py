@@ -66,7 +66,7 @@ class Courier:
         """Wait until nothing of this scope is due. Unless `patient`, a destination gets one try only."""
         started, deadline = time.time(), time.monotonic() + timeout
         hurried = 0.0
-        while waiting := [b for b in self._outbox.backlogs() if b.destination.scope.id == link.scope.id and not b.due]:
+        while waiting := [b for b in self._outbox.backlogs_of(link.scope) if not b.due]:
             failed = [b for b in waiting if (b.last_error_at or 0) >= started and b.retry_at]
             stuck = [
                 b for b in waiting if (b in failed and (b.needs_fix or not patient)) or b.not_before > started + timeout

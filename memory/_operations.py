@@ -131,8 +131,8 @@ class Operations:
                 faults += [(error_at, error)] if error and error_at else []
                 faults += [
                     (backlog.last_error_at, backlog.last_error)
-                    for backlog in runtime.outbox.backlogs()
-                    if backlog.destination.scope.id == runtime.scope.id and backlog.last_error and backlog.last_error_at
+                    for backlog in runtime.outbox.backlogs_of(runtime.scope)
+                    if backlog.last_error and backlog.last_error_at
                 ]
                 with link.use() as backend:
                     details = backend.status()

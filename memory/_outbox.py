@@ -74,6 +74,9 @@ class Outbox:
             for row in rows
         ]
 
+    def backlogs_of(self, scope: Scope) -> list[Backlog]:
+        return [backlog for backlog in self.backlogs() if backlog.destination.scope.id == scope.id]
+
     def next_batch(self, destination: Destination, size: int) -> list[Queued]:
         due_now = "destination = ? AND refusal IS NULL AND due"
         if self._db.value(f"SELECT 1 FROM outbox WHERE {due_now} BETWEEN 1 AND ?", destination.key, time.time()):

@@ -52,7 +52,7 @@ def _from_prompt(prompt: Said, last_reply: Said | None) -> Iterator[Note]:
         if not _stands_alone(text, 2 if topic else _FEWEST_TERMS - (prompt.turn == 1)):
             continue
         weight = _PROMPT * _wording_weight(text, topic) / (1 + _FADE_PER_PASSAGE * position)
-        if _is_question(text):
+        if is_question := _is_question(text):
             weight *= _ASKS
         elif not topic and len(text) < 80:
             weight *= _WEAK
@@ -61,7 +61,7 @@ def _from_prompt(prompt: Said, last_reply: Said | None) -> Iterator[Note]:
             None,
             "failure",
         )
-        yield Note(named, "goal" if is_request or not topic or _is_question(text) else topic, prompt, weight)
+        yield Note(named, "goal" if is_request or not topic or is_question else topic, prompt, weight)
 
 
 def _from_reply(reply: Said, prompt: Said | None, *, final: bool) -> Iterator[Note]:
@@ -149,9 +149,8 @@ def _joint(before: Statement, after: Statement) -> str:
 def _finished(passage: str) -> str:
     """A sentence that ends in a colon introduced something that is not there."""
     passage = re.sub(r"(?<=[.!?;]) [^.!?;]{0,60}:$", "", passage).rstrip(":;, ")
-    starts_with_word = (
-        passage.partition(" ")[0].rstrip(",").replace("'", "").isalpha() and passage.partition(" ")[0].islower()
-    )
-    return shorten(
-        passage[0].upper() + passage[1:] if starts_with_word and cues.OPENER.match(passage) else passage, NOTE_CHARS
-    )
+    first_word = passage.partition(" ")[0]
+    is_plain_word = first_word.rstrip(",").replace("'", "").isalpha() and first_word.islower()
+    if is_plain_word and cues.OPENER.match(passage):
+        passage = passage[0].upper() + passage[1:]
+    return shorten(passage, NOTE_CHARS)
