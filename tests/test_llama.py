@@ -6,7 +6,7 @@ import pytest
 from llama_cpp import Llama
 from test_summaries import GOAL, filler
 
-from afterword.backends.local import hub
+from afterword.backends.local.models import downloads
 
 from support import transcripts as t
 from support.helpers import consolidate, written
@@ -52,7 +52,7 @@ def test_a_hub_reference_names_a_repository_and_a_file(opened, monkeypatch, call
     """The download is the one that the embedding model uses, so only the name is checked here."""
     asked = []
     monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "none")
-    monkeypatch.setattr(hub, "_from_hub", lambda *names, download: asked.append(names) or smollm())
+    monkeypatch.setattr(downloads, "_from_hub", lambda *names, download: asked.append(names) or smollm())
     memory = opened(model="hf:acme/tiny-GGUF/q8/tiny.gguf")
     memory.retain("We chose Nomad because it is one binary.")
     assert "one binary" in memory.reflect("Why Nomad?").sources[0].text

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from afterword import Item
 from afterword._settings.schema import LocalSettings
 from afterword._text import estimate_tokens
-from afterword.backends.local.language import HostModel
+from afterword.backends.local.models.language import HostModel
 from afterword.backends.local.summary.engines import ModelEngine
 from afterword.backends.local.summary.notes import Said
 

@@ -22,15 +22,15 @@ from afterword._scope import Scope
 from afterword._summarising import Allowance, Consolidation, Digest, Reading, SummarisingBackend
 from afterword._text import plural
 from afterword._types import Answer, Hit
-from afterword.backends.local.language import language_model
-from afterword.backends.local.search.models import embedding_model, reranking_model
+from afterword.backends.local.models.language import language_model
+from afterword.backends.local.models.optional import embedding_model, reranking_model
 from afterword.migrations.database import LOCAL_MIGRATIONS
 
 if TYPE_CHECKING:
-    from afterword.backends.local.notebook import Notebook
     from afterword.backends.local.search.searcher import Searcher
     from afterword.backends.local.search.vectors import Vectors
     from afterword.backends.local.store import Store
+    from afterword.backends.local.summary.memory_file import Notebook
 
 _SESSIONS_SHOWN = 5
 
@@ -191,7 +191,7 @@ class LocalBackend(SummarisingBackend):
 
     @cached_property
     def _notebook(self) -> Notebook:
-        from afterword.backends.local.notebook import Notebook
+        from afterword.backends.local.summary.memory_file import Notebook
 
         return Notebook(self.context.home, self._store, self.context._settings)
 

@@ -8,7 +8,7 @@ from afterword._harness import OWN_REQUEST
 from afterword._prompt import evidence_only, in_order_of_time, numbered
 from afterword._text import both_ends
 from afterword._types import Answer, Hit
-from afterword.backends.local.language import LanguageModel
+from afterword.backends.local.models.language import LanguageModel
 from afterword.backends.local.prose import split
 from afterword.backends.local.words import overlap, terms
 

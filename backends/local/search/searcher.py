@@ -15,10 +15,10 @@ from afterword._contract import Query
 from afterword._intake import now
 from afterword._text import both_ends, estimate_tokens
 from afterword._types import Hit
+from afterword.backends.local.models.optional import OptionalModel
 from afterword.backends.local.prose import split
 from afterword.backends.local.search import ranking
 from afterword.backends.local.search.index import Floats, Index, Positions
-from afterword.backends.local.search.models import OptionalModel
 from afterword.backends.local.search.signals import Candidates, gather, understand
 from afterword.backends.local.search.vectors import Vectors
 from afterword.backends.local.store import Store, to_record
@@ -26,8 +26,8 @@ from afterword.backends.local.supersession import contends, slots, successors
 from afterword.backends.local.words import tokens
 
 if TYPE_CHECKING:
-    from afterword.backends.local.search.embedder import Embedder
-    from afterword.backends.local.search.reranker import Reranker
+    from afterword.backends.local.models.embedder import Embedder
+    from afterword.backends.local.models.reranker import Reranker
 
 _EMBEDDED_ON_THE_SPOT = {True: 32, False: 512}  # by whether a turn is waiting
 _QUERY_CHARS = 2000

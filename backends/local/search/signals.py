@@ -17,7 +17,7 @@ from afterword.backends.local.search.when import Span, spans_named
 from afterword.backends.local.words import terms, wholes
 
 if TYPE_CHECKING:
-    from afterword.backends.local.search.embedder import Embedder, Embedding
+    from afterword.backends.local.models.embedder import Embedder, Embedding
 
 _SHORTLIST, _SEEDS = 600, 40
 _BLOCK_ROWS = 32

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from afterword.backends.local.store import Store
 
 if TYPE_CHECKING:
-    from afterword.backends.local.search.embedder import Embedder
+    from afterword.backends.local.models.embedder import Embedder
 
 _BATCH = 128
 _WAITING = "p.scope IN (?, ?) AND NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = ?)"

@@ -10,7 +10,7 @@ from typing import Any
 
 from afterword._harness import OWN_REQUEST
 from afterword._text import one_line, plural, printable, shorten
-from afterword.backends.local.language import LanguageModel, Schema
+from afterword.backends.local.models.language import LanguageModel, Schema
 from afterword.backends.local.summary import chunks
 from afterword.backends.local.summary.extraction import extract
 from afterword.backends.local.summary.grounding import supporting_message

@@ -14,7 +14,7 @@ from afterword._files import file_lock
 from afterword._settings.schema import LocalSettings
 from afterword._summarising import Allowance
 from afterword._text import fingerprint
-from afterword.backends.local.language import LanguageModel, Schema
+from afterword.backends.local.models.language import LanguageModel, Schema
 from afterword.backends.local.store import Store
 from afterword.backends.local.summary.digests import Digests, note_from_row
 from afterword.backends.local.summary.engines import Engine, ModelEngine

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from afterword._errors import UnavailableError
 from afterword._text import one_line, shorten
-from afterword.backends.local import hub
+from afterword.backends.local.models import downloads
 
 if TYPE_CHECKING:
-    from afterword.backends.local.search.embedder import Embedder
-    from afterword.backends.local.search.reranker import Reranker
+    from afterword.backends.local.models.embedder import Embedder
+    from afterword.backends.local.models.reranker import Reranker
 
 T = TypeVar("T")
 log = logging.getLogger("afterword")
@@ -42,7 +42,9 @@ class OptionalModel(Generic[T]):
         if self._model or self.is_disabled:
             return self._model
         try:
-            paths = [hub.fetch(self._home, self.name, names, download=download, retry=retry) for names in self._files]
+            paths = [
+                downloads.fetch(self._home, self.name, names, download=download, retry=retry) for names in self._files
+            ]
             with self._lock:
                 self._model, self._fault = self._load(*paths), None
         except UnavailableError as error:
@@ -54,7 +56,7 @@ class OptionalModel(Generic[T]):
     @property
     def fault(self) -> str | None:
         """Why the model is missing, even if it was another process that found out."""
-        cause = self._fault or hub.last_failure(self._home, self.name, self._files[0])
+        cause = self._fault or downloads.last_failure(self._home, self.name, self._files[0])
         return f"{self._without}: {cause}" if cause and not self._model else None
 
     def _report(self, cause: str | None) -> None:
@@ -78,13 +80,13 @@ def reranking_model(home: Path, name: str) -> OptionalModel[Reranker]:
 def _load_embedder(weights: Path, tokenizer: Path) -> Embedder:
     # Merely importing ONNX Runtime would otherwise write a device id and start its maker's telemetry.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    from afterword.backends.local.search.embedder import Embedder
+    from afterword.backends.local.models.embedder import Embedder
 
     return Embedder(weights, tokenizer)
 
 
 @lru_cache(maxsize=1)
 def _load_reranker(weights: Path, tokenizer: Path, config: Path) -> Reranker:
-    from afterword.backends.local.search.reranker import Reranker
+    from afterword.backends.local.models.reranker import Reranker
 
     return Reranker(weights, tokenizer, config)

@@ -15,7 +15,7 @@ from afterword._errors import ConfigError, UnavailableError
 from afterword._redaction import redact
 from afterword._settings.schema import LocalSettings
 from afterword._text import estimate_tokens
-from afterword.backends.local import hub
+from afterword.backends.local.models import downloads
 
 Schema = Mapping[str, Any]
 _TEMPLATE_TOKENS = 128  # what a chat template wraps around a prompt
@@ -164,7 +164,7 @@ def language_model(context: BackendContext) -> LanguageModel | None:
     if (path := Path(spec).expanduser()).is_file():
         return LlamaModel(path.name, lambda: path, settings)
     if (file := _HUB_FILE.fullmatch(spec)) and not spec.startswith("."):
-        return LlamaModel(file[2], lambda: hub.fetch(context.home, file[1], [file[2]], retry=True), settings)
+        return LlamaModel(file[2], lambda: downloads.fetch(context.home, file[1], [file[2]], retry=True), settings)
     if spec.lower().endswith(".gguf"):
         raise ConfigError(f"{origin}: there is no file {spec}. Correct the path, or write hf:OWNER/REPO/FILE.gguf.")
     if settings.model_url:

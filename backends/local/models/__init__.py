@@ -1,0 +1,1 @@
+"""Language models, the search models, and their downloads."""
