@@ -16,18 +16,22 @@ memory:
 
 # The local backend.
 memories:
-  model: extractive           # or a .gguf path, hf:OWNER/REPO/FILE.gguf, or URL#MODEL [AFTERWORD_MODEL]
+  # What writes the briefing: claude-code[:MODEL], codex[:MODEL], "command:PROGRAM ARGS", URL#MODEL, a .gguf path,
+  # or hf:OWNER/REPO/FILE.gguf. `extractive` and `none` both mean no model.
+  model: extractive           # [AFTERWORD_MODEL]
+  profile: coding             # or assistant: what is worth a note, and the briefing's headings
   modelUrl:                   # an OpenAI-compatible server; `model` is then a name on it [AFTERWORD_MODEL_URL]
   modelApiKey:                # that server's key [AFTERWORD_MODEL_API_KEY]
-  contextWindow: 4096         # the model's window in tokens; chunks take about three quarters of it
-  modelTimeoutSeconds: 300    # for one request to that server
+  contextWindow:              # the model's window in tokens; unset, it depends on the engine (docs/models.md)
+  modelTimeoutSeconds: 300    # for one request to a server or a program
   maxCallsPerRun: 500         # model calls in one consolidation; the next run goes on from there
+  maxCallsPerDay: 200         # for a model that may cost money or quota, over all projects
   maxSecondsPerRun: 1800
   stage1LeaseSeconds: 120     # after this, a session whose worker hangs may be taken by another
-  stage1RetryDelaySeconds: 120  # the pause before background work asks a failed model again
+  stage1RetryDelaySeconds: 120  # the pause before background work asks a failed model again; it doubles
   maxRawMemoriesForGlobal: 200  # how many of the latest sessions feed MEMORY.md; search covers all
   digestMaxChars: 8000
-  summaryInjectionTokenLimit: 2000
+  summaryInjectionTokenLimit: 2600  # the size of the briefing; about 7,000 characters
   embeddingModel: Xenova/all-MiniLM-L6-v2  # a hub name, a folder, or none [AFTERWORD_EMBEDDING_MODEL]
   rerankModel: cross-encoder/ms-marco-MiniLM-L6-v2  # for the high budget: a hub name, a folder, or none
 

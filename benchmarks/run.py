@@ -6,16 +6,19 @@ import platform
 from pathlib import Path
 
 import ablation
+import briefing
 import lifecycle
 import recall_quality
 import recall_speed
 import summaries
 
 BENCHMARKS = {
-    "facts": summaries.facts_kept,
+    "briefing": briefing.briefings,
+    "changes": briefing.changed_facts,
+    "small-model": briefing.small_model,
+    "one-more-turn": briefing.one_more_turn,
     "consolidation": summaries.consolidation,
     "reading": summaries.reading,
-    "llama": summaries.llama,
     "redaction": summaries.redaction,
     "quality": recall_quality.ours,
     "peers": recall_quality.peers,
@@ -30,7 +33,7 @@ BENCHMARKS = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that holds locomo10.json and rollouts/")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/benchmarks.md describes")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():

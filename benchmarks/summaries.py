@@ -1,64 +1,26 @@
-"""How much a digest keeps, and what making it costs."""
+"""What reading and digesting transcripts costs, and what redaction does to them."""
 
 import json
 import re
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
-from statistics import mean
 
-from corpora import coding_sessions, holds
 from harness import afterword, in_fresh_process, peak_megabytes, percentile, report, scratch, timed
 
 from afterword._redaction import MASK, redact
 from afterword.transcripts import read_transcript
 
 from support import transcripts
-from support.endpoint import endpoint
-
-
-def facts_kept(data: Path) -> None:
-    scores: dict[str, list[bool]] = {
-        "Afterword, extractive": [],
-        "Last 10,000 characters": [],
-        "Head and tail, 16,000": [],
-    }
-    for path, facts in coding_sessions(data):
-        with scratch():
-            notes = _notes(afterword("consolidate", path))
-        whole = "\0".join(message.text for message in read_transcript(path).messages if message.role != "tool")
-        cuts = (whole[-10_000:], f"{whole[:9600]}\0{whole[-6400:]}")
-        # For a baseline, a whole message counts as one note, which is generous.
-        for kept, texts in zip(scores.values(), (notes, *(cut.split("\0") for cut in cuts)), strict=True):
-            kept += [holds(fact, texts) for fact in facts]
-    for name, kept in scores.items():
-        report(name, f"{mean(kept):.2f} ({sum(kept)} of {len(kept)})")
 
 
 def consolidation(data: Path) -> None:
     with scratch():
-        report("All transcripts, extractive", f"{timed(afterword, 'consolidate', data / 'rollouts') / 1000:.1f} s")
+        report("All transcripts, with no model", f"{timed(afterword, 'consolidate', data / 'rollouts') / 1000:.1f} s")
         report(
             "Unchanged rerun",
             f"{percentile(timed(afterword, 'consolidate', data / 'rollouts') for _ in range(5)) / 1000:.2f} s",
         )
-    with scratch() as root, endpoint(lambda prompt: '{"notes": [], "outdated": []}') as server:
-        copy = root / "session.jsonl"
-        original = coding_sessions(data)[0][0].read_text(encoding="utf-8")
-        turn = [
-            {"type": "message", "message": {"role": role, "content": "One more thing."}}
-            for role in ("user", "assistant")
-        ]
-        for label, text in (
-            ("First run", original),
-            ("Unchanged", original),
-            ("One more turn", original + transcripts.as_lines(turn)),
-        ):
-            copy.write_text(text, encoding="utf-8")
-            server.prompts.clear()
-            afterword("consolidate", copy, "--model", f"{server.url}#counter")
-            maps = sum("<conversation>" in prompt for prompt in server.prompts)
-            report(f"{label}, with a model", f"{maps} map calls, {len(server.prompts) - maps} reduce calls")
 
 
 def reading(data: Path) -> None:
@@ -71,18 +33,6 @@ def reading(data: Path) -> None:
         report(f"Consolidating {path.stat().st_size / 1e9:.2f} GB", f"{seconds:.1f} s, {peak:.0f} MB at peak")
 
 
-def llama(data: Path) -> None:
-    from support.tiny_model import smollm
-
-    path, facts = coding_sessions(data)[3]
-    for model in ("extractive", str(smollm())):
-        with scratch():
-            seconds = timed(afterword, "consolidate", path, "--model", model) / 1000
-            result = afterword("consolidate", path, "--model", model)
-            kept = sum(holds(fact, _notes(result)) for fact in facts)
-            report(result["sessions"][0]["engine"], f"{path.name}: {seconds:.0f} s, {kept} of {len(facts)} facts kept")
-
-
 def redaction(data: Path) -> None:
     """These transcripts hold no live credential, so every mask counts as a false alarm."""
     said = [
@@ -93,12 +43,6 @@ def redaction(data: Path) -> None:
         masks = [redact(text).count(MASK) - text.count(MASK) for text in texts]
         size = sum(map(len, texts)) / 1e6
         report(label, f"{sum(masks)} masks in {size:.1f} MB; {sum(map(bool, masks))} of {len(texts):,} texts touched")
-
-
-def _notes(result: dict[str, list[dict[str, str]]]) -> list[str]:
-    """Without their sources, whose dates and numbers could match a fact by accident."""
-    digest = Path(result["sessions"][0]["digest"]).read_text(encoding="utf-8")
-    return re.findall(r"^- (.*) \[[^\]]*\]$", digest, re.M)
 
 
 def _strings(file: Path) -> set[str]:

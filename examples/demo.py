@@ -1,4 +1,4 @@
-"""Consolidate the example transcripts in a throwaway agent dir, and print the summary."""
+"""Consolidate the example transcripts in a throwaway agent dir, and print the briefing that needs no model."""
 
 import os
 import subprocess

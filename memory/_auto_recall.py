@@ -43,7 +43,7 @@ class AutoRecall:
                 automatic=True,
             )
             with self._operations.reading(link) as backend:
-                hits.extend(backend.recall(request))
+                hits.extend(self._operations.marked(backend.recall(request)))
 
         self._wait_for(link, [Errand(call) for call, needed in ((brief, briefing), (search, query)) if needed])
         return "".join(briefings), [hit for hit in hits if wanted(hit)][:_HITS]

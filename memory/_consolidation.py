@@ -1,22 +1,20 @@
 """Read transcript files into the projects that they were recorded in, and have them digested."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from afterword._contract import Record
 from afterword._errors import InputError
-from afterword._intake import turn_id, words_of
 from afterword._link import Link
 from afterword._runtime import Runtime
 from afterword._scope import Scope, scope_of
-from afterword._summarising import Progress, Reading, SummarisingBackend
+from afterword._summarising import Estimate, Progress, Reading, SummarisingBackend
 from afterword._text import fingerprint, plural
 from afterword._upkeep import allowance_for
-from afterword.transcripts import read_transcript
+from afterword.transcripts import READER_VERSION, read_transcript
 from afterword.transcripts.discovery import folder_of
+from afterword.transcripts.ingest import Ingested, Ingester
 from afterword.transcripts.model import Message, Transcript
 
 _DELIVERY_SECONDS = 600
@@ -37,12 +35,24 @@ class Outcome:
 
 @dataclass
 class Report:
+    """`problems` say why a model could not rewrite a briefing."""
+
     outcomes: list[Outcome]
     summaries: list[Path]
     model_calls: int = 0
+    problems: list[str] = field(default_factory=list)
+    has_model: bool = False
 
 
-def consolidate(runtime: Runtime, files: Sequence[Path], *, one_project: bool, progress: Progress) -> Report:
+def consolidate(
+    runtime: Runtime,
+    files: Sequence[Path],
+    *,
+    one_project: bool,
+    progress: Progress,
+    approve: Callable[[Estimate], bool] = lambda estimate: True,
+) -> Report:
+    """`approve` is told what the model would be sent, before any of it is. If it declines, no model runs."""
     run = _Run(runtime, one_project)
     try:
         outcomes = []
@@ -51,7 +61,10 @@ def consolidate(runtime: Runtime, files: Sequence[Path], *, one_project: bool, p
             progress("Reading", done, len(files))
             outcomes.append(run.read(file))
         order = {file: position for position, file in enumerate(files)}
-        return run.digest(sorted(outcomes, key=lambda outcome: order[outcome.source]), progress)
+        estimate = run.estimate()
+        use_model = bool(estimate and approve(estimate))
+        report = run.digest(sorted(outcomes, key=lambda outcome: order[outcome.source]), progress, use_model=use_model)
+        return replace(report, has_model=bool(estimate))
     finally:
         run.close()
 
@@ -75,7 +88,8 @@ class _Run:
             status = file.stat()
         except OSError as error:
             return Outcome(file, "skipped", detail=f"cannot be read: {error.strerror}")
-        signature = fingerprint(status.st_size, status.st_mtime_ns, self._one_project and self._runtime.scope.id)
+        project = self._one_project and self._runtime.scope.id
+        signature = fingerprint(status.st_size, status.st_mtime_ns, project, READER_VERSION)
         with self._runtime.link.use() as backend:
             if isinstance(backend, SummarisingBackend) and (known := backend.known_file(file, signature)):
                 return Outcome(file, project=self._link_for(known[0]).scope.key, sessions=known[1])
@@ -85,10 +99,26 @@ class _Run:
             return Outcome(file, "skipped", detail=str(error))
         return self._store(file, signature, transcript)
 
-    def digest(self, outcomes: list[Outcome], progress: Progress) -> Report:
+    def estimate(self) -> Estimate | None:
+        """For all the projects of this run together."""
+        found = []
+        for link in self._links.values():
+            with link.use() as backend:
+                if isinstance(backend, SummarisingBackend) and (estimate := backend.estimate()):
+                    found.append(estimate)
+        if not found:
+            return None
+        return replace(
+            found[0],
+            sessions=sum(each.sessions for each in found),
+            calls=sum(each.calls for each in found),
+            characters=sum(each.characters for each in found),
+        )
+
+    def digest(self, outcomes: list[Outcome], progress: Progress, *, use_model: bool) -> Report:
         report = Report(outcomes, [])
-        allowance = allowance_for(self._runtime.link)
-        allowance.progress, allowance.retry_now = progress, True
+        allowance = allowance_for(self._runtime.link, use_model=use_model)
+        allowance.progress, allowance.on_request = progress, True
         for key, link in self._links.items():
             with link.use() as backend:
                 if not isinstance(backend, SummarisingBackend):
@@ -96,6 +126,7 @@ class _Run:
                     continue
                 result = backend.consolidate(allowance)
                 report.summaries += [result.summary] if result.summary else []
+                report.problems += [result.problem] if result.problem else []
                 for outcome in (outcome for outcome in outcomes if outcome.project == key):
                     _describe(outcome, backend, result.digested)
         report.model_calls = allowance.spent
@@ -116,57 +147,44 @@ class _Run:
         parent = link.intake.label((transcript.parent or "")[:200], "session")
         saved_at = datetime.fromtimestamp(_modified(file), UTC)
 
-        audible = [message for message in transcript.messages if not self._said_while_off(message)]
-        own = self._records(link, session, [m for m in audible if not m.inherited], saved_at)
-        inherited = self._records(link, parent, [m for m in audible if m.inherited], saved_at) if parent else []
-        hushed = len(transcript.messages) - len(audible)
+        while_on = [message for message in transcript.messages if not self._said_while_off(message)]
+        ingester = Ingester(link.intake, session, transcript.cwd)
+        own = self._ingest(link, ingester, [m for m in while_on if not m.inherited], saved_at)
+        inherited = []
+        if parent:
+            copied = [m for m in while_on if m.inherited]
+            inherited = self._ingest(link, replace(ingester, session=parent), copied, saved_at).records
+        while_off = len(transcript.messages) - len(while_on)
         remarks = [f"skipped {plural(transcript.skipped, 'torn or unknown record')}"] if transcript.skipped else []
-        remarks += [f"skipped {plural(hushed, 'message')} from while memory was off"] if hushed else []
+        remarks += [f"skipped {plural(while_off, 'message')} from while memory was off"] if while_off else []
         detail = "; ".join(remarks)
         outcome = Outcome(
             file, project=link.scope.key, detail=detail, sessions=[session, *([parent] if parent else [])]
         )
         with link.use() as backend:
             if isinstance(backend, SummarisingBackend):
+                facts = ingester.facts(transcript, hide_title=own.is_partial or bool(while_off))
                 reading = Reading(
                     path=file,
                     signature=signature,
                     session=session,
-                    records=own,
+                    records=own.records,
+                    facts=facts if own.records else {},
                     reset_at=transcript.reset_at,
                     parent=parent,
                     inherited=inherited,
                 )
-                backend.absorb(reading)
+                backend.save_transcript(reading)
             else:
-                turns = [record for record in (*inherited, *own) if record.kind == "turn"]
+                turns = [record for record in (*inherited, *own.records) if record.kind == "turn"]
                 runtime.outbox.add(link.destination, turns)
                 outcome.status = "retained" if turns else "empty"
         return outcome
 
-    def _records(self, link: Link, session: str, messages: Sequence[Message], saved_at: datetime) -> list[Record]:
-        forgotten = self._runtime.ledger.forgotten(link.scope)
-        said: Counter[str] = Counter()
-        records = []
-        at = next((message.at for message in messages if message.at), saved_at)
-        for message in messages:
-            at = message.at or at
-            if text := link.intake.message(message.text):
-                words = words_of(session, message.role, text)
-                said[words] += 1
-                records.append(
-                    Record(
-                        id=turn_id(words, said[words]),
-                        text=text,
-                        at=at,
-                        kind="tool" if message.role == "tool" else "turn",
-                        speaker=message.role,
-                        session=session,
-                        ref=link.intake.label(str(message.ref or "")[:200], "ref"),
-                    )
-                )
-        self._runtime.ledger.catch_up_sayings(link.scope, said)
-        return [record for record in records if record.id not in forgotten]
+    def _ingest(self, link: Link, ingester: Ingester, messages: Sequence[Message], saved_at: datetime) -> Ingested:
+        ingested = ingester.records(messages, saved_at, self._runtime.ledger.forgotten(link.scope))
+        self._runtime.ledger.catch_up_sayings(link.scope, ingested.said)
+        return ingested
 
     def _said_while_off(self, message: Message) -> bool:
         return any(message.at and since <= message.at.timestamp() < until for since, until in self._pauses)

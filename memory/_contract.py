@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -18,12 +18,18 @@ from afterword._types import Answer, Budget, Hit
 if TYPE_CHECKING:
     from afterword._settings.schema import Settings
 
-Kind = Literal["note", "turn", "tool", "reset"]
+# A `reset` or a `session` record has no text. It tells a backend that summarises what has happened to a session.
+Kind = Literal["note", "turn", "tool", "reset", "session"]
+# The speaker of a note that a model wrote, so that it is not taken for the user's even where `details` are lost.
+SUMMARISER = "summariser"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """One redacted thing to store. `everywhere` marks a note that holds in all the user's projects."""
+    """One redacted thing to store. `everywhere` marks a note that holds in all the user's projects.
+
+    `details` is JSON, such as a note's author and sources. A backend need not read it, but should export it unchanged.
+    """
 
     id: str
     text: str
@@ -33,6 +39,7 @@ class Record:
     session: str | None = None
     ref: str | None = None
     everywhere: bool = False
+    details: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def as_hit(self, score: float = 0.0) -> Hit:
         return Hit(
@@ -47,7 +54,10 @@ class Record:
 
 
 def record_to_json(record: Record) -> dict[str, Any]:
-    return asdict(record) | {"at": record.at.isoformat()}
+    fields = vars(record) | {"at": record.at.isoformat()}
+    if not record.details:
+        del fields["details"]
+    return fields
 
 
 def record_from_json(fields: dict[str, Any]) -> Record:

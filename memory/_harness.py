@@ -5,6 +5,8 @@ import re
 FENCE_TAG = "afterword-memory"
 # Heads every request of our summariser. A host that logs those requests must not feed them back.
 OWN_REQUEST = "[afterword summariser]"
+# Set in the environment of the programs that we start, so that a hook which one of them sets off does nothing.
+WORKER_VARIABLE = "AFTERWORD_WORKER"
 
 _INJECTED = f"""{FENCE_TAG} memories mental_models hindsight_memories relevant_memories memory-context
     system-reminder task-notification local-command-caveat local-command-stdout local-command-stderr
@@ -19,6 +21,7 @@ _WHOLLY_MACHINE = (
     "This session is being continued from a previous conversation",
     "# AGENTS.md instructions",
     "<returncode>",
+    '{"task_id":',
     "<skill>",
     "<user_action>",
     "Warning: apply_patch was requested via",

@@ -1,9 +1,10 @@
 """Outside text becomes a record or a query only here: checked, stripped of injected text, and redacted."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
+from typing import Any
 
 from afterword import _limits
 from afterword._contract import Kind, Record
@@ -36,11 +37,30 @@ class Intake:
         safe = redact(text, self.secrets).replace("\n", " ")
         return safe if safe == text else f"{safe}-{fingerprint(text, length=8)}"
 
-    def note(self, text: str, *, session: str | None = None, everywhere: bool = False) -> Record:
+    def note(self, text: str, *, session: str | None = None, everywhere: bool = False, **details: str | None) -> Record:
         """The same words are the same note, so saying them again only makes it newer."""
         text = self.text(text)
         identity = fingerprint("note", everywhere, one_line(text))
-        return Record(id=identity, text=text, at=now(), session=session, everywhere=everywhere)
+        given = self.note_details(details)
+        return Record(id=identity, text=text, at=now(), session=session, everywhere=everywhere, details=given)
+
+    def note_details(self, details: object) -> dict[str, Any]:
+        """The details that a note may have, checked and redacted like its text. Any others are dropped."""
+        if not isinstance(details, Mapping):
+            raise InputError("`details` must be a JSON object.")
+        if details.get("author") not in (None, "", "user", "agent", "model"):
+            raise InputError("`author` must be user, agent or model.")
+        sources = details.get("sources") or []
+        if not isinstance(sources, list | tuple) or len(sources) > _limits.NOTE_SOURCES:
+            raise InputError(f"`sources` must be a list of at most {_limits.NOTE_SOURCES:,} ids.")
+        labels = ("author", "kind", "replaces", "superseded_by", "merged_into")
+        cleaned = {
+            **{name: self.label(details.get(name), f"`{name}`") for name in labels},
+            "quote": self.clean(_sized(details.get("quote") or "", "`quote`", _limits.LABEL_CHARS)),
+            "by_user": str(details.get("by_user")).lower() == "true",
+            "sources": [id for source in sources if (id := self.label(source, "A source"))],
+        }
+        return {name: value for name, value in cleaned.items() if value}
 
     def items(self, items: Iterable[Item]) -> list[Record]:
         records = []
@@ -78,6 +98,12 @@ def words_of(session: str, speaker: str, text: str) -> str:
 
 def turn_id(words: str, occurrence: int) -> str:
     return fingerprint(words, occurrence)
+
+
+def session_record(session: str, facts: Mapping[str, Any]) -> Record:
+    """News of a session for a backend that summarises: that it has ended, or its title, host and branch."""
+    id = fingerprint(session, sorted(facts.items()))
+    return Record(id=id, text="", at=now(), kind="session", session=session, details=facts)
 
 
 def now() -> datetime:

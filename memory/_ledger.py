@@ -1,9 +1,11 @@
 """What the core must remember between processes, besides the queue: cadence, prompts, and what was forgotten."""
 
+import json
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 
+from afterword._contract import Record
 from afterword._database import Database
 from afterword._scope import Scope
 from afterword._text import fingerprint
@@ -43,6 +45,29 @@ class Ledger:
         query = "INSERT INTO said VALUES (?, 1) ON CONFLICT DO UPDATE SET times = times + 1 RETURNING times"
         return int(self._db.value(query, fingerprint(scope.id, words)))
 
+    def times_said(self, scope: Scope, words: str) -> int:
+        return int(self._db.value("SELECT times FROM said WHERE words = ?", fingerprint(scope.id, words)) or 0)
+
+    def bytes_read(self, file: str) -> int:
+        return int(self._db.value("SELECT bytes_read FROM transcripts WHERE file = ?", file) or 0)
+
+    def set_bytes_read(self, file: str, count: int) -> None:
+        self._db.rows("REPLACE INTO transcripts VALUES (?, ?)", file, count)
+
+    def record_replacements(self, scope: Scope, records: Iterable[Record]) -> None:
+        """A note that is saved again is current again."""
+        with self._db.transaction() as db:
+            for record in (record for record in records if record.kind == "note"):
+                db.execute("DELETE FROM replaced WHERE scope = ? AND old = ?", (scope.id, record.id))
+                pairs = [(record.details.get("replaces"), record.id), (record.id, record.details.get("superseded_by"))]
+                for old, new in pairs:
+                    if old and new and old != new:
+                        db.execute("REPLACE INTO replaced VALUES (?, ?, ?)", (scope.id, old, new))
+
+    def replaced(self, scope: Scope, ids: Iterable[str]) -> set[str]:
+        query = "SELECT old FROM replaced WHERE scope = ? AND old IN (SELECT value FROM json_each(?))"
+        return {row[0] for row in self._db.rows(query, scope.id, json.dumps(list(ids)))}
+
     def catch_up_sayings(self, scope: Scope, counts: Mapping[str, int]) -> None:
         """After a transcript was read, a resumed session must go on counting from there."""
         with self._db.transaction() as db:
@@ -54,6 +79,10 @@ class Ledger:
     def mark_forgotten(self, scope: Scope, ids: Iterable[str], *, by_name: bool) -> None:
         with self._db.transaction() as db:
             db.executemany("REPLACE INTO forgotten VALUES (?, ?, ?)", ((scope.id, each, by_name) for each in ids))
+            db.execute(
+                "DELETE FROM replaced WHERE scope = ?1 AND new IN (SELECT id FROM forgotten WHERE scope = ?1)",
+                (scope.id,),
+            )
             db.execute("DELETE FROM carried")
             self.drop_prompts()
 

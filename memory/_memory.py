@@ -64,12 +64,13 @@ class Memory:
         """The name of the live backend."""
         return self._runtime.link.name
 
-    def retain(self, text: str, *, everywhere: bool = False) -> str:
+    def retain(self, text: str, *, everywhere: bool = False, replaces: str | None = None) -> str:
         """Keep a note, for this project or `everywhere`, and return its id. It is on disk when this returns.
 
+        `replaces` is the id of a memory that this note makes outdated. That one is kept, and marked superseded.
         While memory is off nothing is kept, and the id is "".
         """
-        return self._operations.retain(text, everywhere=everywhere)
+        return self._operations.retain(text, everywhere=everywhere, replaces=replaces)
 
     def retain_many(self, items: Iterable[Item]) -> list[str]:
         """Keep all the items, or none if one is malformed, and return their ids."""

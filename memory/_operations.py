@@ -2,21 +2,25 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import get_args
 
 from afterword import _limits
-from afterword._contract import Backend, Query, Selector
+from afterword._contract import SUMMARISER, Backend, Query, Selector
 from afterword._errors import AfterwordError, InputError, UnavailableError
 from afterword._intake import moment
 from afterword._link import Link
 from afterword._runtime import Runtime
 from afterword._summarising import SummarisingBackend
+from afterword._text import both_ends
+from afterword._threads import Errand
 from afterword._types import Answer, Budget, Hit, Status
 
 _LOCK_SECONDS = 60
 _TOKENS_PER_HIT = 400
+_HINT_CHARS, _HINT_HITS = 2000, 20
 _EVIDENCE_HITS = {"low": 8, "mid": 16, "high": 40}
 
 
@@ -24,8 +28,41 @@ class Operations:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
 
-    def retain(self, text: str, *, everywhere: bool = False, session: str | None = None) -> str:
-        return self.runtime.enqueue(lambda link: [link.intake.note(text, session=session, everywhere=everywhere)])[0]
+    def retain(
+        self, text: str, *, everywhere: bool = False, replaces: str | None = None, session: str | None = None
+    ) -> str:
+        """A note from a `session` was saved by its agent."""
+        link = self.runtime.live_link()
+        if (old := link.intake.label(replaces, "replaces")) and isinstance(link.backend, SummarisingBackend):
+            with self.reading(link) as backend:
+                if isinstance(backend, SummarisingBackend) and not backend.has_record(old):
+                    raise InputError(f"No memory has the id {old}, so nothing was saved. Recall shows ids.")
+        author = "agent" if session else None
+        return self.runtime.enqueue(
+            lambda link: [link.intake.note(text, session=session, everywhere=everywhere, author=author, replaces=old)]
+        )[0]
+
+    def closest_notes(self, text: str, count: int) -> list[Hit]:
+        """The current notes that a new one might replace. None if the backend is slow or down: this is only a hint."""
+        link = self.runtime.live_link()
+        query = Query(text=both_ends(link.intake.clean(text), _HINT_CHARS), limit=_HINT_HITS, automatic=True)
+
+        def search() -> list[Hit]:
+            with self.reading(link) as backend:
+                if isinstance(backend, SummarisingBackend):
+                    return backend.closest_notes(query.text, count)
+                hits = self.marked(backend.recall(query))
+                return [hit for hit in hits if hit.speaker in (None, SUMMARISER) and not hit.superseded][:count]
+
+        with suppress(TimeoutError, AfterwordError):
+            if not self.runtime.outbox.is_resting(link.destination):
+                return Errand(search).result(link.lifecycle.recall_deadline_ms / 1000)
+        return []
+
+    def marked(self, hits: list[Hit]) -> list[Hit]:
+        """Mark the hits that `retain` was told to replace, since a backend need not keep track of that."""
+        replaced = self.runtime.ledger.replaced(self.runtime.scope, (hit.id for hit in hits)) if hits else set()
+        return [replace(hit, superseded=True) if hit.id in replaced else hit for hit in hits]
 
     def recall(
         self,
@@ -53,7 +90,7 @@ class Operations:
         if not (request.text and limit):
             return []
         with self.reading(link) as backend:
-            return backend.recall(request)[:limit]
+            return self.marked(backend.recall(request)[:limit])
 
     def reflect(self, query: str, *, budget: Budget | None = None) -> Answer:
         link = self.runtime.live_link()

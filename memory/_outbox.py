@@ -170,7 +170,7 @@ class Outbox:
             queued = (Queued(seq, record_from_json(json.loads(record))) for seq, record in rows)
             chosen = [entry for entry in queued if selector.matches(entry.record)]
             db.executemany("DELETE FROM outbox WHERE seq = ?", [(entry.seq,) for entry in chosen])
-        return [entry.record.id for entry in chosen if entry.record.kind != "reset"]
+        return [entry.record.id for entry in chosen if entry.record.kind in ("note", "turn", "tool")]
 
     def _register(self, destination: Destination) -> None:
         self._db.rows(

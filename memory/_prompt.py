@@ -13,6 +13,7 @@ _PREAMBLE = (
 )
 _FENCE_LOOKALIKE = re.compile(rf"[<＜](?=[\s/\u200b-\u200f\u2060]{{0,20}}{FENCE_TAG[:9]})", re.I)
 _CLOSING = f"\n</{FENCE_TAG}>"
+_SECTION_START = re.compile(r"\n\n(?=###? )")
 NOTHING_FOUND = "Nothing in memory matches."
 
 
@@ -26,12 +27,12 @@ def fenced(*sections: tuple[str, str]) -> str:
 
 def fit_fenced(block: str, *, characters: int, tokens: int) -> str:
     """Shorten a fenced block by whole lines, longest section first, and keep its fence."""
-    head, *sections = (part.splitlines() for part in block.removesuffix(_CLOSING).split("\n\n## "))
+    head, *sections = (part.splitlines() for part in _SECTION_START.split(block.removesuffix(_CLOSING)))
     while sections and (len(block) > characters or estimate_tokens(block) > tokens):
         longest = max(sections, key=lambda lines: sum(map(len, lines)))
         longest.pop()
         sections = [lines for lines in sections if len(lines) > 1]
-        block = "\n\n## ".join("\n".join(lines) for lines in [head, *sections]) + _CLOSING
+        block = "\n\n".join("\n".join(lines) for lines in [head, *sections]) + _CLOSING
     return block if sections else ""
 
 

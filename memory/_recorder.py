@@ -2,12 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from afterword._contract import Record
 from afterword._harness import OWN_REQUEST
-from afterword._intake import now, turn_id, words_of
+from afterword._intake import now, session_record, turn_id, words_of
 from afterword._ledger import SessionState
 from afterword._link import Link
 from afterword._runtime import Runtime
@@ -21,23 +22,25 @@ class Recorder:
 
     def __init__(self, runtime: Runtime, session: str) -> None:
         self._runtime, self._session = runtime, session
-        self._unsaved: deque[tuple[str, str]] = deque(maxlen=_MOST_UNSAVED)
+        self._unsaved: deque[tuple[str, str, Sequence[Record]]] = deque(maxlen=_MOST_UNSAVED)
         self._released = False
 
     def state(self) -> SessionState:
         return self._runtime.ledger.session(self._runtime.scope, self._session)
 
-    def record(self, prompt: str, reply: str) -> None:
+    def record(self, prompt: str, reply: str, calls: Sequence[Record] = ()) -> None:
         """A turn that the disk refuses stays here, and is tried again with the next call."""
-        self._unsaved.append((prompt, reply))
+        self._unsaved.append((prompt, reply, calls))
         self._save_turns()
 
     def release(self, *, compacting: bool = False) -> None:
-        """Send on the turns that are waiting for the cadence."""
+        """The session has ended or is being compacted: send on its waiting turns, and let a model read them."""
         self._save_turns()
         with self._changing() as (link, state):
             if link.is_on:
                 state.compacted_at = time.time() if compacting else state.compacted_at
+                if state.last_message and "session" in link.backend._kinds:
+                    self._runtime.outbox.add(link.destination, [session_record(self._session, {"has_ended": True})])
                 self._release(state)
 
     def mark_reset(self) -> None:
@@ -62,12 +65,14 @@ class Recorder:
                         self._queue(link, state, *self._unsaved[0])
                 self._unsaved.popleft()
 
-    def _queue(self, link: Link, state: SessionState, prompt: str, reply: str) -> None:
+    def _queue(self, link: Link, state: SessionState, prompt: str, reply: str, calls: Sequence[Record]) -> None:
         if OWN_REQUEST in prompt[:200] or (not prompt and state.last_message == OWN_REQUEST):
             state.last_message = OWN_REQUEST  # The summariser's request, made through the host, and then its reply.
             return
         records = []
         for speaker, text in (("user", prompt), ("assistant", reply)):
+            if speaker == "assistant":
+                records += [replace(call, at=now()) for call in calls]
             words = words_of(self._session, speaker, text)
             if text and (prompt or words != state.last_message):  # A host may report one reply twice.
                 identity = turn_id(words, self._runtime.ledger.count_saying(link.scope, words))

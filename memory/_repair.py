@@ -36,13 +36,14 @@ def salvage(path: Path, migrations: Sequence[Migration]) -> tuple[Path, int]:
             if (part := Path(f"{path}{suffix}")).exists():
                 part.rename(f"{kept}{suffix}")
     saved = 0
-    with (
-        closing(Database(path, migrations, patience=5)) as fresh,
-        closing(sqlite3.connect(f"{kept.as_uri()}?mode=ro", uri=True)) as old,
-    ):
+    with closing(sqlite3.connect(f"{kept.as_uri()}?mode=ro", uri=True)) as old:
+        version = 0
         with suppress(sqlite3.DatabaseError):
             old.execute("PRAGMA writable_schema = ON")  # makes SQLite read a file that is shorter than its header says
-        with fresh.transaction() as db:
+            version = old.execute("PRAGMA user_version").fetchone()[0]
+        # The copy has the old file's format, so that its rows fit. It is migrated when it is next opened.
+        same_format = migrations[:version] if version > 0 else migrations
+        with closing(Database(path, same_format, patience=5)) as fresh, fresh.transaction() as db:
             for (table,) in db.execute("SELECT name FROM sqlite_schema WHERE type = 'table' ORDER BY rowid").fetchall():
                 for row in () if table.startswith(("sqlite_", *DERIVED_TABLES)) else _readable_rows(old, table):
                     with suppress(sqlite3.IntegrityError):

@@ -90,6 +90,7 @@ class Runtime:
             with self.lock, self.database.transaction():
                 if link is self.link:
                     self.ledger.unmark_forgotten(self.scope, (record.id for record in records))
+                    self.ledger.record_replacements(self.scope, records)
                     self.outbox.add(link.destination, records)
                     break
         self.wake()
@@ -208,7 +209,9 @@ class Runtime:
                 with suppress(UnavailableError):  # It is in `status` already, and stays queued.
                     self.courier.drain(link, allowed, patient=False)
                 if summarise:
-                    self.upkeep.summarise_within(link, deadline - time.monotonic())
+                    # A command that is about to exit would pay for a model's reply and not wait for it.
+                    use_model = not self.upkeep.only_on_request
+                    self.upkeep.summarise_within(link, deadline - time.monotonic(), use_model=use_model)
         return deadline
 
     def _stop_workers(self, link: Link, deadline: float) -> None:

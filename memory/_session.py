@@ -7,14 +7,16 @@ None of these calls raises on a fault of the backend or the disk; it shows in `M
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
 from afterword import _limits, _tools
 from afterword._auto_recall import AutoRecall, compose_query
+from afterword._contract import Record
 from afterword._errors import AfterwordError, InputError
 from afterword._harness import OWN_REQUEST, users_words
+from afterword._intake import now
 from afterword._ledger import SessionState
 from afterword._link import Link
 from afterword._operations import Operations
@@ -58,8 +60,11 @@ class Session:
                 return turn
         return Turn(tools=self._tools())
 
-    def after_turn(self, prompt: str, reply: str) -> None:
-        """Put the turn on disk. Either half may be empty. A turn that began while memory was off is dropped."""
+    def after_turn(self, prompt: str, reply: str, *, tool_calls: Iterable[Mapping[str, Any]] = ()) -> None:
+        """Put the turn on disk. Either half may be empty. A turn that began while memory was off is dropped.
+
+        Each of `tool_calls` has a `name` and `arguments`, and may have a `status` ("ok" or "failed") and an `output`.
+        """
         prompt, reply = _as_text(prompt), _as_text(reply)
         if self._asked_while_off and fingerprint(prompt) in self._asked_while_off:
             self._asked_while_off.clear()
@@ -71,7 +76,7 @@ class Session:
             prompt, reply = link.intake.message(users_words(prompt)), link.intake.message(reply)
             self._recent.append(both_ends(f"{prompt}\n{reply}".strip(), _limits.QUERY_CHARS // _RECENT_TURNS))
             self._runtime.open_sessions.add(self.id)
-            self._recorder.record(prompt, reply)
+            self._recorder.record(prompt, reply, self._tool_records(link, tool_calls))
 
     def call_tool(self, name: str, arguments: Mapping[str, Any] | str) -> str:
         """Run `retain`, `recall` or `reflect` for the model. `arguments` may still be JSON text."""
@@ -135,6 +140,17 @@ class Session:
 
     def _tools(self) -> list[Tool]:
         return _tools.definitions() if self._runtime.link.is_on else []
+
+    def _tool_records(self, link: Link, tool_calls: Iterable[Mapping[str, Any]]) -> list[Record]:
+        """A malformed call shows in `status`, and must not cost the turn."""
+        with self._runtime.shield():
+            if tool_calls and "tool" in link.backend._kinds:
+                from afterword.transcripts.ingest import Ingester
+                from afterword.transcripts.tool_calls import from_runtime
+
+                ingester = Ingester(link.intake, self.id, str(self._runtime.cwd.absolute()))
+                return ingester.records(from_runtime(tool_calls), now()).records
+        return []
 
     def _prepare(self, link: Link, prompt: str) -> Turn:
         self._asked_while_off.clear()

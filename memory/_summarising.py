@@ -1,10 +1,11 @@
 """The extra duties of a backend that digests sessions itself. Internal: not part of the backend contract."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from afterword._contract import Backend, Record
 from afterword._scope import Scope
@@ -21,7 +22,7 @@ class Allowance:
     deadline: float  # on the monotonic clock
     cancelled: Callable[[], bool] = lambda: False
     progress: Progress | None = None
-    retry_now: bool = False
+    on_request: bool = False  # The user asked for this run, so no session waits to end or for a retry.
     spent: int = 0
 
     def report(self, what: str, done: int, total: int) -> None:
@@ -31,12 +32,16 @@ class Allowance:
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """One transcript file, as records. `inherited` is what a fork copied from the session `parent`."""
+    """One transcript file, as records. `inherited` is what a fork copied from the session `parent`.
+
+    `facts` are as in the details of a `session` record: the title, host, branch and so on.
+    """
 
     path: Path
     signature: str
     session: str
     records: Sequence[Record]
+    facts: Mapping[str, Any]
     reset_at: datetime | None = None
     parent: str | None = None
     inherited: Sequence[Record] = ()
@@ -51,22 +56,49 @@ class Digest:
     waiting: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """What a consolidation would send to the language model. Only a model that may cost money has a `daily_limit`."""
+
+    model: str
+    who_pays: Callable[[], str]  # a function, because finding out may mean running the model's program
+    sessions: int
+    calls: int
+    characters: int
+    daily_limit: int | None
+
+
 @dataclass
 class Consolidation:
+    """`problem` is why the model could not rewrite the briefing. `next_at` is when it will next have work."""
+
     digested: set[str] = field(default_factory=set)
     summary: Path | None = None
+    problem: str | None = None
+    next_at: float | None = None
 
 
 class SummarisingBackend(Backend):
-    _kinds = frozenset({"note", "turn", "tool", "reset"})
+    _kinds = frozenset({"note", "turn", "tool", "reset", "session"})
 
     @abstractmethod
     def known_file(self, path: Path, signature: str) -> tuple[Scope, list[str]] | None:
         """If the file was read as it now is: the scope it was filed under, and its session, then any parent."""
 
     @abstractmethod
-    def absorb(self, reading: Reading) -> None:
+    def save_transcript(self, reading: Reading) -> None:
         """Make the stored session agree with its transcript."""
+
+    @abstractmethod
+    def estimate(self) -> Estimate | None:
+        """None if no language model is set. Raises `ConfigError` if the model is not installed."""
+
+    @abstractmethod
+    def has_record(self, id: str) -> bool: ...
+
+    @abstractmethod
+    def closest_notes(self, text: str, count: int) -> list[Hit]:
+        """The current notes that are most like the text."""
 
     @abstractmethod
     def consolidate(self, allowance: Allowance) -> Consolidation:

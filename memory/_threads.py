@@ -57,9 +57,9 @@ class Errand(Generic[T]):
     def is_running(self) -> bool:
         return self._thread.is_alive()
 
-    def result(self, timeout: float) -> T:
+    def result(self, timeout: float | None) -> T:
         """Raise what the call raised, or `TimeoutError`."""
-        self._thread.join(max(timeout, 0))
+        self._thread.join(timeout and max(timeout, 0))
         if self._error:
             raise self._error
         if not self._outcome:

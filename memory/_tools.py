@@ -14,6 +14,7 @@ from afterword._types import Answer, Tool
 if TYPE_CHECKING:
     from afterword._operations import Operations
 
+_CLOSEST_NOTES = 3
 _JSON_TYPES: dict[str, type] = {"string": str, "integer": int, "boolean": bool}
 
 
@@ -23,9 +24,11 @@ def definitions() -> list[Tool]:
         define(
             "retain",
             "Save one lasting fact for future sessions: a decision and its reason, a preference, a constraint or a "
-            "lesson. Write it so that it makes sense alone. Do not save secrets or passing state.",
+            "lesson. Write it so that it makes sense alone. Do not save secrets or passing state. The result shows "
+            "the closest notes that are saved already.",
             text=("string", "The fact, in a sentence or two."),
             everywhere=("boolean", "True for a preference that holds in all the user's projects."),
+            replaces=("string", "The id of an earlier note that this fact makes untrue."),
         ),
         define(
             "recall",
@@ -52,7 +55,7 @@ def call(operations: Operations, name: str, arguments: object, *, session: str |
         raise InputError(f"there is no such memory tool. Use one of: {', '.join(tools)}.")
     given = checked(tools[name], arguments)
     handlers: dict[str, Callable[[], str]] = {
-        "retain": lambda: f"Saved, with id {operations.retain(session=session, **given)}.",
+        "retain": lambda: _retain(operations, given, session),
         "recall": lambda: _recall(operations, given),
         "reflect": lambda: fenced(("Reflection", with_sources(operations.reflect(**given)))) or NOTHING_FOUND,
     }
@@ -99,6 +102,18 @@ def define(name: str, description: str, **arguments: tuple[str, str]) -> Tool:
         "additionalProperties": False,
     }
     return Tool(name, description, schema)
+
+
+def _retain(operations: Operations, given: dict[str, Any], session: str | None) -> str:
+    """The agent's own model is the judge of whether a fact has changed, so it is shown what it might have changed."""
+    id = operations.retain(session=session, **given)
+    if given.get("replaces"):
+        return f"Saved, with id {id}. The note that it replaces is marked superseded."
+    closest = [hit for hit in operations.closest_notes(given["text"], _CLOSEST_NOTES + 1) if hit.id != id]
+    if not closest:
+        return f"Saved, with id {id}."
+    advice = "If it makes one of these untrue, call retain again with the same text, and that note's id as `replaces`."
+    return f"Saved, with id {id}. {advice}\n{fenced(('Closest notes', bullets(closest[:_CLOSEST_NOTES])))}"
 
 
 def _recall(operations: Operations, given: dict[str, Any]) -> str:

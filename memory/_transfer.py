@@ -16,7 +16,7 @@ from afterword._link import Link
 from afterword._runtime import Runtime
 from afterword._text import fingerprint, parse_time, plural
 
-EXPORT_FORMAT, EXPORT_VERSION = "afterword", 1
+EXPORT_FORMAT, EXPORT_VERSION = "afterword", 2
 _BATCH = 200
 _DRAIN_SECONDS = 60
 
@@ -53,6 +53,7 @@ def _carry(runtime: Runtime, source: Link, target: Link, progress: Callable[[int
             fresh = [_cleaned(record_to_json(record), target.intake) for record in batch if record.id not in done]
             with runtime.database.transaction():
                 runtime.outbox.add(target.destination, fresh)
+                runtime.ledger.record_replacements(runtime.scope, fresh)
                 runtime.ledger.mark_carried(route, (record.id for record in fresh))
             progress(count := count + len(batch))
     except UnavailableError as error:
@@ -148,4 +149,5 @@ def _cleaned(fields: dict[str, Any], intake: Intake) -> Record:
         session=session,
         ref=ref,
         everywhere=str(fields.get("everywhere")).lower() == "true",
+        details=intake.note_details(fields.get("details") or {}) if kind == "note" else {},
     )

@@ -13,10 +13,11 @@ from afterword._threads import Errand, Worker
 _LULL_SECONDS, _LONGEST_DELAY_SECONDS = 1.0, 60.0
 
 
-def allowance_for(link: Link, seconds: float | None = None) -> Allowance:
+def allowance_for(link: Link, seconds: float | None = None, *, use_model: bool = True) -> Allowance:
     limits = link.settings.memories
     deadline = time.monotonic() + min(limits.max_seconds_per_run, float("inf") if seconds is None else seconds)
-    return Allowance(calls=limits.max_calls_per_run, deadline=deadline, cancelled=lambda: link.is_retired)
+    calls = limits.max_calls_per_run if use_model else 0
+    return Allowance(calls=calls, deadline=deadline, cancelled=lambda: link.is_retired)
 
 
 class Upkeep:
@@ -28,14 +29,19 @@ class Upkeep:
         self._last_write = 0.0
         self._summaries_behind = False
         self._visited: Link | None = None
+        self._model_due_at: float | None = None  # when a session will have been idle long enough, or a retry is due
 
     def want(self, *, after_write: bool = True) -> None:
         link = self._live()
         if link and isinstance(link.backend, SummarisingBackend):
             self._last_write = time.monotonic()
-            self._wanted_since = self._wanted_since or self._last_write
+            was_idle, self._wanted_since = not self._wanted_since, self._wanted_since or self._last_write
             self._summaries_behind |= after_write
-            if not self.only_on_request:
+            if self.only_on_request:
+                return
+            if was_idle:  # The worker may be asleep until the model is next due.
+                self._worker.wake()
+            else:
                 self._worker.ensure_running()
 
     def want_once(self, link: Link) -> None:
@@ -47,8 +53,9 @@ class Upkeep:
     def finish(self, timeout: float) -> None:
         self._worker.finish(timeout)
 
-    def run_now(self, link: Link) -> None:
-        self._summarise(link, None)
+    def run_now(self, link: Link, *, use_model: bool = True, cancelled: Callable[[], bool] | None = None) -> None:
+        allowance = allowance_for(link, use_model=use_model)
+        self._summarise(link, replace(allowance, cancelled=cancelled) if cancelled else allowance)
         self.index_now(link)
 
     def index_now(self, link: Link, progress: Progress | None = None) -> None:
@@ -69,19 +76,25 @@ class Upkeep:
         self._summaries_behind = True
         self.summarise_within(link, deadline - time.monotonic())
 
-    def summarise_within(self, link: Link, seconds: float) -> None:
+    def summarise_within(self, link: Link, seconds: float, *, use_model: bool = True) -> None:
         """What does not finish in time is picked up by the next run."""
         if self._summaries_behind and isinstance(link.backend, SummarisingBackend) and seconds > 0:
             try:
-                Errand(lambda: self._summarise(link, seconds)).result(seconds)
+                Errand(lambda: self._summarise(link, allowance_for(link, seconds, use_model=use_model))).result(seconds)
             except TimeoutError:
                 self._summaries_behind = True
 
     def _step(self) -> float | None:
         link = self._live()
-        if not link or self._wanted_since is None:
-            self._wanted_since = None
+        if not link:
+            self._wanted_since = self._model_due_at = None
             return None
+        if self._wanted_since is None:
+            if self._model_due_at is None:
+                return None
+            if self._model_due_at > time.time():
+                return min(self._model_due_at - time.time(), _LONGEST_DELAY_SECONDS)
+            self._wanted_since, self._model_due_at = time.monotonic(), None
         start = min(self._last_write + _LULL_SECONDS, self._wanted_since + _LONGEST_DELAY_SECONDS)
         if (pause := start - time.monotonic()) > 0:
             return pause
@@ -92,11 +105,11 @@ class Upkeep:
             self._on_fault(error)
         return 0
 
-    def _summarise(self, link: Link, seconds: float | None) -> None:
+    def _summarise(self, link: Link, allowance: Allowance) -> None:
         self._summaries_behind = False
         with link.use() as backend:
             if isinstance(backend, SummarisingBackend):
-                backend.consolidate(allowance_for(link, seconds))
+                self._model_due_at = backend.consolidate(allowance).next_at
 
     def _index(self, link: Link, allowance: Allowance) -> bool:
         with link.use() as backend:

@@ -171,6 +171,128 @@ def local_001_initial(connection: sqlite3.Connection) -> None:
     )
 
 
-OUTBOX_MIGRATIONS: list[Migration] = [outbox_001_initial]
-LOCAL_MIGRATIONS: list[Migration] = [local_001_initial]
+def outbox_002_replacements_and_offsets(connection: sqlite3.Connection) -> None:
+    """From this format on, a queued record may also have `details`, which the first release could not read."""
+    _run(
+        connection,
+        """
+        -- What `retain(replaces=...)` was told, for backends that cannot record it.
+        CREATE TABLE replaced (
+            scope TEXT NOT NULL, old TEXT NOT NULL, new TEXT NOT NULL, PRIMARY KEY (scope, old)
+        ) WITHOUT ROWID;
+        -- How many bytes of a transcript the hooks' worker has read. `file` is a hash of its path.
+        CREATE TABLE transcripts (file TEXT PRIMARY KEY, bytes_read INTEGER NOT NULL) WITHOUT ROWID;
+        """,
+    )
+
+
+def local_002_notes_and_evidence(connection: sqlite3.Connection) -> None:
+    _run(connection, _LOCAL_002_TABLES)
+    _run(connection, _LOCAL_002_DATA)
+
+
+_LOCAL_002_TABLES = """
+    -- A note's text is in `records`, where search finds it. All else about it is here.
+    CREATE TABLE notes (
+        record INTEGER PRIMARY KEY REFERENCES records ON DELETE CASCADE,
+        author TEXT NOT NULL,                      -- user, agent, model, or quote for the user's words, found by us
+        kind TEXT,
+        quote TEXT,                                -- the words of its source that support it
+        by_user INTEGER NOT NULL,                  -- whether those words are the user's
+        superseded_by TEXT, merged_into TEXT,      -- ids of other notes
+        compared INTEGER NOT NULL DEFAULT 0        -- whether a model has compared it with the other notes
+    );
+    CREATE TABLE note_sources (
+        note INTEGER NOT NULL REFERENCES records ON DELETE CASCADE, message TEXT NOT NULL, PRIMARY KEY (note, message)
+    ) WITHOUT ROWID;
+    CREATE INDEX note_sources_message ON note_sources (message);
+    CREATE TABLE tool_calls (
+        record INTEGER PRIMARY KEY REFERENCES records ON DELETE CASCADE,
+        kind TEXT NOT NULL, status TEXT NOT NULL, error TEXT NOT NULL DEFAULT '', pull_request TEXT NOT NULL DEFAULT '',
+        -- JSON lists
+        commands TEXT NOT NULL DEFAULT '[]', paths TEXT NOT NULL DEFAULT '[]', commits TEXT NOT NULL DEFAULT '[]'
+    );
+    -- How many characters of a message a model has read. `recipe` names the model and prompt; NULL matches any.
+    CREATE TABLE mapped (
+        scope TEXT NOT NULL, id TEXT NOT NULL, characters INTEGER NOT NULL, recipe TEXT, PRIMARY KEY (scope, id)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE briefings (
+        scope TEXT PRIMARY KEY, made_from TEXT, is_due INTEGER NOT NULL DEFAULT 0,
+        failures INTEGER NOT NULL DEFAULT 0, retry_at REAL NOT NULL DEFAULT 0, reason TEXT
+    );
+    -- `sources` is a JSON list: the ids of the notes and tool calls that the line was written from.
+    CREATE TABLE briefing_lines (scope TEXT NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL, sources TEXT NOT NULL);
+    CREATE INDEX briefing_lines_scope ON briefing_lines (scope);
+    DROP TABLE replies;
+    CREATE TABLE replies (
+        scope TEXT NOT NULL, request TEXT NOT NULL, reply TEXT NOT NULL, PRIMARY KEY (scope, request)
+    );
+    CREATE TABLE model_usage (
+        model TEXT PRIMARY KEY, day TEXT, calls INTEGER NOT NULL DEFAULT 0,
+        paused_until REAL NOT NULL DEFAULT 0, reason TEXT, needs_fix INTEGER NOT NULL DEFAULT 0
+    );
+
+    ALTER TABLE sessions ADD COLUMN title TEXT;
+    ALTER TABLE sessions ADD COLUMN hide_title INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN host TEXT;
+    ALTER TABLE sessions ADD COLUMN branch TEXT;
+    ALTER TABLE sessions ADD COLUMN scripted INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN has_ended INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN evidence TEXT;
+    ALTER TABLE sessions ADD COLUMN evidence_seq INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN profile TEXT;
+    ALTER TABLE sessions ADD COLUMN mapped_revision INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN failures INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN notes_kept INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN notes_dropped INTEGER NOT NULL DEFAULT 0;
+"""
+
+# In format 1, the summariser's notes are records of kind `digest`: a model's have no speaker, and extracted ones do.
+# Extracted notes become quotes here, and go when their session is next digested. Until then, an edit of MEMORY.md
+# that format 1 had not yet read can still find them.
+_LOCAL_002_DATA = """
+    INSERT INTO notes (record, author, kind, by_user, superseded_by)
+    SELECT seq, author,
+        CASE WHEN topic IN ('preference', 'constraint') THEN iif(by_user, 'rule', 'decision')
+             WHEN topic = 'decision' THEN 'decision'
+             WHEN topic = 'failure' THEN 'pitfall'
+             WHEN topic IN ('goal', 'outcome') THEN 'open' END,
+        by_user, iif(outdated, 'unknown', NULL)
+    FROM (
+        SELECT *, iif(kind = 'note', 'user', iif(speaker IS NULL, 'model', 'quote')) AS author,
+            kind = 'note' OR EXISTS (
+                SELECT 1 FROM records s
+                WHERE s.scope = r.scope AND s.id = r.source AND coalesce(s.speaker, '') NOT IN ('assistant', 'tool')
+            ) AS by_user
+        FROM records r WHERE kind IN ('note', 'digest')
+    );
+    INSERT INTO note_sources SELECT seq, source FROM records WHERE kind = 'digest' AND source IS NOT NULL;
+    UPDATE records SET kind = 'note', speaker = coalesce(speaker, 'summariser') WHERE kind = 'digest';
+
+    -- Format 1 called a call "ok" whenever it saw no failure, so only its failures can be believed.
+    INSERT INTO tool_calls (record, kind, status)
+    SELECT seq, 'other', iif(instr(text, '→ failed'), 'failed', 'unknown') FROM records WHERE kind = 'tool';
+
+    -- A session that a model has read is not sent to it again unasked.
+    UPDATE sessions SET mapped_revision = revision + 1 WHERE recipe NOT LIKE '% extractive' AND digested = revision;
+    INSERT INTO mapped SELECT r.scope, r.id, length(text), s.recipe
+    FROM records r JOIN sessions s ON s.scope = r.scope AND s.id = r.session WHERE kind = 'turn' AND mapped_revision;
+    UPDATE sessions SET written_by = NULL WHERE written_by LIKE 'extractive%';
+    UPDATE sessions SET written_by = substr(written_by, 1, instr(written_by, ' (') - 1) WHERE instr(written_by, ' (');
+    UPDATE sessions SET revision = revision + 1, lease = NULL, due = 0, reason = NULL;
+    UPDATE editions SET made_from = '';
+
+    DROP TABLE claims;
+    DROP INDEX records_source;
+    ALTER TABLE records DROP COLUMN topic;
+    ALTER TABLE records DROP COLUMN turn;
+    ALTER TABLE records DROP COLUMN source;
+    ALTER TABLE records DROP COLUMN weight;
+    ALTER TABLE records DROP COLUMN outdated;
+    ALTER TABLE editions DROP COLUMN newest;
+"""
+
+OUTBOX_MIGRATIONS: list[Migration] = [outbox_001_initial, outbox_002_replacements_and_offsets]
+LOCAL_MIGRATIONS: list[Migration] = [local_001_initial, local_002_notes_and_evidence]
 DERIVED_TABLES = ("claims", "passages", "postings", "vectors", "token_vectors", "removed")

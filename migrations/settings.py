@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from afterword._errors import ConfigError
 from afterword._settings.document import Document
-from afterword._settings.editor import BACKEND, with_backend
+from afterword._settings.editor import BACKEND, with_setting
 
 LEGACY_SWITCH = "memories.enabled"
 _BACKEND_FOR = dict.fromkeys(["true", "yes", "on", "1"], "local") | dict.fromkeys(["false", "no", "off", "0"], "off")
@@ -22,7 +22,7 @@ def legacy_backend(document: Document) -> str | None:
 
 def m001_enabled_becomes_backend(document: Document) -> str:
     backend = legacy_backend(document)
-    return with_backend(document, backend, replacing=LEGACY_SWITCH) if backend else document.text
+    return with_setting(document, BACKEND, backend, replacing=LEGACY_SWITCH) if backend else document.text
 
 
 MIGRATIONS: list[Callable[[Document], str]] = [m001_enabled_becomes_backend]

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from afterword import Memory
 
+from support import transcripts
 from support.fake_hindsight import TOKEN, URL, FakeHindsight
 from support.hindsight_server import HindsightServer
 
@@ -18,7 +19,10 @@ settings.register_profile(
 settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=5000)
 settings.load_profile("seeded")
 
-_NOT_INHERITED = ("AFTERWORD_", "HINDSIGHT_", "CLAUDE_", "CODEX_", "PI_", "XDG_", "OPENAI_", "LANGSMITH_", "LANGCHAIN_")
+_NOT_INHERITED = (
+    *("AFTERWORD_", "HINDSIGHT_", "XDG_", "LANGSMITH_", "LANGCHAIN_"),
+    *("ANTHROPIC_", "CLAUDE", "CODEX_", "OPENAI_", "PI_"),  # No real login may reach a host that a test runs.
+)
 
 
 @pytest.fixture(autouse=True)
@@ -88,3 +92,13 @@ def server(_hindsight_server, monkeypatch):
 @pytest.fixture
 def bank():
     return f"test-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def session_file(tmp_path):
+    """Writes a conversation as an omp transcript."""
+
+    def write(texts, name="s-1", **header):
+        return transcripts.write(tmp_path / "sessions" / f"{name}.jsonl", transcripts.pi(list(texts), name, **header))
+
+    return write

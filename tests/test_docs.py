@@ -43,9 +43,11 @@ def test_shell_examples_run(page):
     assert [cli(*shlex.split(line, comments=True)[1:]) for line in lines]
 
 
-def test_the_demo_prints_a_summary_with_the_last_decision_only():
+def test_the_demo_prints_a_briefing_with_commands_rules_and_history():
     printed = run(ROOT / "examples/demo.py")
-    assert ("use Postgres instead of Redis" in printed, "Let's use Redis" in printed) == (True, False)
+    assert "- `make test` works here" in printed
+    assert "“Never mix a refactor into a fix.”" in printed
+    assert "Latest session, 2026-03-09" in printed
 
 
 def test_the_agent_loop_remembers_and_swaps():

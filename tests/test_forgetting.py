@@ -1,4 +1,3 @@
-import json
 import re
 
 import pytest
@@ -7,22 +6,14 @@ from afterword import InputError
 
 from support import transcripts as t
 from support.helpers import cli_json, consolidate, files_holding, found, stored, written
+from support.scripted_model import ScriptedModel
 
-DOOMED = "The quokka cluster must never be restarted on Fridays."
-KEPT = "Invoices must be rounded half to even."
-
-
-def _noting(prompt):
-    turn = re.search(r"\[turn (\d+)\] user: The quokka", prompt)
-    notes = (
-        [{"type": "constraint", "text": "Never restart the quokka cluster on Fridays", "turn": int(turn[1])}]
-        if turn
-        else []
-    )
-    return json.dumps({"notes": notes})
+DOOMED = "Never restart the quokka cluster on Fridays."
+KEPT = "Always round invoices half to even."
+NOTE = ("rule", "The quokka cluster must not be restarted on a Friday.", "restart the quokka cluster")
 
 
-@pytest.mark.parametrize("model", [None, _noting])
+@pytest.mark.parametrize("model", [None, ScriptedModel(NOTE)])
 @pytest.mark.parametrize("by", ["turn", "digest note", "session", "project"])
 def test_what_is_forgotten_leaves_every_file_and_does_not_regrow(opened, home, tmp_path, by, model):
     memory, talk = opened(model=model), ["Please tidy the deployment scripts folder.", "Yes", DOOMED, "Yes"]
@@ -31,7 +22,7 @@ def test_what_is_forgotten_leaves_every_file_and_does_not_regrow(opened, home, t
     memory.flush()
     assert "quokka" in memory.session("reader").before_turn("quokka").system_prompt
     ids = {entry["kind"]: entry["id"] for entry in cli_json("--backend", "local", "list") if "quokka" in entry["text"]}
-    selectors = {"turn": {"id": ids["turn"]}, "digest note": {"id": ids.get("constraint") or ids["preference"]}}
+    selectors = {"turn": {"id": ids["turn"]}, "digest note": {"id": ids["rule"]}}
     assert memory.forget(**(selectors | {"session": {"session": "a"}, "project": {"project": True}})[by])
     assert files_holding(home, "quokka") == []
 
@@ -86,17 +77,18 @@ def notebook(opened, home, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_lines_added_corrected_and_deleted_by_hand_are_respected(notebook, home, tmp_path, encoding):
     memory, path = notebook
-    text = re.sub(r".*quokka.*\n", "", path.read_text()).replace("half to even", "always down")
+    text = re.sub(r".*quokka.*\n", "", path.read_text()).replace("half to even", "down")
     path.write_text(
         f"{text}\n## Decisions\n* The café opens\n  at nine, password=hunter22.\n", encoding, newline="\r\n"
     )
-    assert found(memory, "invoices rounded") == ["Invoices must be rounded always down."]
-    assert (found(memory, "café"), found(memory, "quokka")) == (["The café opens at nine, password=[REDACTED]."], [])
+    assert found(memory, "invoices rounded") == ["Always round invoices down."]
+    assert found(memory, "café") == ["The café opens at nine, password=[REDACTED]."]
+    assert DOOMED in stored(memory)
     (tmp_path / "a.jsonl").touch()
     consolidate(memory, tmp_path / "a.jsonl")
     for name in ("MEMORY.md", "memory_summary.md"):
         assert [
-            word in written(home, name) for word in ("always down", "## Decisions\n- The café", "quokka", "to even")
+            word in written(home, name) for word in ("invoices down", "## Decisions\n- The café", "quokka", "to even")
         ] == [True, True, False, False]
 
 

@@ -13,10 +13,12 @@ from afterword._harness import OWN_REQUEST
 from afterword._text import estimate_tokens
 
 from support import transcripts as t
+from support.endpoint import endpoint
 from support.helpers import cli, cli_json, consolidate, eventually, files_holding, stored, written
 from support.hindsight_server import free_port
+from support.scripted_model import ScriptedModel
 
-FACT = "The pelican service must be deployed from the release branch."
+FACT = "Always deploy the pelican service from the release branch."
 hosts = pytest.mark.parametrize("host", ["claude-code", "codex"])
 
 
@@ -104,6 +106,43 @@ def test_a_session_captured_by_hooks_and_read_from_its_transcript_is_stored_once
     assert stored(memory) == talk
     consolidate(memory, t.write(tmp_path / "s.jsonl", t.claude_code(talk, "s")))
     assert stored(memory) == talk
+
+
+def append_turn(path, day, prompt, commit):
+    """Add a turn that makes a commit to a transcript, and return its reply."""
+    calls = [t.bash(f"git commit -m '{commit}'"), ("Read", {"file_path": "a", "padding": "x" * 40_000})]
+    records = t.worked_session("s", prompt, calls, f"Committed {day}.", day=day, gitBranch="paging", cwd=Path.cwd())
+    with path.open("a") as file:
+        file.write(t.as_lines(records))
+    return f"Committed {day}."
+
+
+def test_the_worker_reads_the_tool_calls_of_captured_turns_from_the_new_part(opened, home, tmp_path, configure):
+    configure("memory.backend: local\nmemory.retainEveryNTurns: 1\nmemories.embeddingModel: none")
+    path = tmp_path / "s.jsonl"
+    turn("yes", append_turn(path, 0, "yes", "First change"), transcript_path=str(path))
+    eventually(lambda: "First change" in written(home, "rollout_summaries/*.md") and not workers(home))
+
+    # What was read already is changed, to show that it is not read again. The next turn is one that no hook saw.
+    path.write_text(path.read_text().replace("First change", "Wrong change"))
+    append_turn(path, 1, "yes", "Unseen change")
+    turn("Go on.", append_turn(path, 2, "Go on.", "Last change"), transcript_path=str(path))
+    eventually(lambda: "Last change" in written(home, "rollout_summaries/*.md") and not workers(home))
+    assert "- Host: claude-code\n- Branch: paging" in written(home, "rollout_summaries/*.md")
+    assert "## Commits\n- First change\n- Last change\n" in written(home, "rollout_summaries/*.md")
+    assert files_holding(home, "Unseen") == []
+
+
+def test_the_worker_runs_the_model_when_the_session_ends_and_not_before(home, tmp_path, configure):
+    with endpoint(ScriptedModel(("rule", "Pelican ships from the release branch.", FACT))) as model:
+        configure(f"memory: {{backend: local, retainEveryNTurns: 1}}\nmemories.model: {model.url}")
+        path = tmp_path / "s.jsonl"
+        turn(FACT, append_turn(path, 0, FACT, "First change"), transcript_path=str(path))
+        eventually(lambda: FACT in written(home, "memory_summary.md") and not workers(home))
+        assert model.prompts == []
+        fire("SessionEnd", transcript_path=str(path))
+        eventually(lambda: "Pelican ships" in written(home, "memory_summary.md"))
+    assert "committed: First change" in model.prompts[0]
 
 
 def test_an_older_host_s_reply_is_read_from_the_transcript(opened, tmp_path):

@@ -4,13 +4,15 @@ import json
 
 import pytest
 from llama_cpp import Llama
-from test_summaries import GOAL, filler
 
 from afterword.backends.local.models import downloads
 
 from support import transcripts as t
-from support.helpers import consolidate, written
+from support.helpers import briefing, cli_json, consolidate
+from support.programs import llama_server
 from support.tiny_model import smollm
+
+RULE = "Never drop the audit table."
 
 
 @pytest.fixture
@@ -28,24 +30,37 @@ def calls(monkeypatch):
     return calls
 
 
-def test_a_session_several_windows_long(opened, configure, tmp_path, home, calls):
-    configure("memories.contextWindow: 1024")
-    path = t.write(tmp_path / "long.jsonl", t.pi([GOAL, "Yes", *filler(26), "We must never drop the audit table."]))
+def test_a_session_several_windows_long(opened, configure, session_file, calls):
+    configure("memories.contextWindow: 1536")
     memory = opened(model=str(smollm()))
-    (outcome,) = consolidate(memory, path).outcomes
+    (outcome,) = consolidate(memory, session_file([RULE, "Yes", *t.filler(16)])).outcomes
 
-    mapped = [call for call in calls if "<conversation>" in call[0]]
-    assert len(mapped) >= 4
-    assert all(f"module_{number}.py" in "".join(call[0] for call in mapped) for number in range(26))
-    assert 800 < max(size for _, size, _ in calls) <= 1024
+    mapped = [call for call in calls if "<session>" in call[0]]
+    assert len(mapped) >= 2
+    assert all(f"module_{number}.py" in "".join(call[0] for call in mapped) for number in range(16))
+    assert 1100 < max(size for _, size, _ in calls) <= 1536
     for _, _, choice in mapped:
         assert choice["finish_reason"] == "length" or "notes" in json.loads(choice["message"]["content"], strict=False)
-    assert (outcome.status, "SmolLM2-135M" in outcome.engine) == ("digested", True)
-    assert GOAL in written(home, "memory_summary.md")
-    assert "audit table" in written(home, "memory_summary.md")
+    assert "SmolLM2-135M" in outcome.engine
+    assert RULE in briefing(memory)
 
-    calls.clear()
-    assert (consolidate(memory, path).outcomes[0].status, calls) == ("unchanged", [])
+
+def test_every_layer_is_offered_to_a_gpu(opened):
+    model = opened(model=str(smollm()))._runtime.link.backend._model
+    assert model._llama.model_params.n_gpu_layers != 0
+
+
+def test_the_endpoint_engine_on_a_real_llama_server(configure, session_file):
+    with llama_server(smollm(), 4096) as url:
+        configure(f"memory.backend: local\nmemories: {{model: {smollm().name}, modelUrl: '{url}'}}")
+        (outcome,) = cli_json("--project", ".", "consolidate", session_file([RULE, "Yes"]))["sessions"]
+        assert outcome["status"] == "digested", outcome["detail"]
+        assert outcome["engine"].startswith(f"{smollm().name} at 127.0.0.1")
+
+        configure(f"memory.backend: local\nmemories: {{model: '{url}', contextWindow: 100000}}")
+        (outcome,) = cli_json("--project", ".", "consolidate", session_file(t.filler(80), "long"))["sessions"]
+        assert "exceeds the available context size" in outcome["detail"]
+        assert "memories.contextWindow" in outcome["detail"]
 
 
 def test_a_hub_reference_names_a_repository_and_a_file(opened, monkeypatch, calls):

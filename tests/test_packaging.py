@@ -100,3 +100,4 @@ def test_an_install_runs_the_main_job_outside_the_checkout_without_a_compiler(tm
     ):
         printed = subprocess.check_output([tmp_path / "env/bin/afterword", *command], text=True)
     assert "root cause" in printed
+    assert list((tmp_path / "env").rglob("afterword/backends/local/summary/prompts/map-coding.txt"))

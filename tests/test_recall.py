@@ -146,68 +146,6 @@ def test_times_named_in_a_query(query, span):
     assert " ".join(f"{moment:%m-%d}" for each in spans[:1] for moment in each) == span
 
 
-@budgets
-@pytest.mark.parametrize(
-    ("old", "new", "query"),
-    [
-        ("use npm", "use pnpm", "npm"),
-        ("We use yarn to install packages.", "We use bun to install packages.", "install packages"),
-        ("Use yarn.", "We switched from yarn to bun.", "yarn"),
-        ("The API listens on port 8080.", "The API listens on port 9090.", "API port"),
-        (NOMAD, "We now deploy with Kubernetes.", "Nomad"),
-        ("We support Python 3.9.", "We dropped Python 3.9.", "Python"),
-        ("The default branch is master.", "We renamed master to main.", "master"),
-        ("The API listens on port 8080.", "The API now runs on 9090.", "API port"),
-        ("Alice is the on-call lead.", "Bob is the on-call lead.", "on-call lead"),
-        ("Never use mocks in the tests.", "Mocks are fine in the tests now.", "mocks"),
-        ("Ana lives in Lisbon.", "Ana lives in Oslo.", "Where does Ana live?"),
-        ("The default branch is master.", "The default branch is main.", "default branch"),
-    ],
-)
-def test_a_changed_fact_comes_first_and_the_old_one_is_marked(holding, budget, old, new, query):
-    memory = holding(old, new)
-    hits = memory.recall(query, budget=budget)
-    assert [(hit.text, hit.superseded) for hit in hits[:2]] == [(new, False), (old, True)]
-    memory.forget(hits[0].id)
-    assert [(hit.text, hit.superseded) for hit in memory.recall(query, budget=budget)[:1]] == [(old, False)]
-
-
-@pytest.mark.parametrize(
-    "facts",
-    [
-        ("The billing service uses Postgres.", "The billing service uses Redis."),
-        ("The billing service runs on port 8080.", "The billing service runs on Debian."),
-        ("The billing service is stateless.", "The billing service is slow."),
-        ("The billing service listens on port 80.", "The search service listens on port 81."),
-        ("The service uses Redis for caching.", "The service uses Postgres instead of Redis for the job queue."),
-    ],
-)
-def test_compatible_facts_both_stand(holding, facts):
-    assert {hit.text for hit in holding(*facts).recall("service") if not hit.superseded} >= set(facts)
-
-
-@pytest.mark.parametrize(
-    ("fact", "later"),
-    [
-        ("We use yarn.", "Do not switch from yarn to bun."),
-        ("We use Postgres.", "We considered replacing Postgres with Mongo but decided against it."),
-        ("We use Redis.", "Maybe we should switch from Redis to Valkey someday."),
-        ("The backend uses Jest.", "The frontend switched from Jest to Vitest."),
-        ("The config is in config/app.yml.", "The config is in YAML."),
-        ("Set the request timeout to 30 seconds.", "Set the retry timeout to 5 seconds."),
-    ],
-)
-def test_what_is_undecided_or_about_something_else_supersedes_nothing(holding, fact, later):
-    assert [hit.superseded for hit in holding(fact, later).recall(fact) if hit.text == fact] == [False]
-
-
-def test_saying_an_old_fact_again_makes_it_current(holding):
-    memory = holding("use npm", "use pnpm")
-    memory.flush()
-    memory.retain("use npm")
-    assert [(hit.text, hit.superseded) for hit in memory.recall("npm pnpm")] == [("use npm", False), ("use pnpm", True)]
-
-
 def test_another_process_s_writes_and_deletions_show_up(holding):
     memory = holding()
     assert found(memory, "Nomad") == []

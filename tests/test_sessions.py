@@ -133,8 +133,8 @@ def test_recalled_text_is_never_stored_again(opened):
 
 def test_a_live_session_reaches_the_summary_unasked(opened, home, configure):
     configure("memory.retainEveryNTurns: 1")
-    opened().session("s").after_turn("Invoices must be rounded half to even.", "Understood.")
-    eventually(lambda: "half to even. [s turn 1, " in written(home, "memory_summary.md"))
+    opened().session("s").after_turn("Always round invoices half to even.", "Understood.")
+    eventually(lambda: "- “Always round invoices half to even.” (" in written(home, "memory_summary.md"))
 
 
 def test_recall_on_every_turn_goes_to_context(opened, configure):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from afterword import ConfigError, Memory
 from afterword._settings.document import Document
-from afterword._settings.editor import with_backend
+from afterword._settings.editor import BACKEND, with_setting
 from afterword._settings.loader import ConfigFile
 from afterword._settings.schema import KEYS
 
@@ -213,7 +213,7 @@ FRAGMENTS = [
 def test_the_editor_changes_one_setting_or_refuses(tmp_path, lines, newline):
     before = Document(tmp_path, newline.join(lines))
     with contextlib.suppress(ConfigError):
-        after = Document(tmp_path, with_backend(before, "local"))
+        after = Document(tmp_path, with_setting(before, BACKEND, "local"))
         assert after.entries["memory.backend"].value == "local"
         assert after.text.count("# c") == before.text.count("# c")
         for name, entry in before.entries.items():

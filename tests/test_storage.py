@@ -153,7 +153,8 @@ def test_a_store_of_format_1_opens_whole(opened, home, monkeypatch):
     memory.flush()
     assert stored(memory) == [*EXPORTED, "This turn was still queued.", "And so was its reply."]
     assert found(memory, "pets")[0] == "I adopted a greyhound named Pixel."
-    assert "half to even. [s-2 turn 1, " in memory.session().before_turn("").system_prompt
+    assert NOMAD in memory.session().before_turn("").system_prompt
+    assert "half to even" in written(home, "rollout_summaries/s-2-*.md")
 
 
 def test_an_export_of_format_1_imports_whole():

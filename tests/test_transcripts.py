@@ -116,7 +116,7 @@ def test_a_tool_call_shrinks_to_what_ran_and_how_it_ended(read):
         {"role": "tool", "tool_call_id": "c", "content": "a b"},
     ]
     assert said(read([anthropic])) == ["Bash make test → failed: Error: no disk"]
-    assert said(read([{"messages": openai}])) == ["sh ls → ok"]
+    assert said(read([{"messages": openai}])) == ["sh ls"]
 
 
 def test_claude_code_finds_hidden_words_and_drops_the_harness(read):

@@ -4,7 +4,9 @@ Each record is a document of its own, under an id made from the record's. That i
 lets one turn be forgotten, and keeps each turn's own time; appending to one document a session would do none of it.
 """
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -47,6 +49,7 @@ def document_id(record: Record, scope: Scope) -> str:
 def to_item(record: Record, scope: Scope, tags: Sequence[str], settings: HindsightSettings) -> dict[str, Any]:
     metadata = {"id": record.id, "kind": record.kind, "at": record.at.isoformat()}
     metadata |= {"speaker": record.speaker or "", "session_id": record.session or "", "ref": record.ref or ""}
+    metadata["details"] = json.dumps(record.details) if record.details else ""
     context = [redact(settings.retain_context), record.speaker and f"said by {record.speaker}"]
     item: dict[str, Any] = {
         "content": record.text,
@@ -76,6 +79,7 @@ def to_hit(fact: Mapping[str, Any]) -> Hit:
         at=_time(metadata.get("at"), fact.get("mentioned_at"), fact.get("occurred_start")),
         session=metadata.get("session_id"),
         score=float((fact.get("scores") or {}).get("final") or 0),
+        superseded=is_ours and "superseded_by" in _details(metadata),
     )
 
 
@@ -92,7 +96,14 @@ def to_record(document: Mapping[str, Any], text: str) -> Record:
         session=metadata.get("session_id"),
         ref=metadata.get("ref"),
         everywhere=name.startswith(shared_owner()),
+        details=_details(metadata) if is_ours else {},
     )
+
+
+def _details(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    with suppress(ValueError, TypeError, RecursionError):
+        return dict(json.loads(metadata.get("details", "{}")))
+    return {}
 
 
 def _time(*candidates: object) -> datetime | None:

@@ -5,10 +5,11 @@ A capturing hook needs neither, and must not pay for their imports.
 
 from __future__ import annotations
 
+import math
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,18 +20,20 @@ from afterword._errors import AfterwordError
 from afterword._harness import OWN_REQUEST
 from afterword._prompt import short_session
 from afterword._scope import Scope
-from afterword._summarising import Allowance, Consolidation, Digest, Reading, SummarisingBackend
+from afterword._summarising import Allowance, Consolidation, Digest, Estimate, Reading, SummarisingBackend
 from afterword._text import plural
 from afterword._types import Answer, Hit
-from afterword.backends.local.models.language import language_model
 from afterword.backends.local.models.optional import embedding_model, reranking_model
+from afterword.backends.local.models.spec import language_model
 from afterword.migrations.database import LOCAL_MIGRATIONS
 
 if TYPE_CHECKING:
+    from afterword.backends.local.models.budget import BudgetedModel
+    from afterword.backends.local.models.language import LanguageModel
     from afterword.backends.local.search.searcher import Searcher
     from afterword.backends.local.search.vectors import Vectors
     from afterword.backends.local.store import Store
-    from afterword.backends.local.summary.memory_file import Notebook
+    from afterword.backends.local.summary.memory_file import MemoryFiles
 
 _SESSIONS_SHOWN = 5
 
@@ -50,100 +53,113 @@ class LocalBackend(SummarisingBackend):
 
     def retain(self, records: Sequence[Record]) -> None:
         self._store.add(records)
-        for session in {record.session for record in records if record.kind == "reset" and record.session}:
-            if self._notebook.digests.path(session).exists():  # The very next turn is briefed, so this cannot wait.
-                self._notebook.digests.save(session, [])
-                self._notebook.publish()
 
     def recall(self, query: Query) -> list[Hit]:
-        self._notebook.follow_edits()
+        self._files.follow_edits()
         return self._searcher.search(query)
 
     def reflect(self, query: Query) -> Answer:
         from afterword.backends.local.reflection import reflect
 
-        return reflect(query.text, self.recall(query), self._model)
+        return reflect(query.text, self.recall(query), self._for_a_direct_call(self._model) if self._model else None)
 
     def forget(self, selector: Selector) -> list[str]:
-        shared_before = self._store.count_global()
-        ids = self._notebook.remove(selector)
-        for notebook in self._notebook.others() if self._store.count_global() < shared_before else ():
-            notebook.publish()
+        records = self._store.records
+        global_before = records.count_global()
+        ids = self._files.forget(selector)
+        if records.count_global() < global_before:
+            for files in self._files.of_other_projects():
+                files.publish()
         if ids:
-            self._store.scrub()
+            records.scrub()
         return ids
 
     def export(self) -> Iterator[Record]:
-        self._notebook.follow_edits()
+        self._files.follow_edits()
         return self._store.export()
 
     def briefing(self) -> str:
-        return self._notebook.briefing()
+        return self._files.briefing()
 
     def status(self) -> dict[str, str]:
-        store, waiting = self._store, self._vectors.waiting()
+        records, waiting = self._store.records, self._vectors.waiting()
         embedding = self._embedding.name + (f", {plural(waiting, 'passage')} to embed" if waiting else "")
-        pending = [
-            row[0]
-            for row in self._db.rows("SELECT id FROM sessions WHERE scope = ? AND revision > digested", store.scope)
-        ]
         details = {
-            "stored": f"{plural(store.count('note'), 'note')}, {plural(store.count('turn'), 'message')}",
-            "summary": str(self._notebook.summary_path) if self._notebook.summary_path.exists() else "none yet",
+            "stored": f"{plural(records.count('note'), 'note')}, {plural(records.count('turn'), 'message')}",
+            "summary": str(self._files.summary_path) if self._files.summary_path.exists() else "none yet",
             "engine": self._model.name if self._model else "extractive",
             "search": self._embedding.fault
             or ("keywords only" if self._embedding.is_disabled else f"keywords and {embedding}"),
             "reranking": self._reranking.fault,
-            "not digested": "\n".join(
-                f"{short_session(name)}: {self.digest_of(name).waiting}" for name in pending[:_SESSIONS_SHOWN]
-            )
-            + (f"\nand {len(pending) - _SESSIONS_SHOWN} more" if len(pending) > _SESSIONS_SHOWN else ""),
+            **(self._model_status(self._model) if self._model else {}),
         }
         return {label: value for label, value in details.items() if value}
 
     def _warm_up(self) -> None:
         _ = self._store
 
+    def _interrupt(self) -> None:
+        if self._model:
+            self._model.interrupt()
+
     def close(self) -> None:
         self._db.close()
 
     def known_file(self, path: Path, signature: str) -> tuple[Scope, list[str]] | None:
-        from afterword.backends.local.absorption import known_file
+        from afterword.backends.local.store.transcripts import known_file
 
         return known_file(self._store, path, signature)
 
-    def absorb(self, reading: Reading) -> None:
-        from afterword.backends.local.absorption import absorb
+    def save_transcript(self, reading: Reading) -> None:
+        from afterword.backends.local.store.transcripts import save_transcript
 
-        absorb(self._store, reading)
+        self._files.follow_edits()
+        save_transcript(self._store, reading)
+
+    def estimate(self) -> Estimate | None:
+        if not self._model:
+            return None
+        from afterword.backends.local.summary.model_run import estimate
+
+        self._model.check_installed()
+        return estimate(self._store, self._model, self._settings)
 
     def consolidate(self, allowance: Allowance) -> Consolidation:
-        from afterword.backends.local.summary.jobs import Run
+        from afterword.backends.local.summary import schedule
 
-        with self._consolidating:  # so that a flush waits for the run that is under way
-            notebook = self._notebook
-            notebook.follow_edits()
-            digested = Run(
-                self._store, notebook.digests, self._settings, self._model, allowance
-            ).digest_changed_sessions()
-            notebook.digests.restore_missing()
-            notebook.publish()
-        return Consolidation(digested, notebook.summary_path if notebook.summary_path.exists() else None)
+        files, store, model = self._files, self._store, self._model
+        result = Consolidation(files.publish())
+        if allowance.on_request:
+            files.digests.restore_missing()
+        if model and allowance.calls:
+            with self._consolidating:  # so that a flush waits for the run that is under way
+                if allowance.on_request or schedule.has_work(store, model):
+                    from afterword.backends.local.summary.model_run import ModelRun
+
+                    try:
+                        result.digested |= ModelRun(store, files.digests, self._settings, model, allowance).run()
+                    finally:
+                        files.publish()
+            result.next_at, result.problem = schedule.next_work_at(store, model), store.briefing.state().reason
+        result.summary = files.summary_path if files.summary_path.exists() else None
+        return result
 
     def digest_of(self, session: str) -> Digest:
-        path = self._notebook.digests.path(session)
-        for job in self._db.rows("SELECT * FROM sessions WHERE scope = ? AND id = ?", self._store.scope, session):
-            waits = job["due"] > time.time() and not job["lease"]
-            due = (
-                f"after {datetime.fromtimestamp(job['due'], UTC).astimezone():%H:%M:%S}" if waits else "at the next run"
-            )
-            waiting = (
-                f"{(job['reason'] or 'it has new turns').rstrip('.')}; due {due}"
-                if job["revision"] > job["digested"]
-                else None
-            )
-            return Digest(path if path.exists() else None, job["written_by"], waiting)
-        return Digest(None)
+        from afterword.backends.local.summary.digests import engine_of
+        from afterword.backends.local.summary.schedule import why_waiting
+
+        path, row = self._files.digests.path(session), self._store.sessions.get(session)
+        if not row or not path.exists():
+            return Digest(None)
+        is_waiting = row.revision > row.mapped_revision or row.reason
+        return Digest(path, engine_of(row), why_waiting(row, self._model) if self._model and is_waiting else None)
+
+    def has_record(self, id: str) -> bool:
+        self._files.follow_edits()
+        return self._store.records.all_exist([id])
+
+    def closest_notes(self, text: str, count: int) -> list[Hit]:
+        return self._searcher.closest_notes(text, count)
 
     def index(self, allowance: Allowance) -> bool:
         total = self._vectors.waiting() if allowance.progress else 0
@@ -156,32 +172,52 @@ class LocalBackend(SummarisingBackend):
         return self._vectors.catch_up(self._embedding.get, keep_going)
 
     def listing(self) -> list[tuple[str, Hit]]:
-        from afterword.backends.local.supersession import listing
-
-        self._notebook.follow_edits()
-        return listing(self._store)
+        self._files.publish()
+        return self._store.listing()
 
     def check_models(self) -> dict[str, tuple[bool, str]]:
+        from afterword.backends.local.store.usage import ModelUsage
+
         embedding = self._embedding
         works = embedding.is_disabled or embedding.get(retry=True) is not None
         checks = {"embedding model": (works, embedding.fault or embedding.name)}
+        if not self._model:
+            return checks | {"language model": (True, "none, so the briefing has only what is known for sure")}
         try:
-            if self._model:
-                self._model.ask(f"{OWN_REQUEST}\nReply with one word: ready")
-            checks["language model"] = True, self._model.name if self._model else "none; summaries are extractive"
+            ModelUsage(self._db).resume(self._model.name)
+            self._for_a_direct_call(self._model).ask(f"{OWN_REQUEST}\nReply with one word: ready", None, str)
         except AfterwordError as error:
-            checks["language model"] = False, str(error)
-        return checks
+            return checks | {"language model": (False, str(error))}
+        return checks | {"language model": (True, f"{self._model.name}. {self._model.who_pays()}")}
 
     def rebuild(self) -> None:
-        with self._db.transaction() as db:
-            self._store.rederive()
-            db.execute("DELETE FROM replies WHERE scope = ? AND reply = '{}'", (self._store.scope,))
-            db.execute(
-                "UPDATE sessions SET revision = revision + 1, lease = NULL, due = 0 WHERE scope = ?",
-                (self._store.scope,),
-            )
-            db.execute("UPDATE editions SET made_from = '' WHERE scope = ?", (self._store.scope,))
+        self._files.follow_edits()
+        self._store.invalidate_derived_data()
+
+    def _for_a_direct_call(self, model: LanguageModel) -> BudgetedModel:
+        """Someone is waiting for the answer, so only the daily cap and a pause apply."""
+        from afterword.backends.local.models.budget import BudgetedModel
+        from afterword.backends.local.store.usage import ModelUsage
+
+        unlimited = Allowance(calls=sys.maxsize, deadline=math.inf)
+        return BudgetedModel(model, ModelUsage(self._db), unlimited, self._settings.max_calls_per_day)
+
+    def _model_status(self, model: LanguageModel) -> dict[str, str | None]:
+        from afterword.backends.local.models.budget import describe_pause
+        from afterword.backends.local.store.usage import ModelUsage
+        from afterword.backends.local.summary.schedule import why_waiting
+
+        usage, waiting = ModelUsage(self._db), self._store.sessions.unmapped()
+        pause, calls = usage.current_pause(model.name), usage.calls_today(model.name)
+        lines = [f"{short_session(row.id)}: {why_waiting(row, model)}" for row in waiting[:_SESSIONS_SHOWN]]
+        if len(waiting) > _SESSIONS_SHOWN:
+            lines.append(f"and {len(waiting) - _SESSIONS_SHOWN} more")
+        return {
+            "calls today": f"{calls} of {self._settings.max_calls_per_day}" if model.is_metered else None,
+            "model paused": describe_pause(pause) if pause else None,
+            "not digested": "\n".join(lines),
+            "briefing not rewritten": self._store.briefing.state().reason,
+        }
 
     @cached_property
     def _store(self) -> Store:
@@ -190,10 +226,10 @@ class LocalBackend(SummarisingBackend):
         return Store(self._db, self.context.scope)
 
     @cached_property
-    def _notebook(self) -> Notebook:
-        from afterword.backends.local.summary.memory_file import Notebook
+    def _files(self) -> MemoryFiles:
+        from afterword.backends.local.summary.memory_file import MemoryFiles
 
-        return Notebook(self.context.home, self._store, self.context._settings)
+        return MemoryFiles(self.context.home, self._store, self.context._settings)
 
     @cached_property
     def _vectors(self) -> Vectors:

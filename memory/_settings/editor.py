@@ -1,5 +1,6 @@
 """Change one line of config.yml, and leave every comment, key and line ending as it was."""
 
+import json
 import os
 import re
 import stat
@@ -13,6 +14,7 @@ from afterword._files import encoding_of, file_lock, storage_errors, write_atomi
 from afterword._settings.document import Document, Entry
 
 BACKEND = "memory.backend"
+MODEL = "memories.model"
 
 
 def edit_file(path: Path, home: Path, change: Callable[[Document], str], *, backup: bool = False) -> None:
@@ -32,54 +34,57 @@ def edit_file(path: Path, home: Path, change: Callable[[Document], str], *, back
         write_atomically(path, text.encode(encoding_of(original)))
 
 
-def with_backend(document: Document, name: str, *, replacing: str | None = None) -> str:
-    """The document's text with `memory.backend` set, and without the setting named by `replacing`."""
+def with_setting(document: Document, setting: str, value: str, *, replacing: str | None = None) -> str:
+    """The document's text with one setting changed, and without the setting named by `replacing`."""
     text = document.text
     if old := document.entries.get(replacing or ""):
-        if old.parent is document.root and not old.parent.flow_style and BACKEND not in document.entries:
-            text = _splice(text, old.key.start_mark.index, old.node.end_mark.index, f"{BACKEND}: {name}")
+        if old.parent is document.root and not old.parent.flow_style and setting not in document.entries:
+            text = _splice(text, old.key.start_mark.index, old.node.end_mark.index, f"{setting}: {value}")
         else:
             text = _without(text, old)
     edited = Document(document.path, text)
     try:
-        edited = Document(document.path, _set_backend(edited, name))
-        expected = {key: value for key, value in _values(document).items() if key != replacing} | {BACKEND: name}
+        edited = Document(document.path, _set(edited, setting, value))
+        expected = {key: each for key, each in _values(document).items() if key != replacing} | {setting: value}
         if _values(edited) == expected:
             return edited.text
     except ConfigError:
         pass
-    raise ConfigError(f"{document.path} cannot be edited safely as it is laid out. Set `{BACKEND}: {name}` by hand.")
+    raise ConfigError(f"{document.path} cannot be edited safely as it is laid out. Set `{setting}: {value}` by hand.")
 
 
 def _values(document: Document) -> dict[str, object]:
     return {name: entry.value for name, entry in document.entries.items() if entry.value not in (None, {})}
 
 
-def _set_backend(document: Document, name: str) -> str:
+def _set(document: Document, setting: str, plain: str) -> str:
+    section_name, _, key = setting.partition(".")
     text, root = document.text, document.root
     newline = next((ending for ending in ("\r\n", "\n", "\r") if ending in text), "\n")
-    value = '"off"' if name == "off" else name  # Other programs read a bare `off` as false.
+    quoted = json.dumps(plain, ensure_ascii=False)
+    # Other programs read a bare `off` as false.
+    value = plain if re.fullmatch(r"\w[\w.-]*", plain) and plain != "off" else quoted
 
-    if entry := document.entries.get(BACKEND):
+    if entry := document.entries.get(setting):
         start, end = entry.node.start_mark.index, entry.node.end_mark.index
         return _splice(text, start, end, value if start < end else f" {value}")
 
-    section = document.entries.get("memory")
+    section = document.entries.get(section_name)
     if section and isinstance(section.node, yaml.MappingNode):
-        return _insert_first(text, section.node, f"backend: {value}", newline)
+        return _insert_first(text, section.node, f"{key}: {value}", newline)
     if section:
         start, end = section.node.start_mark.index, section.node.end_mark.index
         if start < end or section.parent.flow_style:
-            return _splice(text, start, end, f"{{backend: {value}}}")
+            return _splice(text, start, end, f"{{{key}: {value}}}")
         indent = " " * (section.key.start_mark.column + 2)
-        return _splice(text, at := _line_end(text, end), at, f"{newline}{indent}backend: {value}")
+        return _splice(text, at := _line_end(text, end), at, f"{newline}{indent}{key}: {value}")
 
     if root and root.flow_style:
-        return _insert_first(text, root, f'"memory": {{"backend": "{name}"}}', newline)
+        return _insert_first(text, root, f'"{section_name}": {{"{key}": {quoted}}}', newline)
     end = root.end_mark.index if root else len(text)
     indent = " " * root.value[0][0].start_mark.column if root else ""
     lead = newline if end and text[end - 1] not in "\r\n" else ""
-    return _splice(text, end, end, f"{lead}{indent}memory:{newline}{indent}  backend: {value}{newline}")
+    return _splice(text, end, end, f"{lead}{indent}{section_name}:{newline}{indent}  {key}: {value}{newline}")
 
 
 def _insert_first(text: str, mapping: yaml.MappingNode, pair: str, newline: str) -> str:

@@ -14,7 +14,7 @@ from afterword._files import write_atomically
 from afterword._registry import load_backend, locate_backend
 from afterword._settings import schema
 from afterword._settings.document import Document
-from afterword._settings.editor import BACKEND, edit_file, with_backend
+from afterword._settings.editor import BACKEND, MODEL, edit_file, with_setting
 from afterword._settings.schema import KEYS, OMP_ONLY, SECTIONS, Settings
 from afterword._text import fingerprint
 from afterword.migrations.settings import LEGACY_SWITCH, legacy_backend, migrated_text
@@ -58,8 +58,11 @@ class ConfigFile:
         return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
 
     def save_backend(self, name: str) -> None:
-        edit_file(self.path, self.home, lambda document: with_backend(document, name, replacing=LEGACY_SWITCH))
+        edit_file(self.path, self.home, lambda document: with_setting(document, BACKEND, name, replacing=LEGACY_SWITCH))
         self.path.touch()  # Even if nothing changed, running agents must see that a choice was made.
+
+    def save_model(self, spec: str) -> None:
+        edit_file(self.path, self.home, lambda document: with_setting(document, MODEL, spec))
 
     def load(self, arguments: Mapping[str, str]) -> Settings:
         """`arguments` are keyed by setting name."""

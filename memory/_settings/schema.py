@@ -36,17 +36,19 @@ class MemorySettings:
 @dataclass(frozen=True)
 class LocalSettings:
     model: str = _setting("extractive", "AFTERWORD_MODEL")
+    profile: Literal["coding", "assistant"] = "coding"
     model_url: str | None = _setting(None, "AFTERWORD_MODEL_URL", url=True)
     model_api_key: str | None = _setting(None, "AFTERWORD_MODEL_API_KEY", secret=True)
-    context_window: int = _setting(4096, ge=1024)
+    context_window: int | None = _setting(None, ge=1024)
     model_timeout_seconds: int = _setting(300, ge=1, le=86_400)
     max_calls_per_run: int = _setting(500, ge=0)
+    max_calls_per_day: int = _setting(200, ge=0)
     max_seconds_per_run: int = _setting(1800, ge=1, le=864_000)
     stage1_lease_seconds: int = _setting(120, ge=1, le=86_400)
     stage1_retry_delay_seconds: int = _setting(120, ge=0, le=864_000)
     max_raw_memories_for_global: int = _setting(200, ge=1, le=1_000_000)
     digest_max_chars: int = _setting(8000, ge=1000)
-    summary_injection_token_limit: int = _setting(2000, ge=100)
+    summary_injection_token_limit: int = _setting(2600, ge=100)
     embedding_model: str = _setting("Xenova/all-MiniLM-L6-v2", "AFTERWORD_EMBEDDING_MODEL")
     rerank_model: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
 

@@ -132,7 +132,7 @@ def _backend_checks(memory: Memory, repair: bool) -> Iterator[Check]:
                 yield Check(name, "ok" if works else "fault", detail)
             if repair:
                 backend.rebuild()
-                memory._runtime.upkeep.run_now(link)
+                memory._runtime.upkeep.run_now(link, use_model=False)
                 yield Check("repair", "ok", "Rebuilt the search index, the digests and the summaries.")
     report = memory.status()
     described = "; ".join(f"{label}: {value}" for label, value in report.details.items())

@@ -1,10 +1,14 @@
 """setup, hook and mcp."""
 
+from contextlib import suppress
+
 import click
 
-from afterword._errors import AfterwordError
+from afterword._errors import AfterwordError, ConfigError
 from afterword._files import write_atomically
-from afterword.cli import moving, output, transcripts
+from afterword._settings.editor import MODEL
+from afterword._summarising import SummarisingBackend
+from afterword.cli import models, moving, output, transcripts
 from afterword.cli.invocation import Invocation, command
 from afterword.integrations._hosts import HOSTS
 
@@ -16,7 +20,7 @@ _NEEDS_MCP = "The MCP server needs Afterword's `mcp` extra."
 @_host
 @click.option("--dry-run", is_flag=True, help="Show the change, and make none.")
 @click.option("--remove", is_flag=True, help="Take the hooks and the MCP entry out again.")
-@click.option("--yes", "-y", is_flag=True, help="Accept every offer: turn memory on, and read past transcripts.")
+@click.option("--yes", "-y", is_flag=True, help="Turn memory on and read past transcripts. It chooses no model.")
 def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: bool) -> None:
     """Install the hooks and the MCP entry in a host."""
     from afterword.integrations import _setup
@@ -40,10 +44,10 @@ def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: b
         output.remark("Removed. Stored memories are untouched." if changes else "There was nothing to remove.")
         return
     output.remark(f"Installed. {HOSTS[host].after_setup}" if changes else f"{HOSTS[host].title} is set up already.")
-    _make_offers(invocation, yes)
+    _make_offers(invocation, host, yes)
 
 
-def _make_offers(invocation: Invocation, yes: bool) -> None:
+def _make_offers(invocation: Invocation, host: str, yes: bool) -> None:
     def accepted(question: str, otherwise: str) -> bool:
         if yes or (output.is_interactive() and click.confirm(question, default=True, err=True)):
             return True
@@ -58,11 +62,30 @@ def _make_offers(invocation: Invocation, yes: bool) -> None:
         ):
             return
         output.remark(f"Memory is now {moving.choose_backend(invocation, 'local')[0]}.")
+    _offer_model(invocation, host, ask=not yes and output.is_interactive())
     if not invocation.json and accepted(
         "Read this project's past transcripts?", "To read past transcripts, run `afterword consolidate`."
     ):
         with invocation.memory() as memory:
             transcripts.run_consolidation(invocation, memory, [])
+
+
+def _offer_model(invocation: Invocation, host: str, *, ask: bool) -> None:
+    """The host's model spends the user's quota, so only an explicit answer chooses it, and never `--yes`."""
+    with invocation.memory(needed=False) as memory:
+        link = memory._runtime.link
+    if not isinstance(link.backend, SummarisingBackend) or MODEL in link.settings.origins:
+        return
+    title = HOSTS[host].title
+    if ask:
+        with suppress(ConfigError):  # The host's program is not on PATH.
+            if estimate := models.check_model(invocation, link.name, host):
+                output.remark(f"{title} can write a much better briefing, in about three calls for each session.")
+                output.remark(estimate.who_pays())
+                if click.confirm(f"Let {title} write the briefing?", default=False, err=True):
+                    invocation.config_file(must_exist=False).save_model(host)
+                    return
+    output.remark(f"To have {title} write the briefing, on your quota: `afterword use local --model {host}`.")
 
 
 @command("hook claude-code < event.json")

@@ -14,7 +14,7 @@ from afterword._errors import AfterwordError, ConfigError, StorageError
 from afterword._files import write_atomically
 from afterword._registry import installed_backends
 from afterword._text import plural
-from afterword.cli import output
+from afterword.cli import models, output
 from afterword.cli.invocation import Invocation, command
 from afterword.cli.memories import deliver
 
@@ -25,19 +25,28 @@ def _backend_names(context: click.Context, parameter: click.Parameter, start: st
     return [CompletionItem(name) for name in installed_backends() if name.startswith(start)]
 
 
-@command("use local", "use hindsight --carry", "use off")
+@command("use local", "use local --model claude-code", "use hindsight --carry", "use off")
 @click.argument("name", metavar="BACKEND", shell_complete=_backend_names)
 @click.option("--carry", is_flag=True, help="Copy this project's memories to the new backend.")
-def use(invocation: Invocation, name: str, carry: bool) -> None:
-    """Choose the backend, in config.yml.
+@models.model_option
+def use(invocation: Invocation, name: str, carry: bool, model: str | None) -> None:
+    """Choose the backend, and the model that writes the briefing, in config.yml.
 
     Running agents follow at their next turn.
     """
+    estimate = None
+    if model is not None:
+        # Hooks run in other folders, so a file's path is saved whole.
+        model = str(Path(model).absolute()) if model.endswith(".gguf") and Path(model).is_file() else model.strip()
+        estimate = models.check_model(invocation, name, model)
+        invocation.config_file(must_exist=False).save_model(model)
     name, carried = choose_backend(invocation, name, carry=carry)
     if invocation.json:
         output.as_json({"backend": name, "carried": carried})
     else:
         output.result(f"Memory is now {name}." + (f" Carried {plural(carried, 'item')}." if carry else ""))
+    if model is not None:
+        models.describe_choice(estimate)
 
 
 def choose_backend(invocation: Invocation, name: str, *, carry: bool = False) -> tuple[str, int]:

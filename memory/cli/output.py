@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from afterword._summarising import Progress
 from afterword._text import one_line, printable
+
+if TYPE_CHECKING:
+    from rich import progress as bars
 
 
 def result(text: str) -> None:
@@ -55,11 +57,38 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, unbroken: i
     Console().print(grid)
 
 
+class ProgressBars:
+    """One bar for each thing that is reported. They show only on a terminal, from the first report on."""
+
+    def __init__(self) -> None:
+        self._display: bars.Progress | None = None
+        self._tasks: dict[str, bars.TaskID] = {}
+
+    def __call__(self, what: str, done: int, total: int) -> None:
+        if not sys.stderr.isatty():
+            return
+        display = self._display = self._display or _start_display()
+        if what not in self._tasks:
+            self._tasks[what] = display.add_task(what, total=None)
+        display.update(self._tasks[what], completed=done, total=total or None)
+
+    def hide(self) -> None:
+        """Clear the bars, as before asking a question. The next report brings new ones."""
+        if self._display:
+            self._display.stop()
+        self._display, self._tasks = None, {}
+
+
 @contextmanager
-def progress() -> Iterator[Progress]:
-    if not sys.stderr.isatty():
-        yield lambda what, done, total: None
-        return
+def progress() -> Iterator[ProgressBars]:
+    shown = ProgressBars()
+    try:
+        yield shown
+    finally:
+        shown.hide()
+
+
+def _start_display() -> "bars.Progress":
     from rich import progress as bars
     from rich.console import Console
 
@@ -69,15 +98,9 @@ def progress() -> Iterator[Progress]:
         bars.MofNCompleteColumn(),
         bars.TimeElapsedColumn(),
     )
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
-        tasks: dict[str, bars.TaskID] = {}
-
-        def update(what: str, done: int, total: int) -> None:
-            if what not in tasks:
-                tasks[what] = display.add_task(what, total=None)
-            display.update(tasks[what], completed=done, total=total or None)
-
-        yield update
+    display = bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    display.start()
+    return display
 
 
 def _jsonable(value: Any) -> Any:

@@ -7,16 +7,20 @@ from pathlib import Path
 import click
 
 from afterword._memory import Memory
+from afterword._summarising import Estimate
 from afterword._text import plural
-from afterword.cli import output
+from afterword.cli import models, output
 from afterword.cli.invocation import Invocation, command
 
 
 @command(
-    "consolidate", "consolidate ~/.codex/sessions", "consolidate chat.json --model http://localhost:11434/v1#qwen3:4b"
+    "consolidate",
+    "consolidate --model claude-code",
+    "consolidate ~/.codex/sessions",
+    "consolidate chat.json --model http://localhost:11434/v1#qwen3:4b",
 )
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
-@click.option("--model", metavar="SPEC", help="extractive, a .gguf path, hf:OWNER/REPO/FILE.gguf, or URL#MODEL.")
+@models.model_option
 def consolidate(invocation: Invocation, paths: Sequence[Path], model: str | None) -> None:
     """Turn transcripts into digests and memory_summary.md.
 
@@ -34,7 +38,13 @@ def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Pa
     runtime = memory._runtime
     files = expand(paths) if paths else discover(runtime.cwd)
     with output.progress() as progress:
-        report = _consolidation.consolidate(runtime, files, one_project=bool(invocation.project), progress=progress)
+
+        def approve(estimate: Estimate) -> bool:
+            progress.hide()
+            return models.approve(estimate)
+
+        one_project = bool(invocation.project)
+        report = _consolidation.consolidate(runtime, files, one_project=one_project, progress=progress, approve=approve)
 
     if invocation.json:
         fields = ("source", "status", "digest", "project", "engine", "detail")
@@ -47,6 +57,8 @@ def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Pa
         output.result(f"Summary: {output.home_relative(summary)}")
 
     counts = Counter(outcome.status for outcome in report.outcomes)
+    for problem in dict.fromkeys(report.problems):
+        output.remark(f"warning: the briefing was not rewritten: {problem.rstrip('.')}.")
     if not files:
         output.remark(
             "No transcripts were found there."
@@ -54,11 +66,8 @@ def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Pa
             else f"No transcripts of {runtime.cwd} were found. Name files or folders."
         )
         return
-    engines = sorted({outcome.engine.partition(" (")[0] for outcome in report.outcomes if outcome.engine})
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-    output.remark(
-        f"{tally}." + (f" Engine: {'; '.join(engines)}. {plural(report.model_calls, 'model call')}." if engines else "")
-    )
+    output.remark(f"{tally}." + (f" {plural(report.model_calls, 'model call')}." if report.has_model else ""))
     if any(outcome.project not in (None, runtime.scope.key) for outcome in report.outcomes):
         output.remark(
             "Sessions recorded in other folders were filed under those projects. To file them here, add --project ."
@@ -66,3 +75,5 @@ def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Pa
     if counts["skipped"] == len(files):
         output.remark(f"error: {files[0]}: {report.outcomes[0].detail}.")
         raise click.exceptions.Exit(2)
+    if report.summaries and not report.has_model:
+        output.remark(models.WHAT_A_MODEL_ADDS)

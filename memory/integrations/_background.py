@@ -12,19 +12,24 @@ from pathlib import Path
 
 from afterword._errors import AfterwordError, UnavailableError
 from afterword._files import file_lock, write_atomically
+from afterword._harness import WORKER_VARIABLE
 from afterword._runtime import Runtime
 from afterword._settings.editor import BACKEND
 from afterword._settings.loader import ConfigFile
+from afterword._text import fingerprint
 
-# Set in the process's environment, so that a hook which it sets off does nothing.
-MARKER = "AFTERWORD_WORKER"
 _DELIVERY_SECONDS = 120
 
 
-def request(runtime: Runtime, *, always: bool) -> None:
-    """Unless `always`, only when something is due or was just delivered."""
+def request(runtime: Runtime, session: str, transcript: str | None, *, always: bool) -> None:
+    """Unless `always`, the process is started only when something is due or was just delivered.
+
+    A `transcript` that has grown is noted either way, so that it is read even if the session never ends cleanly.
+    """
     due = any(max(backlog.due, backlog.retry_at) <= time.time() for backlog in runtime.outbox.backlogs())
-    if not (due or (runtime.link.backend._nearby and (always or runtime.courier.has_delivered))):
+    is_needed = due or (runtime.link.backend._nearby and (always or runtime.courier.has_delivered))
+    transcript = transcript if "tool" in runtime.link.backend._kinds else None
+    if not (is_needed or transcript):
         return
     config = runtime.config
     # A backend that config.yml chose is looked up again, since the user may turn memory off meanwhile.
@@ -34,7 +39,13 @@ def request(runtime: Runtime, *, always: bool) -> None:
         "config": str(config.path),
         "backend": "" if from_file else runtime.link.name,
     }
-    write_atomically(_requests(config.home) / f"{runtime.scope.key}.json", json.dumps(wanted))
+    name = runtime.scope.key
+    if transcript:
+        wanted |= {"session": session, "transcript": transcript}
+        name += f"-{fingerprint(session)}"
+    write_atomically(_requests(config.home) / f"{name}.json", json.dumps(wanted))
+    if not is_needed:
+        return
     with file_lock(_lock(config.home), wait=0) as nobody_working:
         pass
     if nobody_working:
@@ -54,14 +65,23 @@ def serve(home: Path) -> None:
                     _work(home, **json.loads(content))
 
 
-def _work(home: Path, cwd: str, config: str, backend: str) -> None:
-    runtime = Runtime(ConfigFile(home, Path(config)), cwd=Path(cwd), arguments={BACKEND: backend})
+def _work(home: Path, cwd: str, config: str, backend: str, session: str = "", transcript: str = "") -> None:
+    file = ConfigFile(home, Path(config))
+    stamp = file.stamp()
+    runtime = Runtime(file, cwd=Path(cwd), arguments={BACKEND: backend})
+    runtime.upkeep.only_on_request = True  # or a model might read a session before its tool calls are stored
     try:
         if runtime.link.is_on:
+            if transcript:
+                from afterword.integrations._tool_evidence import queue_new_tool_calls
+
+                with runtime.shield():
+                    queue_new_tool_calls(runtime, session, Path(transcript), cwd)
             with suppress(UnavailableError):  # It stays queued, and shows in `status`.
                 runtime.courier.drain(runtime.link, _DELIVERY_SECONDS, patient=False)
             with runtime.shield():
-                runtime.upkeep.run_now(runtime.link)
+                # After an edit of config.yml, memory may be off, or the model may not be the user's choice.
+                runtime.upkeep.run_now(runtime.link, cancelled=lambda: file.stamp() != stamp)
     finally:
         runtime.close()
 
@@ -74,7 +94,7 @@ def _spawn(home: Path) -> None:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        env=os.environ | {MARKER: "1"},
+        env=os.environ | {WORKER_VARIABLE: "1"},
         start_new_session=True,
         creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0) | getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )

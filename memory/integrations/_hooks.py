@@ -14,6 +14,7 @@ from typing import Any
 from afterword import _limits
 from afterword._errors import AfterwordError, InputError
 from afterword._files import decode
+from afterword._harness import WORKER_VARIABLE
 from afterword._memory import Memory
 from afterword._prompt import fit_fenced
 from afterword._redaction import redact
@@ -32,7 +33,7 @@ _SESSION_END_SECONDS = 0.9  # the least that either host allows by default
 
 def run(host: str, options: Mapping[str, str]) -> None:
     """`options` are the CLI's `config`, `backend` and `project`."""
-    if os.environ.get(_background.MARKER):
+    if os.environ.get(WORKER_VARIABLE):
         return
     watchdogs = [_exit_after(_LONGEST_SECONDS)]
     try:
@@ -93,11 +94,14 @@ def _handle(event: Event, options: Mapping[str, str]) -> str:
     try:
         if not runtime.link.is_on:
             return ""
-        context = _respond(Memory(runtime).session(event["session_id"]), event)
+        session, name = Memory(runtime).session(event["session_id"]), event["hook_event_name"]
+        context = _respond(session, event)
+        transcript = None
+        if name in ("Stop", "PreCompact", "SessionEnd") and isinstance(event.get("transcript_path"), str):
+            transcript = str(Path(event["transcript_path"]).expanduser().absolute())
         with runtime.shield():
-            _background.request(
-                runtime, always=event["hook_event_name"] in ("SessionStart", "PreCompact", "SessionEnd")
-            )
+            always = name in ("SessionStart", "PreCompact", "SessionEnd")
+            _background.request(runtime, session.id, transcript, always=always)
         return context
     finally:
         runtime.close()  # and not the session, whose cadence goes on in the next process

@@ -12,17 +12,26 @@ from afterword._json_stream import JsonStream
 from afterword.transcripts import claude_code, codex, gemini, messages, pi
 from afterword.transcripts.model import Json, Transcript
 
+# Raise this when the readers get more out of a file, so that files which were read before are read again.
+READER_VERSION = 2
 # The loosest test comes last.
 _READERS = (claude_code, codex, pi, gemini, messages)
 _HEAD = 64
 _ARCHIVES = frozenset({"preserveData", "replacement_history", "toolUseResult", "details", "data", "snapshot", "files"})
 
 
-def read_transcript(path: Path) -> Transcript:
-    """Raise `InputError` if the file is no transcript. Unreadable records are counted in `skipped`."""
+def read_transcript(path: Path, *, offset: int = 0) -> Transcript:
+    """Raise `InputError` if the file is no transcript. Unreadable records are counted in `skipped`.
+
+    With an `offset` in bytes, only the lines that start after it are read.
+    """
     try:
-        with path.open("rb", buffering=0) as binary, text_stream(binary) as text:
-            stream = JsonStream(text, string_limit=_limits.ITEM_CHARS, unwanted=_ARCHIVES)
+        with path.open("rb") as binary:
+            if offset:
+                binary.seek(offset)
+                while (piece := binary.readline(1 << 20)) and not piece.endswith(b"\n"):
+                    pass
+            stream = JsonStream(text_stream(binary), string_limit=_limits.ITEM_CHARS, unwanted=_ARCHIVES)
             transcript = _read(stream)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from error

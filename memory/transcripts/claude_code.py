@@ -8,7 +8,6 @@ from afterword.transcripts.messages import finish_calls, start_calls
 from afterword.transcripts.model import (
     Json,
     Message,
-    ToolCalls,
     Transcript,
     blocks_of,
     mapping,
@@ -17,10 +16,11 @@ from afterword.transcripts.model import (
     string,
     text_of,
 )
+from afterword.transcripts.tool_calls import ToolCalls
 
 _BOOKKEEPING = {
     *("system", "progress", "summary", "file-history-snapshot", "last-prompt", "permission-mode", "mode"),
-    *("ai-title", "custom-title", "agent-name", "pr-link", "cost-state", "atis-latch"),
+    *("agent-name", "bridge-session", "cost-state", "atis-latch"),
     *("api-request", "api-request-route", "api-request-blob", "api-request-shape"),
 }
 _REJECTION = re.compile(r"The user doesn't want to .{0,400}?the user said:\s*(.+?)(?:\n\nNote: .*)?$", re.S)
@@ -47,6 +47,7 @@ class _Reader:
         self._prompt_under: dict[str, int] = {}  # a parent's id → how many messages stood before its prompt
         self._queue: list[str] = []
         self._reply_id: object = None
+        self._named_by_user = False
 
     def add(self, record: Json) -> None:
         if uuid := string(record.get("uuid")):
@@ -64,6 +65,13 @@ class _Reader:
                     self._typed_meanwhile(prompt_of(attachment.get("prompt")), record)
             case "queue-operation":
                 self._queue_operation(record)
+            case "custom-title":
+                self.transcript.title, self._named_by_user = string(record.get("customTitle")), True
+            case "ai-title":
+                if not self._named_by_user:
+                    self.transcript.title = string(record.get("aiTitle"))
+            case "pr-link":
+                self._messages += self._calls.link_pull_request(record.get("prUrl"), record.get("timestamp"))
             case kind:
                 self.transcript.skipped += str(kind) not in _BOOKKEEPING
 
@@ -71,6 +79,8 @@ class _Reader:
         transcript, sidechain = self.transcript, bool(record.get("isSidechain"))
         if not self._seen:
             transcript.subagent = sidechain
+            transcript.scripted = record.get("entrypoint") == "sdk-cli"  # `claude -p`
+        transcript.branch = string(record.get("gitBranch")) or transcript.branch
         transcript.cwd = transcript.cwd or string(record.get("cwd"))
         if session := string(
             record.get("sessionId")
@@ -115,7 +125,7 @@ class _Reader:
             else:
                 self._messages.append(reply)
             self._reply_id = message.get("id")
-        self._messages += start_calls(message.get("content"), self._calls, at)
+        self._messages += start_calls(message.get("content"), self._calls, at, record.get("cwd"))
 
     def _queue_operation(self, record: Json) -> None:
         """A dequeued prompt comes again as a user record. A removed one was handed over mid-turn, and does not."""

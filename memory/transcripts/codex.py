@@ -1,4 +1,4 @@
-"""Codex CLI, in the current envelope and the older bare layout. Events only repeat the response items."""
+"""Codex CLI, in the current envelope and the older bare layout. Messages come from the response items."""
 
 import re
 import uuid
@@ -9,7 +9,6 @@ from afterword._text import parse_time
 from afterword.transcripts.model import (
     Json,
     Message,
-    ToolCalls,
     Transcript,
     mapping,
     prompt_of,
@@ -17,6 +16,7 @@ from afterword.transcripts.model import (
     string,
     text_of,
 )
+from afterword.transcripts.tool_calls import ToolCalls, status_from_exit_code
 
 _BOOKKEEPING = {
     "turn_context",
@@ -28,7 +28,9 @@ _BOOKKEEPING = {
     "world_state",
     "token_usage_record",
 }
-_EXIT_CODE = re.compile(r'(?:exited with code|Exit code:|"exit_code": ?) ?(-?\d+)')
+_RUNNING = re.compile(r"^Process running with session ID (\d+)", re.M)
+_POLLED = re.compile(r'"session_id": ?"?(\d+)')
+_REFUSED = re.compile(r"(?:apply_patch|exec_command|exec command|patch) (?:verification )?(?:failed|rejected)")
 _CWD = re.compile(r"<cwd>([^<]+)</cwd>")
 _REPLAY_BURST = timedelta(seconds=1)
 
@@ -62,6 +64,8 @@ class _Reader:
     def __init__(self) -> None:
         self.transcript = Transcript("codex")
         self._calls = ToolCalls()
+        self._call_of_process: dict[str, str] = {}
+        self._call_of_poll: dict[str, str] = {}
         self._started: object = None
         self._replaying: bool | None = None  # None until a turn's id tells
 
@@ -82,6 +86,8 @@ class _Reader:
             transcript.session, transcript.cwd = string(header.get("id")), string(header.get("cwd"))
             transcript.parent = string(header.get("forked_from_id"))
             transcript.subagent = "subagent" in mapping(header.get("source"))
+            transcript.scripted = header.get("source") == "exec"
+            transcript.branch = string(mapping(header.get("git")).get("branch"))
             self._started = at
 
     def _event(self, event: Json) -> None:
@@ -89,6 +95,14 @@ class _Reader:
         if event.get("type") == "task_started":
             turn, fork = _birth_of(event.get("turn_id")), _birth_of(self.transcript.session)
             self._replaying = turn < fork if turn and fork else None
+        elif event.get("type") == "thread_name_updated":
+            self.transcript.title = string(event.get("thread_name"))
+        elif event.get("type") == "exec_command_end" and isinstance(code := event.get("exit_code"), int):
+            self._calls.finish(
+                event.get("call_id"), "failed" if code else "ok", text_of(event.get("aggregated_output"))
+            )
+        elif event.get("type") == "patch_apply_end" and "success" in event:
+            self._calls.finish(event.get("call_id"), "ok" if event["success"] else "failed")
         elif event.get("type") == "thread_rolled_back" and isinstance(count := event.get("num_turns"), int):
             prompts = [index for index, message in enumerate(messages) if message.role == "user"]
             if prompts and count > 0:
@@ -110,13 +124,30 @@ class _Reader:
             case "message":
                 return spoken("assistant", text_of(item.get("content")), at) if item.get("role") == "assistant" else []
             case "function_call" | "custom_tool_call" | "local_shell_call":
-                arguments = item.get("arguments") or item.get("input") or item.get("action")
-                return [self._calls.start(item.get("call_id"), item.get("name", "shell"), arguments, at)]
+                return self._call(item, at)
             case "function_call_output" | "custom_tool_call_output":
-                output = text_of(item.get("output"))
-                code = _EXIT_CODE.search(output[:400] + output[-200:])
-                failed = bool(code and code[1] != "0")
-                self._calls.finish(item.get("call_id"), failed=failed, output=output.split("Output:\n", 1)[-1])
+                self._result(str(item.get("call_id")), text_of(item.get("output")))
             case kind:
                 self.transcript.skipped += str(kind) not in _BOOKKEEPING
         return []
+
+    def _call(self, item: Json, at: object) -> list[Message]:
+        """A poll of a running command is no call of its own: its output belongs to that command."""
+        call_id, arguments = item.get("call_id"), item.get("arguments") or item.get("input") or item.get("action")
+        if item.get("name") == "write_stdin":
+            process = _POLLED.search(str(arguments))
+            if process and process[1] in self._call_of_process:
+                self._call_of_poll[str(call_id)] = self._call_of_process[process[1]]
+            return []
+        return [self._calls.start(call_id, item.get("name", "shell"), arguments, at)]
+
+    def _result(self, call_id: str, text: str) -> None:
+        call_id = self._call_of_poll.pop(call_id, call_id)
+        header, separator, output = text.partition("Output:\n")
+        if running := _RUNNING.search(header):
+            self._call_of_process[running[1]] = call_id
+            self._calls.finish(call_id, "unknown", output)
+        elif _REFUSED.match(text):
+            self._calls.finish(call_id, "failed", text, ran=False)
+        else:
+            self._calls.finish(call_id, status_from_exit_code(header), output if separator else text)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from afterword.transcripts.model import (
     Json,
     Message,
-    ToolCalls,
     Transcript,
     blocks_of,
     mapping,
@@ -14,6 +13,7 @@ from afterword.transcripts.model import (
     string,
     text_of,
 )
+from afterword.transcripts.tool_calls import ToolCalls, status_from_exit_code
 
 
 def recognises(head: Sequence[Json]) -> bool:
@@ -31,6 +31,7 @@ def read(records: Iterable[Json]) -> Transcript:
             header = mapping(record.get("$set")) or record
             transcript.session = string(header.get("sessionId")) or transcript.session
             transcript.cwd_hash = string(header.get("projectHash")) or transcript.cwd_hash
+            transcript.title = string(header.get("summary")) or transcript.title
             transcript.subagent |= header.get("kind") == "subagent"
         elif record["type"] in ("user", "gemini"):
             by_id[str(record.get("id", number))] = _messages(record, calls)
@@ -47,9 +48,13 @@ def _messages(record: Json, calls: ToolCalls) -> list[Message]:
     messages = spoken("assistant", text_of(record.get("content")), at)
     for call in blocks_of(record.get("toolCalls")):
         messages.append(calls.start(call.get("id"), call.get("name"), call.get("args"), at))
-        responses = (
+        responses = [
             mapping(mapping(part.get("functionResponse")).get("response")) for part in blocks_of(call.get("result"))
-        )
-        error = " ".join(str(response.get("error", "")) for response in responses)
-        calls.finish(call.get("id"), failed=call.get("status") in ("error", "cancelled"), output=error)
+        ]
+        output = " ".join(str(response.get("error") or response.get("output", "")) for response in responses)
+        if call.get("status") in ("error", "cancelled"):
+            calls.finish(call.get("id"), "failed", output, ran=call.get("status") == "error")
+        elif call.get("status") == "success":  # The tool succeeds even if the command that it ran fails.
+            is_command = call.get("name") == "run_shell_command"
+            calls.finish(call.get("id"), status_from_exit_code(output, "ok") if is_command else "ok", output)
     return messages

@@ -1,11 +1,11 @@
 """Plain lists of OpenAI or Anthropic messages."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from afterword.transcripts.model import (
     Json,
     Message,
-    ToolCalls,
     Transcript,
     blocks_of,
     mapping,
@@ -13,6 +13,10 @@ from afterword.transcripts.model import (
     spoken,
     text_of,
 )
+from afterword.transcripts.tool_calls import ToolCalls, status_from_exit_code
+
+_NEVER_RAN = ("The user doesn't want to", "<tool_use_error>", "Permission ", "[Request interrupted")
+_STILL_RUNNING = re.compile(r"\ACommand .{0,100}\bbackground")
 
 
 def recognises(head: Sequence[Json]) -> bool:
@@ -35,7 +39,9 @@ def read(records: Iterable[Json]) -> Transcript:
                     transcript.messages.append(started)
             case "tool" | "function":
                 output = text_of(content)
-                calls.finish(record.get("tool_call_id"), failed=output[:5].lower() == "error", output=output)
+                # This format has no field for the outcome, so only the output can tell.
+                status = status_from_exit_code(output, "failed" if output[:5].lower() == "error" else "unknown")
+                calls.finish(record.get("tool_call_id"), status, output)
             case "system" | "developer":
                 pass
             case _:
@@ -43,10 +49,10 @@ def read(records: Iterable[Json]) -> Transcript:
     return transcript
 
 
-def start_calls(content: object, calls: ToolCalls, at: object) -> list[Message]:
+def start_calls(content: object, calls: ToolCalls, at: object, folder: object = None) -> list[Message]:
     """Anthropic's `tool_use` blocks."""
     return [
-        calls.start(block.get("id"), block.get("name"), block.get("input"), at)
+        calls.start(block.get("id"), block.get("name"), block.get("input"), at, folder)
         for block in blocks_of(content)
         if block.get("type") == "tool_use"
     ]
@@ -56,8 +62,11 @@ def finish_calls(content: object, calls: ToolCalls) -> None:
     """Anthropic's `tool_result` blocks."""
     for block in blocks_of(content):
         if block.get("type") == "tool_result":
-            failed = bool(block.get("is_error"))
-            calls.finish(block.get("tool_use_id"), failed=failed, output=text_of(block.get("content")))
+            call_id, output = block.get("tool_use_id"), text_of(block.get("content"))
+            if block.get("is_error"):
+                calls.finish(call_id, "failed", output, ran=not output.startswith(_NEVER_RAN))
+            elif not _STILL_RUNNING.search(output[:200]):
+                calls.finish(call_id, "ok", output)
 
 
 def _role(record: Json) -> str:

@@ -9,7 +9,6 @@ from afterword._text import parse_time
 from afterword.transcripts.model import (
     Json,
     Message,
-    ToolCalls,
     Transcript,
     blocks_of,
     mapping,
@@ -18,6 +17,7 @@ from afterword.transcripts.model import (
     string,
     text_of,
 )
+from afterword.transcripts.tool_calls import ToolCalls
 
 _BOOKKEEPING = {
     *("compaction", "branch_summary", "reset_boundary", "custom", "custom_message", "label", "title_change"),
@@ -48,6 +48,8 @@ def read(records: Iterable[Json]) -> Transcript:
         kind = str(record.get("type"))
         if kind == "session" and not transcript.session:
             forked_at = _read_header(record, transcript)
+        if kind in ("title", "title_change", "session_info"):
+            transcript.title = string(record.get("title") or record.get("name")) or transcript.title
         if kind in ("session", "title"):
             continue
         transcript.skipped += kind != "message" and kind not in _BOOKKEEPING
@@ -92,9 +94,10 @@ def _messages(record: Json, calls: ToolCalls) -> list[Message]:
                 if block.get("type") == "toolCall"
             ]
         case "toolResult":
-            calls.finish(message.get("toolCallId"), failed=bool(message.get("isError")), output=text_of(content))
+            calls.finish(message.get("toolCallId"), "failed" if message.get("isError") else "ok", text_of(content))
         case "bashExecution":
             call = calls.start("!", "bash", message, at)
-            calls.finish("!", failed=bool(message.get("exitCode")), output=str(message.get("output", "")))
+            if isinstance(code := message.get("exitCode"), int):
+                calls.finish("!", "failed" if code else "ok", str(message.get("output", "")))
             return [call]
     return []

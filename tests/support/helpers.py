@@ -58,3 +58,12 @@ def consolidate(memory, *paths):
 
 def written(home, name):
     return "".join(path.read_text(encoding="utf-8") for path in home.glob(f"memories/*/{name}"))
+
+
+def briefing(memory):
+    return memory._operations.briefing()
+
+
+def listed(memory, *kinds):
+    """The hits that `afterword list` shows, of these kinds."""
+    return [hit for kind, hit in memory._operations.listing() if kind in kinds]

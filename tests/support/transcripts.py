@@ -75,3 +75,41 @@ def write(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(as_lines(records), encoding="utf-8")
     return path
+
+
+def claude_call(step, name, arguments, output="", *, failed=False, **fields):
+    """A tool call and its result, as two records."""
+    call = {"type": "tool_use", "id": f"call{step}", "name": name, "input": arguments}
+    result = {"type": "tool_result", "tool_use_id": f"call{step}", "content": output, "is_error": failed}
+    return [
+        claude_record(step, "assistant", [call], **fields),
+        claude_record(step, "user", [result], **fields) | {"uuid": f"result{step}"},
+    ]
+
+
+def worked_session(session, prompt, calls, reply="Done.", *, day=0, **fields):
+    """A Claude Code session of one turn. Each call is a tool's name, its arguments, and perhaps an error."""
+    start = day * 8640
+    records = [claude_record(start, "user", prompt, session, **fields)]
+    for step, (name, arguments, *error) in enumerate(calls, start + 1):
+        records += claude_call(step, name, arguments, "".join(error), failed=bool(error), session=session, **fields)
+    return [*records, claude_record(start + len(calls) + 1, "assistant", reply, session, **fields)]
+
+
+def bash(command, *error):
+    return "Bash", {"command": command}, *error
+
+
+def edit(path):
+    return "Edit", {"file_path": path}
+
+
+def filler(turns, start=0):
+    """Prompts and replies that take up room, each different from the others."""
+    for number in range(start, start + turns):
+        yield f"Please look at module_{number}.py and describe how widget{number} handles its input."
+        yield (
+            f"Widget{number} validates field{number}, "
+            + "then forwards the cleaned value to the next stage, " * 6
+            + "and logs it."
+        )

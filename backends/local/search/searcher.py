@@ -18,12 +18,13 @@ from afterword._types import Hit
 from afterword.backends.local.models.optional import OptionalModel
 from afterword.backends.local.prose import split
 from afterword.backends.local.search import ranking
-from afterword.backends.local.search.index import Floats, Index, Positions
+from afterword.backends.local.search.changes import is_later_word_on, is_statement, successor_id
+from afterword.backends.local.search.index import Floats, Index, Positions, byte_scale
 from afterword.backends.local.search.signals import Candidates, gather, understand
 from afterword.backends.local.search.vectors import Vectors
-from afterword.backends.local.store import Store, to_record
-from afterword.backends.local.supersession import contends, slots, successors
-from afterword.backends.local.words import tokens
+from afterword.backends.local.store import Store
+from afterword.backends.local.store.records import to_record
+from afterword.backends.local.words import STOP_WORDS, overlap, tokens, wholes
 
 if TYPE_CHECKING:
     from afterword.backends.local.models.embedder import Embedder
@@ -33,6 +34,8 @@ _EMBEDDED_ON_THE_SPOT = {True: 32, False: 512}  # by whether a turn is waiting
 _QUERY_CHARS = 2000
 _NEAR_COPY = 0.85
 _CLOSE_SCORE = 3
+_COMPARED, _LONGEST_CHAIN = 20, 20
+_CLOSE_MEANING, _CLOSE_WORDING = 0.25, 0.25
 
 
 @dataclass
@@ -84,6 +87,23 @@ class Searcher:
             candidates = gather(query, question, index, self._vectors.signs)
         return candidates if candidates.ids.size else None
 
+    def closest_notes(self, text: str, count: int) -> list[Hit]:
+        """The current notes that are most like a text. Unlike a search, this does not ask them to be relevant."""
+        notes = [note for note in self._store.notes.all() if not (note.superseded_by or note.merged_into)]
+        words = wholes(text)
+        closeness = {
+            note.id: shared for note in notes if (shared := overlap(words, wholes(note.text))) >= _CLOSE_WORDING
+        }
+        if notes and (embedder := self._embedding.get(download=False)):
+            self._vectors.catch_up_a_little(embedder, _EMBEDDED_ON_THE_SPOT[True])
+            vector = embedder.embed([text[:_QUERY_CHARS]])[0].vector
+            for id, packed in self._vectors.of_notes():
+                similarity = float(np.frombuffer(packed, np.int8) @ vector) / byte_scale(len(vector))
+                if similarity >= _CLOSE_MEANING:
+                    closeness[id] = closeness.get(id, 0) + similarity
+        closest = sorted((note for note in notes if note.id in closeness), key=lambda note: -closeness[note.id])
+        return [note.to_record().as_hit(round(closeness[note.id], 3)) for note in closest[:count]]
+
     def _distinct(self, candidates: Candidates, scores: Floats, order: Positions, wanted: int) -> list[_Found]:
         """The best passages that are not near-copies of better ones."""
         found: list[_Found] = []
@@ -106,30 +126,39 @@ class Searcher:
         query = (
             "SELECT p.id AS passage_id, substr(text, start + 1, stop - start) AS passage, r.* FROM json_each(?) j"
             " CROSS JOIN passages p ON p.id = j.value CROSS JOIN records r ON r.seq = p.record"
+            " WHERE NOT EXISTS (SELECT 1 FROM notes n WHERE n.record = r.seq AND merged_into IS NOT NULL)"
         )
         return {row["passage_id"]: row for row in self._store.db.rows(query, json.dumps(ids))}
 
     def _newer_first(self, found: list[_Found], query: Query) -> list[_Found]:
         """What supersedes a hit goes just before it, even if the query did not find it."""
-        rows = [entry.row for entry in found]
-        later, answered = successors(self._store, rows), slots(self._store, rows)
         ordered: list[_Found] = []
         for entry in found:
-            successor = later.get(entry.row["seq"])
-            entry.superseded = bool(successor or entry.row["outdated"])
+            entry.superseded = bool(successor_id(self._store, entry.row))
+            successor = self._latest_successor(entry.row) if entry.superseded else None
             if successor and not (query.until and successor["epoch"] >= query.until.timestamp()):
                 ahead = [other for other in found if other.row["seq"] == successor["seq"]]
                 ahead = ahead or [_Found(successor, successor["text"], entry.score)]
             else:
-                close = (other for other in found if other.score > entry.score - _CLOSE_SCORE)
-                rivals = (other for other in close if answered[other.row["seq"]] & answered[entry.row["seq"]])
-                ahead = [other for other in rivals if contends(other.row, entry.row)]
+                close = (other for other in found[:_COMPARED] if other.score > entry.score - _CLOSE_SCORE)
+                ahead = [other for other in close if is_later_word_on(other.row, entry.row)]
                 ahead.sort(key=lambda other: (-other.row["epoch"], -other.row["seq"]))
             for each in (*ahead, entry):
                 if not any(other.row["seq"] == each.row["seq"] and other.text == each.text for other in ordered):
                     each.score = max(each.score, entry.score)
                     ordered.append(each)
         return ordered
+
+    def _latest_successor(self, row: sqlite3.Row) -> sqlite3.Row | None:
+        """The last note in a chain of replacements. Imported notes could form a loop, so the chain is bounded."""
+        latest = None
+        for _ in range(_LONGEST_CHAIN):
+            id = successor_id(self._store, latest or row)
+            query = "SELECT * FROM records WHERE scope IN (?, ?) AND id = ?"
+            if not id or not (rows := self._store.db.rows(query, *self._store.scopes, id)):
+                break
+            latest = rows[0]
+        return latest
 
 
 def _rerank(reranker: Reranker, query: str, found: list[_Found]) -> None:
@@ -152,9 +181,10 @@ def _is_near_copy(one: _Found, other: _Found) -> bool:
     if len(one.words & other.words) < _NEAR_COPY * len(one.words | other.words):
         return False
     differs = one.words ^ other.words
-    return not (
-        any(word[-1].isdigit() or word in ("not", "never", "t") for word in differs) or contends(one.row, other.row)
-    )
+    if any(word[-1].isdigit() or word in ("not", "never", "t") for word in differs):
+        return False
+    each_has_its_own = one.words - other.words - STOP_WORDS and other.words - one.words - STOP_WORDS
+    return not (each_has_its_own and is_statement(one.row) and is_statement(other.row))
 
 
 def _within_budget(found: Sequence[_Found], max_tokens: int) -> list[Hit]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from afterword._contract import Query
+from afterword._contract import SUMMARISER, Query
 from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions
 from afterword.backends.local.search.when import Span, spans_named
 from afterword.backends.local.words import terms, wholes
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SHORTLIST, _SEEDS = 600, 40
 _BLOCK_ROWS = 32
 _MOST_TERMS = 96
-_ROLES = frozenset({"user", "assistant", "tool", "system"})
+_ROLES = frozenset({"user", "assistant", "tool", "system", SUMMARISER})
 _DAY = 86_400
 _TIME_AND_ACTIVITY = wholes("""
     today yesterday night morning day week month year last past ago couple one two three four five six

@@ -59,6 +59,15 @@ class Vectors:
         found = dict(self._store.db.rows(query, json.dumps(passages), self._model))
         return [found.get(passage, b"") for passage in passages]
 
+    def of_notes(self) -> list[tuple[str, bytes]]:
+        """Each note's id, with the vector of its first passage."""
+        query = (
+            "SELECT r.id, v.vector FROM records r INDEXED BY records_kind CROSS JOIN passages p ON p.record = r.seq"
+            " CROSS JOIN vectors v ON v.passage = p.id"
+            " WHERE r.scope IN (?, ?) AND r.kind = 'note' AND p.start = 0 AND v.model = ?"
+        )
+        return self._store.db.rows(query, *self._store.scopes, self._model)
+
     def _next(self, most: int) -> list[tuple[int, str]]:
         db = self._store.db
         with db.transaction(write=False):

@@ -1,48 +1,119 @@
-"""Cut a conversation into requests that fit a model's window, in order, with nothing left out.
+"""Turn a conversation into the text that the map reads, and cut it to fit a window with nothing left out."""
 
-Chunks fill from the start, so adding a turn changes only the last of them, and the others stay cached.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from afterword._text import shorten
+from afterword._text import one_line, shorten
+from afterword._tool_call import ToolCall
 from afterword.backends.local.prose import split
-from afterword.backends.local.summary.notes import Said
+from afterword.backends.local.store.records import Message
+from afterword.backends.local.summary.commands import family, spelling
 
 Count = Callable[[str], int]
-_LABEL_TOKENS = 100
+_LABEL_TOKENS = 30
+_SPELLINGS_SHOWN = 2  # of one kind of command with one outcome; the rest would tell nothing new
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A message, or a part of a long one."""
+    """A message, a part of a long one, or what a tool call shows. `end` is how far into the message it reaches."""
 
-    source: Said
+    message: Message
     text: str
+    end: int
 
     def render(self) -> str:
-        return f"[turn {self.source.turn}] {shorten(self.source.speaker, 16)}: {self.text}\n"
+        return f"[{shorten(self.message.speaker or 'user', 16)}] {self.text}\n"
 
 
 def render(chunk: Sequence[Piece]) -> str:
     return "".join(piece.render() for piece in chunk)
 
 
-def chunks(conversation: Sequence[Said], limit: int, count: Count) -> Iterator[list[Piece]]:
+def in_order(conversation: Sequence[Message]) -> list[Message]:
+    """The stored order holds, except for tool calls that the hooks' worker stored apart. Those go by their times."""
+    timed, latest = [], float("-inf")
+    for message in conversation:
+        if message.call and not message.from_file:
+            timed.append((message.at.timestamp(), message))
+        else:
+            latest = max(latest, message.at.timestamp())
+            timed.append((latest, message))
+    return [message for _, message in sorted(timed, key=lambda entry: entry[0])]
+
+
+def whole_pieces(conversation: Sequence[Message]) -> list[Piece]:
+    """Every message in full, and those tool calls that show something: a new command, a failure or a commit."""
+    shown: dict[tuple[object, ...], set[str]] = {}
+    errors: set[str] = set()
+    pieces = []
+    for message in conversation:
+        text = "\n".join(_what_it_shows(message.call, shown, errors)) if message.call else message.text
+        if text:
+            pieces.append(Piece(message, text, len(text)))
+    return pieces
+
+
+def unread(pieces: Sequence[Piece], mapped: Mapping[str, int]) -> list[Piece]:
+    """What a model has yet to read, by whole turns.
+
+    Hooks capture a turn's prompt and final reply. When the transcript later adds the remarks between them, those are
+    not worth a call of their own.
+    """
+    turns: list[list[Piece]] = []
+    for piece in pieces:
+        if piece.message.by_person or not turns:
+            turns.append([])
+        turns[-1].append(piece)
+    found = []
+    for turn in turns:
+        ends = [piece for piece in turn if not piece.message.call]
+        if any(mapped.get(piece.message.id, 0) < piece.end for piece in ends[:1] + ends[-1:]):
+            starts = ((piece, mapped.get(piece.message.id, 0)) for piece in turn)
+            found += [
+                Piece(piece.message, piece.text[start:], piece.end) for piece, start in starts if start < piece.end
+            ]
+    return found
+
+
+def chunks(pieces: Sequence[Piece], limit: int, count: Count) -> Iterator[list[Piece]]:
+    """In order, and as few as the limit allows."""
     chunk: list[Piece] = []
     used = 0
-    for said in conversation:
-        for text in split(said.text, max(limit - _LABEL_TOKENS, 1), count):
-            piece = Piece(said, text)
+    for whole in pieces:
+        end = whole.end - len(whole.text)
+        # A message that needs several chunks is cut small, so that its parts fill them.
+        fits = len(whole.text) <= limit * 16 and count(whole.render()) <= limit
+        for text in [whole.text] if fits else split(whole.text, max(limit // 4 - _LABEL_TOKENS, 8), count):
+            end += len(text)
+            piece = Piece(whole.message, text, end)
             size = count(piece.render())
             if chunk and used + size > limit:
                 yield from _verified(chunk, limit, count)
                 chunk, used = [], 0
+            if chunk and chunk[-1].message is piece.message:
+                piece = Piece(piece.message, chunk.pop().text + text, end)
             chunk.append(piece)
             used += size
     if chunk:
         yield from _verified(chunk, limit, count)
+
+
+def _what_it_shows(call: ToolCall, shown: dict[tuple[object, ...], set[str]], errors: set[str]) -> Iterator[str]:
+    for command in call.commands:
+        if command.status != "failed" and (text := spelling(command)):
+            seen = shown.setdefault((family(text), command.status), set())
+            if text not in seen and len(seen) < _SPELLINGS_SHOWN:
+                seen.add(text)
+                yield f"{'worked' if command.status == 'ok' else 'result unknown'}: {text}"
+    # A search that finds nothing also fails, and that is no lesson.
+    suspects = [each for each in call.commands if spelling(each) or each.text.startswith(("git ", "gh "))]
+    if call.status == "failed" and suspects and call.error not in errors:
+        errors.add(call.error)
+        yield f"failed: {shorten(one_line(' && '.join(each.text for each in suspects)), 120)} → {call.error}"
+    yield from (f"committed: {message}" for message in call.commits)
+    if call.pull_request:
+        yield f"pull request: {call.pull_request}"
 
 
 def _verified(chunk: list[Piece], limit: int, count: Count) -> Iterator[list[Piece]]:
@@ -51,7 +122,8 @@ def _verified(chunk: list[Piece], limit: int, count: Count) -> Iterator[list[Pie
         yield chunk
         return
     if len(chunk) == 1:
-        source, text = chunk[0].source, chunk[0].text
-        chunk = [Piece(source, text[: len(text) // 2]), Piece(source, text[len(text) // 2 :])]
+        (piece,) = chunk
+        first, second = piece.text[: len(piece.text) // 2], piece.text[len(piece.text) // 2 :]
+        chunk = [Piece(piece.message, first, piece.end - len(second)), Piece(piece.message, second, piece.end)]
     yield from _verified(chunk[: len(chunk) // 2], limit, count)
     yield from _verified(chunk[len(chunk) // 2 :], limit, count)

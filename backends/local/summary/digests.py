@@ -1,128 +1,158 @@
-"""One digest a session: its notes in the database, and the file that shows them."""
+"""A session's digest: its evidence and its notes, kept current in the store and shown in a file. No model runs here."""
 
-from __future__ import annotations
-
-import sqlite3
+import re
 from collections.abc import Sequence
-from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
-from afterword._contract import Record
 from afterword._files import storage_errors, write_atomically
 from afterword._settings.schema import LocalSettings
-from afterword._text import fingerprint, shorten, slug
+from afterword._text import fingerprint, one_line, shorten, slug
 from afterword.backends.local.store import Store
-from afterword.backends.local.summary.notes import EVERYWHERE, SAVED, Note, Said, by_topic, line_of, note_id
+from afterword.backends.local.store.notes import Note, derived_note_id
+from afterword.backends.local.store.records import Message
+from afterword.backends.local.store.sessions import SessionRow
+from afterword.backends.local.summary import markdown
+from afterword.backends.local.summary.commands import known_commands
+from afterword.backends.local.summary.evidence import Evidence, subject
+from afterword.backends.local.summary.profiles import PROFILES
+from afterword.backends.local.summary.typed import lasting_sentences, typed_part
 
-if TYPE_CHECKING:
-    from afterword.backends.local.summary.engines import Engine
-
-_HEADING_CHARS = 400  # the title, the credit and the six headings
-_OPENING_BONUS = 100  # how a stored weight marks a session's opening problem statement
-
-
-def note_from_row(row: sqlite3.Row) -> Note:
-    """A stored note. One that a person or a model wrote has no speaker, and speaks with the user's authority."""
-    at = datetime.fromisoformat(row["at"])
-    source = Said(row["source"] or row["id"], row["session"] or "", row["turn"] or 0, row["speaker"] or "user", "", at)
-    weight = row["weight"] or 1.0
-    return Note(
-        row["text"], row["topic"] or "", source, weight % _OPENING_BONUS, opens=weight > _OPENING_BONUS, id=row["id"]
-    )
-
-
-def saved_notes(store: Store, *, after: int = 0) -> list[Note]:
-    return [
-        replace(
-            note_from_row(row), topic=EVERYWHERE if row["scope"] != store.scope else row["topic"] or SAVED, weight=3
-        )
-        for row in store.notes("note", after=after)
-    ]
+Dated = TypeVar("Dated", Message, Note)
+NO_MODEL = "extractive"  # The name by which settings and JSON output know the summariser without a model.
+_PLAN_HEADING = re.compile(r"[^\n]{0,80}:\s*\n#+ +(?:Plan: *)?([^\n]+)")
+_FILES_SHOWN = 15
 
 
 class Digests:
     def __init__(self, store: Store, folder: Path, settings: LocalSettings) -> None:
         self._store, self._folder, self._settings = store, folder, settings
+        self._profile = PROFILES[settings.profile]
 
     def path(self, session: str) -> Path:
         return self._folder / f"{slug(session)}-{fingerprint(session, length=8)}.md"
 
-    def summarise(self, session: str, reset_at: float | None, engine: Engine) -> list[Note]:
-        conversation, turn = [], 0
-        for row in self._store.conversation(session):
-            if row["epoch"] > (reset_at or float("-inf")):
-                speaker = row["speaker"] or "user"
-                turn += speaker not in ("assistant", "tool") or not turn
-                conversation.append(
-                    Said(row["id"], session, turn, speaker, row["text"], datetime.fromisoformat(row["at"]))
-                )
-        forgotten = self._store.forgotten()
-        notes = [note for note in engine.map(conversation) if note_id(session, note.text) not in forgotten]
-        return engine.reduce(
-            notes, self._settings.digest_max_chars - _HEADING_CHARS, lambda note: len(line_of(note)) + 1
-        )
-
-    def save(self, session: str, notes: Sequence[Note]) -> None:
-        """Replace the session's notes, leaving alone those that stay, since they may be embedded already."""
-        store = self._store
-        with store.db.transaction():
-            # Something may have been forgotten while a slow model worked.
-            forgotten, sources = store.forgotten(), {row["id"]: row["text"] for row in store.conversation(session)}
-            wanted = {
-                identity: note
-                for note in notes
-                if (identity := note_id(session, note.text)) not in forgotten
-                and note.source.text in sources.get(note.source.id, "\0")
-            }
-            stored = self._rows(session)
-            store.delete(
-                [row for row in stored if row["id"] not in wanted or row["turn"] != wanted[row["id"]].source.turn]
-            )
-            for identity, note in wanted.items():
-                speaker = None if note.by_model else note.source.speaker
-                record = Record(id=identity, text=note.text, at=note.source.at, speaker=speaker, session=session)
-                # An extracted note is found through its turn; only a model's adds words of its own to search.
-                store.insert(
-                    record,
-                    searchable=note.by_model,
-                    kind="digest",
-                    topic=note.topic,
-                    turn=note.source.turn,
-                    source=note.source.id,
-                    weight=note.weight + _OPENING_BONUS * note.opens,
-                )
-            self.write(session)
-
-    def write(self, session: str) -> None:
-        notes = [note_from_row(row) for row in self._rows(session)]
-        if not notes:
-            with storage_errors(self.path(session)):
-                self.path(session).unlink(missing_ok=True)
-            return
-        credit = self._store.db.value(
-            "SELECT written_by FROM sessions WHERE scope = ? AND id = ?", self._store.scope, session
-        )
-        title = f"# Session {shorten(session, 80)}\n\nEngine: {shorten(credit or 'extractive', 200)}\n"
-        write_atomically(self.path(session), title + by_topic(notes))
+    def update(self) -> set[str]:
+        """Bring every changed session's digest up to date, and return those sessions."""
+        changed = [row.id for row in self._store.sessions.undigested(self._profile.name)]
+        for session in changed:
+            with self._store.db.transaction():
+                self._gather_evidence(session)
+                self.write(session)
+        return set(changed)
 
     def restore_missing(self) -> None:
-        query = "SELECT DISTINCT session FROM records INDEXED BY records_kind WHERE scope = ? AND kind = 'digest'"
-        for (session,) in self._store.db.rows(query, self._store.scope):
-            if not self.path(session).exists():
-                with self._store.db.transaction():
-                    self.write(session)
+        for row in self._store.sessions.latest():
+            if not self.path(row.id).exists():
+                self.write(row.id)
 
-    def recent_notes(self) -> list[sqlite3.Row]:
-        """The current notes of the sessions that feed MEMORY.md, oldest first."""
-        return self._store.db.rows(
-            "SELECT * FROM records INDEXED BY records_kind WHERE scope = ?1 AND kind = 'digest'"
-            " AND NOT outdated AND session IN"
-            " (SELECT id FROM sessions WHERE scope = ?1 ORDER BY last_at DESC LIMIT ?2) ORDER BY epoch, turn, seq",
-            *(self._store.scope, self._settings.max_raw_memories_for_global),
+    def write(self, session: str) -> None:
+        with self._store.db.transaction():  # so that a forget in another process comes wholly before or after
+            row = self._store.sessions.get(session)
+            evidence = Evidence.from_json(row.evidence if row else None)
+            if row and evidence.first_day:
+                write_atomically(self.path(session), self._render(row, evidence))
+            else:
+                with storage_errors(self.path(session)):
+                    self.path(session).unlink(missing_ok=True)
+
+    def _gather_evidence(self, session: str) -> None:
+        store = self._store
+        if not (row := store.sessions.get(session)):
+            return
+        goes_on = row.profile == self._profile.name
+        evidence, last_seq = (Evidence.from_json(row.evidence), row.evidence_seq) if goes_on else (Evidence(), 0)
+        messages = store.records.conversation(session, after_seq=last_seq)
+        quotes: dict[str, Note] = {}
+        for message in since_reset(messages, row):
+            evidence.add(message)
+            if message.by_person and not row.scripted:
+                quotes |= {note.id: note for note in self._quotes_in(message)}
+        if not goes_on:
+            old = [note.id for note in store.notes.of_session(session) if note.author == "quote"]
+            store.delete([id for id in old if id not in quotes])
+        for note in quotes.values():
+            if not store.records.is_forgotten(note.id):
+                store.notes.insert(note)
+        store.sessions.update(
+            session,
+            evidence=evidence.to_json(),
+            evidence_seq=messages[-1].seq if messages else last_seq,
+            profile=self._profile.name,
+            digested=row.revision,
         )
 
-    def _rows(self, session: str) -> list[sqlite3.Row]:
-        query = "SELECT * FROM records INDEXED BY records_session WHERE scope = ? AND session = ? AND kind = 'digest'"
-        return self._store.db.rows(f"{query} ORDER BY turn, epoch, seq", self._store.scope, session)
+    def _quotes_in(self, message: Message) -> list[Note]:
+        return [
+            Note(
+                id=derived_note_id(message.session, sentence),
+                text=sentence,
+                at=message.at,
+                author="quote",
+                kind=kind,
+                session=message.session,
+                speaker=message.speaker,
+                sources=(message.id,),
+            )
+            for kind, sentence in lasting_sentences(message.text, self._profile)
+        ]
+
+    def _render(self, row: SessionRow, evidence: Evidence) -> str:
+        days = dict.fromkeys([evidence.first_day, evidence.last_day])
+        facts = {
+            "Session": shorten(row.id, 80),
+            "Date": " to ".join(days),
+            "Host": row.host,
+            "Branch": row.branch,
+            "Engine": engine_of(row),
+        }
+        head = f"# {title_of(row, evidence) or 'Untitled session'}\n\n"
+        head += "".join(f"- {label}: {shorten(one_line(value), 120)}\n" for label, value in facts.items() if value)
+        notes = since_reset(self._store.notes.of_session(row.id), row)
+        files = sorted(evidence.edits, key=lambda path: -evidence.edits[path])
+        sections = {
+            "Request": _block_quote(evidence.request),
+            **markdown.by_heading((markdown.section_of(note), _note_line(note)) for note in notes),
+            "Commits": [_commit_line(commit) for commit in evidence.commits],
+            "Pull requests": [f"- {url}" for url in evidence.pull_requests],
+            "Files changed": [f"- {one_line(path)}" for path in files[:_FILES_SHOWN]],
+            "Commands that worked": [f"- `{each.text}`" for each in known_commands([evidence.commands], at_least=1)],
+            "Result (stopped mid-turn)" if evidence.stopped_mid_turn else "Result": _block_quote(evidence.last_reply),
+        }
+        if len(files) > _FILES_SHOWN:
+            sections["Files changed"].append(f"- and {len(files) - _FILES_SHOWN} more")
+        room = self._settings.digest_max_chars - len(head)
+        if len(markdown.render(sections)) > room:
+            sections["Commits"] = [f"- {subject(commit)}" for commit in evidence.commits]
+        return head + markdown.render(markdown.fit(sections, room))
+
+
+def since_reset(entries: Sequence[Dated], row: SessionRow) -> list[Dated]:
+    return [entry for entry in entries if row.reset_at is None or entry.at.timestamp() > row.reset_at]
+
+
+def engine_of(row: SessionRow) -> str:
+    if not row.written_by:
+        return NO_MODEL
+    return f"{row.written_by} (notes: {row.notes_kept} kept, {row.notes_dropped} dropped)"
+
+
+def title_of(row: SessionRow, evidence: Evidence) -> str:
+    """The host's title, or the heading of a pasted plan, or the first commit's subject, or the opening words."""
+    plan = _PLAN_HEADING.match(evidence.request)
+    candidates = [row.title, plan and plan[1], evidence.commits and subject(evidence.commits[0])]
+    title = next(filter(None, candidates), None) or typed_part(evidence.request)
+    return markdown.plain(str(title), 100)
+
+
+def _note_line(note: Note) -> str:
+    return f"- {markdown.statement_of(note)}"
+
+
+def _commit_line(commit: str) -> str:
+    body = one_line(commit.partition("\n")[2])
+    return f"- {subject(commit)}" + (f"\n  {body}" if body else "")
+
+
+def _block_quote(text: str) -> list[str]:
+    return [f"> {line}".rstrip() for line in text.splitlines()]

@@ -1,171 +1,159 @@
 """MEMORY.md and memory_summary.md: written from the store, and read back for what a person changed.
 
 Each MEMORY.md carries an edition number. A line counts as deleted only if that very edition had it, so neither a
-crash between the database and the file nor an editor that saves an old copy can forget anything.
+crash between the database and the file nor an editor that saves an old copy can remove a note.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 from afterword._contract import Selector
 from afterword._errors import InputError, StorageError
 from afterword._files import decode, file_lock, storage_errors, write_atomically
 from afterword._intake import Intake
-from afterword._scope import Scope
 from afterword._settings.schema import Settings
-from afterword._text import estimate_tokens, fingerprint, one_line, printable
+from afterword._text import fingerprint, one_line, printable
 from afterword.backends.local.store import Store
-from afterword.backends.local.summary.digests import Digests, saved_notes
-from afterword.backends.local.summary.notes import EVERYWHERE, SECTIONS, by_topic, line_of, statement_of
+from afterword.backends.local.store.editions import Edition
+from afterword.backends.local.store.notes import Note
+from afterword.backends.local.summary import markdown
+from afterword.backends.local.summary.briefing import Briefing
+from afterword.backends.local.summary.current import current_notes
+from afterword.backends.local.summary.digests import Digests
+from afterword.backends.local.summary.profiles import EVERYWHERE, HEADINGS, SAVED
 
 _EDITION = re.compile(r"<!-- Edition (\d{1,12})\.")
 _SOURCE = re.compile(r" ?\\?\[[^\[\]]{1,60}, \d{4}-\d\d-\d\d\\?\]$")
 _BULLET = re.compile(r"(?:[-*+]|\d+[.)]) +")
-_TOPICS = {heading.lower(): topic for topic, heading in SECTIONS.items()}
-_QUICK_TO_PUBLISH = 300  # notes
+# The last three are headings of format 1, which a file that was edited before an upgrade still has.
+_SECTIONS = {heading.lower(): section for section, heading in HEADINGS.items()} | {
+    "preferences": "rule",
+    "constraints": "rule",
+    "failures": "pitfall",
+}
+_QUICK_TO_PUBLISH = 1000  # notes
 
 
-class Notebook:
+class MemoryFiles:
     def __init__(self, home: Path, store: Store, settings: Settings) -> None:
         project = store.project
         self.folder = (home / "users" / project.user_key if project.user else home) / "memories" / project.key
         self.summary_path, self._path = self.folder / "memory_summary.md", self.folder / "MEMORY.md"
         self.digests = Digests(store, self.folder / "rollout_summaries", settings.memories)
-        self._home, self._store, self._db, self._settings = home, store, store.db, settings
+        self._home, self._store, self._settings = home, store, settings
         self._seen: tuple[int, int, int] | None = None
 
     def follow_edits(self) -> None:
         """One `stat` when nothing changed, so every read can afford it."""
         if (stamp := self._stamp()) != self._seen:
-            with self.locked():
+            with self._locked():
                 if self._adopt_edits():
-                    self.write()
+                    self._write()
             self._seen = stamp
 
-    def publish(self) -> None:
-        with self.locked():
+    def publish(self) -> set[str]:
+        """Bring every file up to date, and return the sessions whose digests changed."""
+        with self._locked():
             self._adopt_edits()
-            self.write()
+            return self._write()
 
     def briefing(self) -> str:
-        """The summary, with any note that was saved since it was written."""
-        self.follow_edits()
-        if self._store.count("note") + self._store.count("digest") <= _QUICK_TO_PUBLISH:
+        """The text of memory_summary.md, with its headings one level down, to stand under the prompt's own."""
+        if self._store.records.count("note") <= _QUICK_TO_PUBLISH:
             self.publish()
-        newest = self._db.value("SELECT newest FROM editions WHERE scope = ?", self._store.scope) or 0
-        lines = [line_of(note) for note in saved_notes(self._store, after=newest)[-20:]]
-        lines += (self._read(self.summary_path) or "").splitlines()[1:]
-        room = self._settings.memories.summary_injection_token_limit
-        return "\n".join(
-            f"#{line}" if line.startswith("## ") else line
-            for line in lines
-            if (room := room - estimate_tokens(f"{line}\n")) >= 0
-        )
+            text = (self._read(self.summary_path) or "").partition("\n")[2]
+        else:  # Rewriting so large a MEMORY.md would keep a turn waiting.
+            self.follow_edits()
+            self.digests.update()
+            text = Briefing(self._store, self._settings.memories).render()
+        return re.sub(r"^## ", "### ", text, flags=re.M).rstrip()
 
-    def others(self) -> Iterator["Notebook"]:
-        """The notebooks of this user's other projects, which also list the global notes."""
-        for (description,) in self._db.rows("SELECT project FROM editions WHERE scope != ?", self._store.scope):
-            if (project := Scope(**json.loads(description))).user == self._store.project.user:
-                yield Notebook(self._home, Store(self._db, project), self._settings)
+    def of_other_projects(self) -> Iterator["MemoryFiles"]:
+        """They list this user's global notes too."""
+        for project in self._store.editions.other_projects():
+            yield MemoryFiles(self._home, Store(self._store.db, project), self._settings)
 
-    def remove(self, selector: Selector) -> list[str]:
-        with self.locked():
+    def forget(self, selector: Selector) -> list[str]:
+        with self._locked():
             self._adopt_edits()
-            ids = self._remove(selector)
-            self.write()
+            ids = self._store.forget(selector)
+            self._write()
+            for scratch in self.folder.rglob(".*.md.*"):  # left by a writer that was killed
+                with suppress(OSError):
+                    scratch.unlink()
         return ids
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         with file_lock(self._home / "run" / f"notebook-{fingerprint(self._store.scope)}.lock", wait=60) as won:
             if not won:
                 raise StorageError(f"Another process has been writing {self._path} for a minute. Try again.")
             yield
 
-    def write(self) -> None:
-        """Rewrite both files if anything that they show has changed. Hold the lock."""
-        store, limits = self._store, self._settings.memories
-        count, newest, outdated = self._db.rows(
-            "SELECT count(*), coalesce(max(seq), 0), total(outdated) FROM records INDEXED BY records_kind"
-            " WHERE scope IN (?, ?) AND kind IN ('note', 'digest')",
-            *store.scopes,
-        )[0]
-        made_from = fingerprint(
-            count, newest, outdated, limits.summary_injection_token_limit, limits.max_raw_memories_for_global
-        )
-        last = self._db.rows("SELECT number, content, made_from FROM editions WHERE scope = ?", store.scope)
-        if (
-            last
-            and tuple(last[0])[1:] == (fingerprint(self._read(self._path)), made_from)
-            and self.summary_path.exists()
-        ):
-            return
-        if not count:
-            with storage_errors(self.folder):
-                self._path.unlink(missing_ok=True)
-                self.summary_path.unlink(missing_ok=True)
-            return
-        from afterword.backends.local.summary.overview import current_notes, summary  # A search needs none of this.
+    def _write(self) -> set[str]:
+        digested = self.digests.update()
+        briefing = Briefing(self._store, self._settings.memories)
+        if text := briefing.render():
+            if self._read(self.summary_path) != briefing.title + text:
+                write_atomically(self.summary_path, briefing.title + text)
+            self._write_notes()
+        elif self._store.records.count("note"):
+            self._remove(self.summary_path)
+            self._write_notes()
+        else:
+            self._remove(self.summary_path)
+            self._remove(self._path)
+        return digested
 
-        notes, number = current_notes(store, self.digests), last[0]["number"] + 1 if last else 1
-        advice = (
-            f"<!-- Edition {number}. Add, correct or delete lines: search and later summaries follow. Keep this"
-            " line. -->"
+    def _write_notes(self) -> None:
+        store, sessions = self._store, self._settings.memories.max_raw_memories_for_global
+        # A reset, or a newer session that pushes an old one out, hides notes without changing them.
+        latest = [(row.id, row.reset_at) for row in store.sessions.latest(sessions)]
+        made_from = fingerprint(store.notes.version(), sorted(latest))
+        last = store.editions.latest()
+        if last.made_from == made_from and last.content == fingerprint(self._read(self._path)):
+            return
+        notes = current_notes(store.notes.recent(sessions=sessions))
+        lines = (
+            (markdown.section_of(each.note), markdown.line_with_source(each.note, each.sessions - 1)) for each in notes
         )
-        content = f"# Memory of {store.project.name}\n\n{advice}\n{by_topic(notes)}"
-        write_atomically(
-            self.summary_path,
-            summary(f"# Memory summary: {store.project.name}\n", notes, limits.summary_injection_token_limit),
+        number = last.number + 1
+        content = (
+            f"# Memory of {store.project.name}\n\n"
+            f"<!-- Edition {number}. Add, correct or delete lines: the briefing follows. Keep this line. -->\n"
+            + markdown.render(markdown.by_heading(lines))
         )
-        with self._db.transaction() as db:
-            db.executemany(
-                "INSERT INTO published VALUES (?1, ?2, ?3, ?4, ?4) ON CONFLICT DO UPDATE"
-                " SET id = ?3, first = iif(last = ?4 - 1, first, ?4), last = ?4",
-                [(store.scope, _key(statement_of(note)), note.id, number) for note in notes],
-            )
-            edition = (store.scope, json.dumps(asdict(store.project)), number, fingerprint(content), made_from, newest)
-            db.execute("REPLACE INTO editions VALUES (?, ?, ?, ?, ?, ?)", edition)
-        if (
-            self._stamp() == self._seen or not self._path.exists()
-        ):  # or else a person saved meanwhile, and is read first
+        published = {_key(markdown.statement_of(each.note)): each.note.id for each in notes}
+        store.editions.add(Edition(number, fingerprint(content), made_from), published)
+        was_saved_meanwhile = self._stamp() != self._seen and self._path.exists()
+        if not was_saved_meanwhile:  # Otherwise the person's version is read first, the next time.
             write_atomically(self._path, content)
             self._seen = self._stamp()
 
-    def _remove(self, selector: Selector) -> list[str]:
-        with self._db.transaction():
-            ids, sessions = self._store.remove(selector)
-            for session in sessions:
-                self.digests.write(session)
-        for scratch in self.folder.rglob(".*.md.*"):  # left by a writer that was killed
-            with suppress(OSError):
-                scratch.unlink()
-        return ids
-
     def _adopt_edits(self) -> bool:
         """A corrected line is one deleted and one added. A missing or emptied file is rewritten, not obeyed."""
+        store = self._store
         self._seen = self._stamp()
-        text = self._read(self._path)
-        last = self._db.rows("SELECT number, content FROM editions WHERE scope = ?", self._store.scope)
-        if not text or not text.strip() or (last and last[0]["content"] == fingerprint(text)):
+        text, last = self._read(self._path), store.editions.latest()
+        if not text or not text.strip() or last.content == fingerprint(text):
             return False
         marked = _EDITION.search(text)
-        edition = int(marked[1]) if marked else last[0]["number"] if last else 0
-        query = "SELECT line, id FROM published WHERE scope = ? AND ? BETWEEN first AND last"
-        published = dict(self._db.rows(query, self._store.scope, edition))
-        lines = {_key(statement): (statement, topic) for statement, topic in _statements(text)}
-        with self._db.transaction():
-            for key in published.keys() - lines.keys():
-                self._remove(Selector(id=published[key]))
-            for statement, topic in (line for key, line in lines.items() if key not in published):
+        published = store.editions.lines_of(int(marked[1]) if marked else last.number)
+        lines = {_key(statement): (statement, section) for statement, section in _statements(text)}
+        deleted = [id for key, id in published.items() if key not in lines]
+        with store.db.transaction():
+            for id in deleted:
+                store.forget(Selector(id=id), keep_messages=True)
+            for statement, section in (line for key, line in lines.items() if key not in published):
                 with suppress(InputError):
-                    note = Intake(self._settings.secrets).note(statement, everywhere=topic == EVERYWHERE)
-                    self._store.insert(note, topic=topic)
-        if published.keys() - lines.keys():
-            self._store.scrub()
+                    record = Intake(self._settings.secrets).note(statement, everywhere=section == EVERYWHERE)
+                    kind = None if section in (EVERYWHERE, SAVED) else section
+                    store.notes.save(replace(Note.from_record(record), kind=kind))
+        if deleted:
+            store.records.scrub()
         return True
 
     def _stamp(self) -> tuple[int, int, int] | None:
@@ -179,6 +167,10 @@ class Notebook:
             return printable(decode(path.read_bytes()))
         return None
 
+    def _remove(self, path: Path) -> None:
+        with storage_errors(path):
+            path.unlink(missing_ok=True)
+
 
 def _key(statement: str) -> str:
     """Blind to the escapes and spacing that a Markdown formatter may add."""
@@ -186,13 +178,13 @@ def _key(statement: str) -> str:
 
 
 def _statements(text: str) -> Iterator[tuple[str, str | None]]:
-    """Each note in the file, without its source, and the topic that it stands under."""
-    topic = None
+    """Each note in the file, without its source, and the section that it stands in."""
+    section = None
     text = re.sub(r"^<!--.*?-->", "", text, flags=re.S | re.M)
     for line in re.sub(r"\n[ \t]+(?![-*+] )(?=\S)", " ", text).splitlines():  # An editor may have wrapped long lines.
         line = one_line(line)
         if re.match(r"#+ ", line):
-            topic = _TOPICS.get(line.lstrip("# ").lower())
+            section = _SECTIONS.get(line.lstrip("# ").lower())
         elif any(character.isalnum() for character in line):
             bullet = _BULLET.match(line)
-            yield _SOURCE.sub("", line[bullet.end() if bullet else 0 :]), topic
+            yield _SOURCE.sub("", line[bullet.end() if bullet else 0 :]), section

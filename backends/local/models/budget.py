@@ -1,0 +1,75 @@
+"""Every call to a language model goes through here, and is held to the run's budget, the daily cap and any pause."""
+
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from afterword._errors import UnavailableError
+from afterword._summarising import Allowance
+from afterword.backends.local.models.language import LanguageModel, PauseError, Schema
+from afterword.backends.local.store.usage import ModelUsage, Pause
+
+T = TypeVar("T")
+_FAILURES_IN_A_ROW = 3
+OUT_OF_BUDGET = "the run's budget ran out (memories.maxCallsPerRun, memories.maxSecondsPerRun)"
+
+
+class StoppedError(UnavailableError):
+    """No call was made, and none will be for the rest of this run."""
+
+
+class BudgetedModel:
+    """A model for the length of one run. It may be called from several threads."""
+
+    def __init__(self, model: LanguageModel, usage: ModelUsage, allowance: Allowance, daily_limit: int) -> None:
+        self.model = model
+        self._usage, self._allowance, self._daily_limit = usage, allowance, daily_limit
+        self._lock = threading.Lock()
+        self._failures: list[str] = []
+        pause = usage.current_pause(model.name)
+        if pause and pause.needs_fix and allowance.on_request:  # The user may just have logged in.
+            usage.resume(model.name)
+
+    @property
+    def calls_left(self) -> int:
+        left = self._allowance.calls - self._allowance.spent
+        if self.model.is_metered:
+            return min(left, self._daily_limit - self._usage.calls_today(self.model.name))
+        return left
+
+    def ask(self, prompt: str, schema: Schema | None, parse: Callable[[str], T], *, spare: int = 0) -> T:
+        """`parse` raises `UnavailableError` for a reply that is of no use. `spare` calls are left for later steps."""
+        with self._lock:
+            self._take_one_call(spare)
+        try:
+            result = parse(self.model.ask(prompt, schema))
+        except PauseError as error:
+            pause = Pause(time.time() + (error.retry_after or 0), str(error), error.needs_fix)
+            self._usage.pause(self.model.name, pause)
+            raise StoppedError(describe_pause(pause)) from error
+        except UnavailableError as error:
+            self._failures.append(str(error))
+            raise
+        self._failures.clear()
+        return result
+
+    def _take_one_call(self, spare: int) -> None:
+        allowance, name = self._allowance, self.model.name
+        if pause := self._usage.current_pause(name):
+            raise StoppedError(describe_pause(pause))
+        if len(failures := list(self._failures)) >= _FAILURES_IN_A_ROW:
+            raise StoppedError(failures[-1])
+        if allowance.spent + spare >= allowance.calls or time.monotonic() > allowance.deadline or allowance.cancelled():
+            raise StoppedError(OUT_OF_BUDGET)
+        if self.model.is_metered and not self._usage.count_call(name, self._daily_limit - spare):
+            raise StoppedError(f"today's limit of {self._daily_limit} calls is reached (memories.maxCallsPerDay)")
+        allowance.spent += 1
+
+
+def describe_pause(pause: Pause) -> str:
+    if pause.needs_fix:
+        return f"{pause.reason} Then run `afterword consolidate`"
+    until = datetime.fromtimestamp(pause.until, UTC).astimezone()
+    return f"{pause.reason} It is paused until {until:%H:%M}; `afterword doctor` tries it at once"

@@ -1,0 +1,59 @@
+"""A GGUF file, run by llama.cpp in this process."""
+
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from afterword._errors import ConfigError
+from afterword._settings.schema import LocalSettings
+from afterword.backends.local.models.language import LanguageModel, Schema
+
+_ALL_LAYERS = -1  # A build without GPU support ignores this.
+
+
+class LlamaModel(LanguageModel):
+    def __init__(self, name: str, locate: Callable[[], Path], settings: LocalSettings) -> None:
+        super().__init__(name, settings)
+        self._locate, self._lock = locate, threading.RLock()
+
+    @property
+    def window(self) -> int:
+        with self._lock:
+            metadata = self._llama.metadata
+        trained = metadata.get(f"{metadata.get('general.architecture')}.context_length")
+        return min(super().window, max(int(trained), 1024)) if trained else super().window
+
+    def count(self, text: str) -> int:
+        with self._lock:
+            return len(self._llama.tokenize(text.encode(), add_bos=False))
+
+    def check_installed(self) -> None:
+        if not find_spec("llama_cpp"):
+            raise ConfigError("A GGUF model needs llama-cpp-python. Install Afterword's `llama` extra.")
+
+    @cached_property
+    def _llama(self) -> Any:
+        self.check_installed()
+        from llama_cpp import Llama
+
+        path = self._locate()
+        failure = None
+        for layers in (_ALL_LAYERS, 0):  # A model that is too large for the GPU may still fit in main memory.
+            try:
+                return Llama(str(path), n_ctx=super().window, n_gpu_layers=layers, seed=0, verbose=False)
+            except ValueError as error:
+                failure = error
+        raise ConfigError(f"llama.cpp cannot load {path}. Check that it is a whole GGUF file.") from failure
+
+    def _complete(self, prompt: str, schema: Schema | None) -> str:
+        with self._lock:
+            reply = self._llama.create_chat_completion(
+                [{"role": "user", "content": prompt}],
+                response_format={"type": "json_object", "schema": schema} if schema else None,
+                max_tokens=self.reply_tokens,
+                temperature=0,
+            )
+        return str(reply["choices"][0]["message"]["content"] or "")

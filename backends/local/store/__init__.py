@@ -1,0 +1,144 @@
+"""One project's part of the local database. All SQL outside search is in this package."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from afterword._contract import Record, Selector
+from afterword._database import Database
+from afterword._scope import Scope
+from afterword._types import Hit
+from afterword.backends.local.prose import all_sentences
+from afterword.backends.local.store.briefing import StoredBriefing
+from afterword.backends.local.store.editions import Editions
+from afterword.backends.local.store.notes import Note, Notes
+from afterword.backends.local.store.records import Records
+from afterword.backends.local.store.sessions import Sessions
+from afterword.backends.local.store.tables import Tables
+from afterword.backends.local.words import overlap, wholes
+
+
+class Store(Tables):
+    """Each group of tables has an attribute here. The methods are the changes that span several groups."""
+
+    def __init__(self, db: Database, project: Scope) -> None:
+        super().__init__(db, project)
+        self.records, self.notes, self.sessions = Records(db, project), Notes(db, project), Sessions(db, project)
+        self.briefing, self.editions = StoredBriefing(db, project), Editions(db, project)
+
+    def add(self, records: Iterable[Record]) -> None:
+        with self.db.transaction():
+            for record in records:
+                if record.kind == "note":
+                    self._add_note(record)
+                elif record.kind == "reset" and record.session:
+                    self.sessions.reset(record.session, record.at.timestamp())
+                elif record.kind == "session" and record.session:
+                    self.sessions.describe(record.session, record.details)
+                else:
+                    self._add_message(record)
+
+    def export(self) -> Iterator[Record]:
+        """A model's notes come last, so that whoever reads them already has the messages that they cite."""
+        notes = {note.id: note for note in self.notes.all()}
+        for record in self.records.turns_and_notes():
+            note = notes.get(record.id)
+            if not note or note.is_saved:
+                yield note.to_record() if note else record
+        yield from (note.to_record() for note in notes.values() if note.author == "model")
+
+    def listing(self) -> list[tuple[str, Hit]]:
+        """Every message and note, oldest first, each with its kind. Repeats of a note are left out."""
+        notes = {note.id: note for note in self.notes.all()}
+        entries = []
+        for record in sorted(self.records.turns_and_notes(), key=lambda record: record.at):
+            note = notes.get(record.id)
+            if not note:
+                entries.append((str(record.kind), record.as_hit()))
+            elif not note.merged_into:
+                kind = "global" if note.everywhere else "note" if note.is_saved else note.kind or "note"
+                entries.append((kind, replace(record.as_hit(), superseded=bool(note.superseded_by))))
+        return entries
+
+    def forget(self, selector: Selector, *, keep_messages: bool = False) -> list[str]:
+        """Delete records for good, with all that was made from them, and return their ids.
+
+        A note that was made from a message is also cut out of that message, unless `keep_messages` is set.
+        """
+        with self.db.transaction():
+            selected = self.records.selected(selector)
+            ids = [record.id for record in selected]
+            quotes = set() if selector.id else {note.id for note in self.notes.all() if note.author == "quote"}
+            sessions = {record.session for record in selected if record.kind != "note"}
+            if selector.id and (note := self.notes.get(selector.id)):
+                for each in [note, *self.notes.merged_into(note.id)]:
+                    if not each.is_saved:
+                        ids += [each.id] if keep_messages else [each.id, *self._cut_from_sources(each)]
+                        sessions.add(each.session)
+            self.delete(ids)
+            self.records.mark_forgotten(ids)
+            if not selector.id:
+                sessions |= {row.id for row in self.sessions.latest() if selector.project or row.id == selector.session}
+            for session in filter(None, sessions):
+                self.sessions.invalidate(session)
+                if not keep_messages:  # A host makes a title from the messages, so it may repeat what is forgotten.
+                    self.sessions.update(session, title=None, hide_title=True, branch=None)
+        return [record.id for record in selected if record.id not in quotes]
+
+    def delete(self, ids: Sequence[str]) -> None:
+        """Delete records, the notes made from them, and the briefing's lines made from either."""
+        if ids:
+            with self.db.transaction():
+                ids = [*ids, *(note.id for note in self.notes.made_from(ids))]
+                self.notes.delete(ids)
+                self.sessions.unmark_mapped(ids)
+                self.briefing.drop_lines_from(ids)
+
+    def invalidate_derived_data(self) -> None:
+        """Rebuild the search index, and make the digests and files due. A model's notes and briefing are kept."""
+        with self.db.transaction():
+            self.notes.restore_missing()
+            self.records.rebuild_passages()
+            self.sessions.invalidate_all()
+            self.editions.invalidate()
+
+    def _add_message(self, record: Record) -> None:
+        session = record.session
+        stored = self.records.message(record.id) if record.kind == "tool" else None
+        if session and stored and stored.call and stored.call.status == "unknown" and stored.text != record.text:
+            self.records.delete([stored.id])  # The call was still running when it was first read.
+            self.sessions.invalidate(session)
+        if self.records.insert(record) and session:
+            self.sessions.touch(session, record.at)
+
+    def _add_note(self, record: Record) -> None:
+        note = Note.from_record(record)
+        if self.notes.save(replace(note, compared=note.author == "model")) and note.author == "model":
+            self.briefing.update(is_due=True)
+            if note.session:
+                self.sessions.touch(note.session, note.at)
+                self.sessions.mark_mapped_elsewhere(note.session)
+        if (old := record.details.get("replaces")) and old != note.id:
+            for id in [old, *(made.id for made in self.notes.made_from([old]))]:
+                self.notes.supersede(id, by=note.id)
+
+    def _cut_from_sources(self, note: Note) -> list[str]:
+        """Search would still find a forgotten note in its message, so the sentences that say it are cut out.
+
+        Returns the ids of other notes that were made from those sentences.
+        """
+        claims = [wholes(text) for text in (note.text, note.quote) if text]
+
+        def says_it(text: str) -> bool:
+            words = wholes(text)
+            return any(overlap(words, claim) >= 0.6 or overlap(claim, words) >= 0.5 for claim in claims)
+
+        alike = [other.id for other in self.notes.made_from(note.sources) if says_it(other.quote or other.text)]
+        for message in filter(None, map(self.records.message, note.sources)):
+            if message.call:  # A commit message or a command cannot be cut to pieces, so the whole call goes.
+                alike.append(message.id)
+                continue
+            text = message.text
+            for sentence in filter(says_it, all_sentences(text)):
+                text = text.replace(sentence, "…")
+            self.records.replace_text(message, text)
+        return alike

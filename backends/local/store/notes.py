@@ -1,0 +1,235 @@
+"""Notes: who wrote each, what it came from, and which later note repeats or replaces it."""
+
+import json
+import sqlite3
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Literal
+
+from afterword._contract import SUMMARISER, Record
+from afterword._text import fingerprint
+from afterword.backends.local.store.records import Records
+from afterword.backends.local.store.tables import Tables
+
+# A note is saved by the `user` or by an `agent` with the retain tool, or written by the summariser's `model`.
+# A `quote` is the user's own sentence, found without a model. It alone is derived, and can be made again.
+Author = Literal["user", "agent", "model", "quote"]
+
+_SELECT = (
+    "SELECT r.*, author, n.kind AS note_kind, quote, by_user, superseded_by, merged_into, compared,"
+    " (SELECT json_group_array(message) FROM note_sources WHERE note = r.seq) AS sources"
+    " FROM records r JOIN notes n ON n.record = r.seq WHERE r.kind = 'note' AND r.scope IN (:own, :global)"
+)
+_SEQ_OF_ID = "SELECT seq FROM records WHERE scope IN (:own, :global) AND id = :id"
+_ALL_SEQS = "SELECT seq FROM records WHERE scope IN (:own, :global) AND kind = 'note'"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Note:
+    """`sources` are the ids of the messages that it came from, and `quote` is their words that support it."""
+
+    id: str
+    text: str
+    at: datetime
+    author: Author
+    kind: str | None = None
+    session: str | None = None
+    speaker: str | None = None
+    ref: str | None = None
+    everywhere: bool = False
+    quote: str | None = None
+    by_user: bool = True
+    sources: tuple[str, ...] = ()
+    superseded_by: str | None = None
+    merged_into: str | None = None
+    compared: bool = False
+
+    @property
+    def is_saved(self) -> bool:
+        return self.author in ("user", "agent")
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Note":
+        details = record.details
+        author: Author = details.get("author") or ("model" if record.speaker == SUMMARISER else "user")
+        return cls(
+            id=record.id,
+            text=record.text,
+            at=record.at,
+            author=author,
+            kind=details.get("kind"),
+            session=record.session,
+            speaker=record.speaker,
+            ref=record.ref,
+            everywhere=record.everywhere,
+            quote=details.get("quote"),
+            by_user=author != "model" or bool(details.get("by_user")),
+            sources=tuple(details.get("sources", ())),
+            superseded_by=details.get("superseded_by"),
+            merged_into=details.get("merged_into"),
+        )
+
+    def to_record(self) -> Record:
+        """Only details that differ from a plain saved note's are given."""
+        details = {
+            "author": self.author if self.author != "user" else None,
+            "kind": self.kind,
+            "quote": self.quote,
+            "by_user": self.by_user and self.author == "model",
+            "sources": list(self.sources),
+            "superseded_by": self.superseded_by,
+            "merged_into": self.merged_into,
+        }
+        return Record(
+            id=self.id,
+            text=self.text,
+            at=self.at,
+            speaker=self.speaker,
+            session=self.session,
+            ref=self.ref,
+            everywhere=self.everywhere,
+            details={name: value for name, value in details.items() if value},
+        )
+
+
+def derived_note_id(session: str, text: str) -> str:
+    """Part of the format: a note that was forgotten is known again by this id."""
+    return fingerprint("digest", session, text)
+
+
+class Notes(Tables):
+    def insert(self, note: Note) -> bool:
+        """False if the id is taken. A quote is found through its message, so it is not indexed a second time."""
+        with self.db.transaction() as db:
+            seq = Records(self.db, self.project).insert(note.to_record(), searchable=note.author != "quote")
+            if seq:
+                db.execute(
+                    "INSERT INTO notes"
+                    " VALUES (:seq, :author, :kind, :quote, :by_user, :superseded_by, :merged_into, :compared)",
+                    vars(note) | {"seq": seq},
+                )
+                db.executemany("INSERT OR IGNORE INTO note_sources VALUES (?, ?)", [(seq, id) for id in note.sources])
+        return bool(seq)
+
+    def save(self, note: Note) -> bool:
+        """Insert a note. One that is saved again becomes the newest word on its subject, even if it was superseded."""
+        with self.db.transaction():
+            old = self.get(note.id)
+            if old and old.is_saved and old.at < note.at and not old.ref:
+                Records(self.db, self.project).delete([old.id])
+                note = replace(note, kind=note.kind or old.kind)
+            elif old and note.superseded_by:
+                self.supersede(old.id, by=note.superseded_by)
+            return self.insert(note)
+
+    def get(self, id: str) -> Note | None:
+        return next(iter(self._select("AND r.id = :id", id=id)), None)
+
+    def all(self) -> list[Note]:
+        """Oldest first, superseded ones included."""
+        return self._select("ORDER BY epoch, seq")
+
+    def of_session(self, session: str) -> list[Note]:
+        """The notes that were made from a session, without those that were merely saved during it."""
+        # The plus sign keeps SQLite off the index of sessions, where it would pass over every message.
+        chosen = "AND +session = :session AND author IN ('model', 'quote')"
+        return self._select(f"{chosen} ORDER BY epoch, seq", session=session)
+
+    def recent(self, *, sessions: int, saved: int = -1) -> list[Note]:
+        """Oldest first: the newest saved notes, and the notes made from the latest sessions since their last reset."""
+        made = self._select(
+            "AND author IN ('model', 'quote')"
+            " AND coalesce(session, '') NOT IN"
+            " (SELECT id FROM sessions WHERE scope = :own ORDER BY last_at DESC LIMIT -1 OFFSET :n)"
+            " AND NOT EXISTS (SELECT 1 FROM sessions s WHERE s.scope = :own AND s.id = session AND epoch <= reset_at)"
+            " ORDER BY epoch, seq",
+            n=sessions,
+        )
+        newest = self._select("AND author IN ('user', 'agent') ORDER BY epoch DESC, seq DESC LIMIT :n", n=saved)
+        return sorted([*made, *reversed(newest)], key=lambda note: note.at)
+
+    def made_from(self, messages: Iterable[str]) -> list[Note]:
+        cited = "SELECT note FROM note_sources WHERE message IN (SELECT value FROM json_each(:ids))"
+        return self._select(f"AND r.seq IN ({cited})", ids=json.dumps(list(messages)))
+
+    def merged_into(self, id: str) -> list[Note]:
+        return self._select("AND merged_into = :id", id=id)
+
+    def supersede(self, id: str, *, by: str) -> None:
+        """The note's repeats are superseded with it."""
+        chosen = f"record IN ({_SEQ_OF_ID}) OR (merged_into = :id AND record IN ({_ALL_SEQS}))"
+        self._execute(f"UPDATE notes SET superseded_by = :by WHERE {chosen}", id=id, by=by)
+
+    def merge(self, id: str, *, into: str) -> None:
+        chosen = f"record IN ({_SEQ_OF_ID}) OR (merged_into = :id AND record IN ({_ALL_SEQS}))"
+        self._execute(f"UPDATE notes SET merged_into = :into WHERE {chosen}", id=id, into=into)
+
+    def mark_compared(self, ids: Iterable[str]) -> None:
+        chosen = f"{_ALL_SEQS} AND id IN (SELECT value FROM json_each(:ids))"
+        self._execute(f"UPDATE notes SET compared = 1 WHERE record IN ({chosen})", ids=json.dumps(list(ids)))
+
+    def delete(self, ids: Iterable[str]) -> None:
+        """What a deleted note replaced is current again, unless the deleted note had itself been replaced."""
+        with self.db.transaction():
+            ids = set(ids)
+            referred_to = self._execute(
+                f"SELECT superseded_by FROM notes WHERE record IN ({_ALL_SEQS})"
+                f" UNION SELECT merged_into FROM notes WHERE record IN ({_ALL_SEQS})"
+            )
+            for id in ids & {row[0] for row in referred_to}:
+                note = self.get(id)
+                successor = note and (note.superseded_by or note.merged_into)
+                ours = f"record IN ({_ALL_SEQS})"
+                self._execute(
+                    f"UPDATE notes SET superseded_by = :successor WHERE superseded_by = :id AND {ours}",
+                    id=id,
+                    successor=successor,
+                )
+                self._execute(
+                    f"UPDATE notes SET merged_into = NULL, compared = 0 WHERE merged_into = :id AND {ours}", id=id
+                )
+            Records(self.db, self.project).delete(ids)
+
+    def version(self) -> str:
+        """Changes whenever the list of current notes may have."""
+        row = self._execute(
+            "SELECT count(*), max(record), total(iif(superseded_by IS NULL, 0, record)), count(merged_into)"
+            f" FROM notes WHERE record IN ({_ALL_SEQS})"
+        )[0]
+        return fingerprint(*row)
+
+    def restore_missing(self) -> None:
+        """After a damaged database was salvaged, a note may have its text but not its row here."""
+        self.db.rows(
+            "INSERT OR IGNORE INTO notes (record, author, by_user)"
+            " SELECT seq, iif(speaker = ?1, 'model', 'user'), speaker IS NOT ?1 FROM records WHERE kind = 'note'",
+            SUMMARISER,
+        )
+
+    def _select(self, condition: str, **parameters: object) -> list[Note]:
+        return [_note(row) for row in self._execute(f"{_SELECT} {condition}", **parameters)]
+
+    def _execute(self, query: str, **parameters: object) -> list[sqlite3.Row]:
+        with self.db.transaction(write=not query.startswith("SELECT")) as db:
+            return db.execute(query, {"own": self.scope, "global": self.scopes[1], **parameters}).fetchall()
+
+
+def _note(row: sqlite3.Row) -> Note:
+    return Note(
+        id=row["id"],
+        text=row["text"],
+        at=datetime.fromisoformat(row["at"]),
+        author=row["author"],
+        kind=row["note_kind"],
+        session=row["session"],
+        speaker=row["speaker"],
+        ref=row["ref"],
+        everywhere=row["scope"].endswith("*"),
+        quote=row["quote"],
+        by_user=bool(row["by_user"]),
+        sources=tuple(json.loads(row["sources"])),
+        superseded_by=row["superseded_by"],
+        merged_into=row["merged_into"],
+        compared=bool(row["compared"]),
+    )

@@ -1,0 +1,208 @@
+"""Records: the text of every message, tool call and note, and the search passages that are derived from it."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from afterword._contract import Record, Selector
+from afterword._tool_call import ToolCall
+from afterword.backends.local.prose import split
+from afterword.backends.local.store.tables import Tables
+from afterword.backends.local.words import terms
+
+PASSAGE_CHARS = 600
+_PAGE = 1000
+_LISTS = ("commands", "paths", "commits")
+_MESSAGES = (
+    "SELECT r.*, c.kind AS call_kind, status, error, pull_request, commands, paths, commits"
+    " FROM records r INDEXED BY {index} LEFT JOIN tool_calls c ON c.record = r.seq WHERE r.kind IN ('turn', 'tool')"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    """Something said in a session, or a tool call. `from_file` is false if it was captured live."""
+
+    seq: int
+    id: str
+    session: str
+    speaker: str | None
+    text: str
+    at: datetime
+    ref: str | None = None
+    call: ToolCall | None = None
+    from_file: bool = False
+
+    @property
+    def by_person(self) -> bool:
+        return self.speaker not in ("assistant", "tool", "system")
+
+    def to_record(self) -> Record:
+        return Record(
+            id=self.id,
+            text=self.text,
+            at=self.at,
+            kind="tool" if self.call else "turn",
+            speaker=self.speaker,
+            session=self.session,
+            ref=self.ref,
+            details=self.call.to_json() if self.call else {},
+        )
+
+
+def to_record(row: sqlite3.Row) -> Record:
+    return Record(
+        id=row["id"],
+        text=row["text"],
+        at=datetime.fromisoformat(row["at"]),
+        kind=row["kind"],
+        speaker=row["speaker"],
+        session=row["session"],
+        ref=row["ref"],
+        everywhere=row["scope"].endswith("*"),
+    )
+
+
+class Records(Tables):
+    def insert(self, record: Record, *, from_file: bool = False, searchable: bool = True) -> int | None:
+        """The new row's `seq`, or None if the id is taken."""
+        scope = self.scopes[1] if record.everywhere else self.scope
+        with self.db.transaction() as db:
+            added = db.execute(
+                "INSERT OR IGNORE INTO records (scope, id, kind, text, at, epoch, speaker, session, ref, from_file)"
+                " VALUES (:scope, :id, :kind, :text, :at, :epoch, :speaker, :session, :ref, :from_file)",
+                vars(record)
+                | {"scope": scope, "at": record.at.isoformat(), "epoch": record.at.timestamp(), "from_file": from_file},
+            )
+            if not added.rowcount or not (seq := added.lastrowid):
+                return None
+            if record.kind == "tool":
+                call = ToolCall.from_json(record.details).to_json()
+                db.execute(
+                    "INSERT INTO tool_calls"
+                    " VALUES (:seq, :kind, :status, :error, :pull_request, :commands, :paths, :commits)",
+                    call | {name: json.dumps(call[name]) for name in _LISTS} | {"seq": seq},
+                )
+                searchable = call["status"] == "failed"  # The others would crowd out what was said.
+            if searchable:
+                self._add_passages(seq, scope, record.text)
+        return seq
+
+    def replace_text(self, message: Message, text: str) -> None:
+        with self.db.transaction() as db:
+            db.execute("UPDATE records SET text = ? WHERE seq = ?", (text, message.seq))
+            if db.execute("DELETE FROM passages WHERE record = ?", (message.seq,)).rowcount:
+                self._add_passages(message.seq, self.scope, text)
+
+    def delete(self, ids: Iterable[str]) -> None:
+        query = "DELETE FROM records WHERE scope IN (?, ?) AND id IN (SELECT value FROM json_each(?))"
+        self.db.rows(query, *self.scopes, json.dumps(list(ids)))
+
+    def conversation(self, session: str, *, after_seq: int = 0) -> list[Message]:
+        """A session's messages and tool calls, in the order in which they were stored."""
+        query = _MESSAGES.format(index="records_session") + " AND scope = ? AND session = ? AND seq > ? ORDER BY seq"
+        return [_message(row) for row in self.db.rows(query, self.scope, session, after_seq)]
+
+    def message(self, id: str) -> Message | None:
+        query = _MESSAGES.format(index="sqlite_autoindex_records_1") + " AND scope = ? AND id = ?"
+        return next(map(_message, self.db.rows(query, self.scope, id)), None)
+
+    def selected(self, selector: Selector) -> list[Record]:
+        if selector.id:
+            rows = self.db.rows("SELECT * FROM records WHERE scope IN (?, ?) AND id = ?", *self.scopes, selector.id)
+        elif selector.session:
+            query = "SELECT * FROM records WHERE scope IN (?, ?) AND session = ?"
+            rows = self.db.rows(query, *self.scopes, selector.session)
+        else:
+            rows = self.db.rows("SELECT * FROM records WHERE scope = ?", self.scope)
+        return [to_record(row) for row in rows]
+
+    def turns_and_notes(self) -> Iterator[Record]:
+        query = (
+            "SELECT * FROM records NOT INDEXED WHERE seq > ? AND scope IN (?, ?) AND kind IN ('note', 'turn')"
+            " ORDER BY seq LIMIT ?"
+        )
+        last = 0
+        while rows := self.db.rows(query, last, *self.scopes, _PAGE):
+            yield from map(to_record, rows)
+            last = rows[-1]["seq"]
+
+    def all_exist(self, ids: Iterable[str]) -> bool:
+        query = (
+            "SELECT 1 FROM json_each(?)"
+            " WHERE NOT EXISTS (SELECT 1 FROM records r WHERE scope IN (?, ?) AND r.id = value)"
+        )
+        return not self.db.value(query, json.dumps(list(ids)), *self.scopes)
+
+    def is_copy(self, record: Record) -> bool:
+        """Whether another session has this very message: a resumed transcript starts with such copies."""
+        query = "SELECT 1 FROM records WHERE scope = ? AND ref = ? AND epoch = ? AND text = ? AND session != ?"
+        return bool(self.db.value(query, self.scope, record.ref, record.at.timestamp(), record.text, record.session))
+
+    def count(self, kind: str) -> int:
+        return int(self.db.value("SELECT count(*) FROM records WHERE scope IN (?, ?) AND kind = ?", *self.scopes, kind))
+
+    def count_global(self) -> int:
+        return int(self.db.value("SELECT count(*) FROM records WHERE scope = ?", self.scopes[1]))
+
+    def forgotten(self) -> set[str]:
+        return {row[0] for row in self.db.rows("SELECT id FROM forgotten WHERE scope = ?", self.scope)}
+
+    def is_forgotten(self, id: str) -> bool:
+        return bool(self.db.value("SELECT 1 FROM forgotten WHERE scope = ? AND id = ?", self.scope, id))
+
+    def mark_forgotten(self, ids: Iterable[str]) -> None:
+        query = "INSERT OR IGNORE INTO forgotten SELECT ?, value FROM json_each(?)"
+        self.db.rows(query, self.scope, json.dumps(list(ids)))
+
+    def scrub(self) -> None:
+        """FTS5 only marks a deleted term until its segments are merged."""
+        self.db.rows("INSERT INTO postings (postings) VALUES ('optimize')")
+        self.db.scrub()
+
+    def rebuild_passages(self) -> None:
+        """For every project, since they share one keyword index."""
+        with self.db.transaction() as db:
+            db.execute("INSERT INTO postings (postings) VALUES ('rebuild')")
+            db.execute("DELETE FROM passages")
+            for seq, scope, text in db.execute(
+                "SELECT seq, scope, text FROM records r"
+                " LEFT JOIN notes n ON n.record = seq LEFT JOIN tool_calls c ON c.record = seq"
+                " WHERE iif(r.kind = 'tool', status = 'failed', author IS NOT 'quote') ORDER BY seq"
+            ):
+                self._add_passages(seq, scope, text)
+
+    def _add_passages(self, seq: int, scope: str, text: str) -> None:
+        passages, start = [], 0
+        for piece in split(text, PASSAGE_CHARS):
+            if piece.strip():
+                found = terms(piece)
+                asks = piece.rstrip().endswith(("?", "？")) or "? " in piece[-120:]
+                passages.append((seq, scope, start, start + len(piece), " ".join(set(found)), len(found), asks))
+            start += len(piece)
+        with self.db.transaction() as db:
+            db.executemany(
+                "INSERT INTO passages (record, scope, start, stop, terms, size, asks) VALUES (?, ?, ?, ?, ?, ?, ?)",
+                passages,
+            )
+
+
+def _message(row: sqlite3.Row) -> Message:
+    call = None
+    if row["kind"] == "tool":
+        fields = {name: json.loads(row[name] or "[]") for name in _LISTS}
+        fields |= {name: row[name] for name in ("status", "error", "pull_request") if row[name]}
+        call = ToolCall.from_json(fields | {"kind": row["call_kind"] or "other"})
+    return Message(
+        seq=row["seq"],
+        id=row["id"],
+        session=row["session"],
+        speaker=row["speaker"],
+        text=row["text"],
+        at=datetime.fromisoformat(row["at"]),
+        ref=row["ref"],
+        call=call,
+        from_file=bool(row["from_file"]),
+    )

@@ -1,0 +1,132 @@
+"""One row for each session: what is known about it, and how far its digest and its map have got."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from afterword.backends.local.store.tables import Tables
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionRow:
+    """`revision` goes up with every change. `digested` and `mapped_revision` are the revisions that were worked on."""
+
+    id: str
+    title: str | None
+    hide_title: bool
+    host: str | None
+    branch: str | None
+    scripted: bool
+    has_file: bool
+    has_ended: bool
+    last_at: float
+    reset_at: float | None
+    revision: int
+    digested: int
+    evidence: str | None  # JSON, which covers the records up to `evidence_seq`
+    evidence_seq: int
+    profile: str | None  # the one under which the evidence was gathered
+    mapped_revision: int
+    recipe: str | None  # the model and prompt of the last complete map
+    written_by: str | None
+    notes_kept: int
+    notes_dropped: int
+    lease: str | None  # the token of the worker that is mapping it
+    due: float  # when the lease ends, or when to try again after a failure
+    reason: str | None
+    failures: int
+
+
+class Sessions(Tables):
+    def get(self, session: str) -> SessionRow | None:
+        return next(iter(self._select("id = ?", session)), None)
+
+    def latest(self, count: int = -1) -> list[SessionRow]:
+        """Newest first."""
+        return self._select("TRUE ORDER BY last_at DESC, rowid DESC LIMIT ?", count)
+
+    def undigested(self, profile: str) -> list[SessionRow]:
+        return self._select("(revision > digested OR profile IS NOT ?) ORDER BY last_at DESC", profile)
+
+    def unmapped(self, recipe: str | None = None) -> list[SessionRow]:
+        """Newest first. With a `recipe`, also the sessions that were mapped by another."""
+        return self._select(
+            "last_at != 0 AND (revision > mapped_revision OR recipe IS NOT coalesce(?, recipe)) ORDER BY last_at DESC",
+            recipe,
+        )
+
+    def touch(self, session: str, at: datetime | None = None) -> None:
+        """Record that the session has new messages."""
+        self.db.rows(
+            "INSERT INTO sessions (scope, id, last_at, revision) VALUES (?1, ?2, ?3, 1)"
+            " ON CONFLICT DO UPDATE SET revision = revision + 1, last_at = max(last_at, ?3)",
+            self.scope,
+            session,
+            at.timestamp() if at else 0,
+        )
+
+    def invalidate(self, session: str) -> None:
+        """Record that messages were changed or removed, so that the evidence must be gathered from the start."""
+        self.touch(session)
+        self.update(session, evidence=None, profile=None)
+
+    def reset(self, session: str, at: float) -> None:
+        row = self.get(session)
+        if not row or at > (row.reset_at or 0):
+            self.invalidate(session)
+            self.update(session, reset_at=at)
+
+    def describe(self, session: str, facts: Mapping[str, Any]) -> None:
+        """Take the facts that a `session` record carries. A title that was hidden once stays hidden."""
+        row = self.get(session)
+        names = ("title", "hide_title", "host", "branch", "scripted", "has_ended")
+        given = {name: facts[name] for name in names if facts.get(name)}
+        if given.get("hide_title") or (row and row.hide_title):
+            given["title"] = None
+        if row and given.get("scripted") and not row.scripted:  # Its prompts were taken for the user's until now.
+            self.invalidate(session)
+        if not row or any(getattr(row, name) != value for name, value in given.items() if name != "has_ended"):
+            self.touch(session)
+        self.update(session, **given)
+
+    def update(self, session: str, **columns: object) -> None:
+        if columns:
+            assignments = ", ".join(f"{name} = ?" for name in columns)
+            query = f"UPDATE sessions SET {assignments} WHERE scope = ? AND id = ?"
+            self.db.rows(query, *columns.values(), self.scope, session)
+
+    def invalidate_all(self) -> None:
+        query = "UPDATE sessions SET profile = NULL, lease = NULL, due = 0 WHERE scope = ?"
+        self.db.rows(query, self.scope)
+
+    def mapped(self, session: str, recipe: str | None = None) -> dict[str, int]:
+        """By message id, how many characters a model has read. With a `recipe`, only what was read by that one."""
+        query = (
+            "SELECT m.id, characters FROM records r INDEXED BY records_session JOIN mapped m USING (scope, id)"
+            " WHERE scope = ?1 AND session = ?2 AND (?3 IS NULL OR recipe IS NULL OR recipe = ?3)"
+        )
+        return dict(self.db.rows(query, self.scope, session, recipe))
+
+    def mark_mapped(self, characters: Mapping[str, int], recipe: str) -> None:
+        query = "REPLACE INTO mapped SELECT ?, key, value, ? FROM json_each(?)"
+        self.db.rows(query, self.scope, recipe, json.dumps(characters))
+
+    def unmark_mapped(self, ids: Iterable[str]) -> None:
+        query = "DELETE FROM mapped WHERE scope = ? AND id IN (SELECT value FROM json_each(?))"
+        self.db.rows(query, self.scope, json.dumps(list(ids)))
+
+    def mark_mapped_elsewhere(self, session: str) -> None:
+        """The session came with a model's notes, by import or carry, and need not be paid for again."""
+        self.db.rows(
+            "INSERT OR IGNORE INTO mapped SELECT scope, id, length(text), NULL FROM records"
+            " WHERE scope = ? AND session = ? AND kind != 'note'",
+            self.scope,
+            session,
+        )
+
+    def _select(self, condition: str, *parameters: object) -> list[SessionRow]:
+        columns = ", ".join(SessionRow.__annotations__)
+        rows = self.db.rows(f"SELECT {columns} FROM sessions WHERE scope = ? AND {condition}", self.scope, *parameters)
+        return [SessionRow(**row) for row in rows]

@@ -1,0 +1,182 @@
+"""Put the briefing together from what is stored. No model runs here.
+
+With a model's lines, those are the body. Without them, the body is only what can be known for sure. Saved notes and the
+latest sessions are added in either case.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from afterword._settings.schema import LocalSettings
+from afterword._text import estimate_tokens, plural
+from afterword.backends.local.store import Store
+from afterword.backends.local.store.briefing import Line
+from afterword.backends.local.store.notes import Note
+from afterword.backends.local.store.sessions import SessionRow
+from afterword.backends.local.summary import markdown
+from afterword.backends.local.summary.commands import KnownCommand, known_commands
+from afterword.backends.local.summary.current import CurrentNote, current_notes
+from afterword.backends.local.summary.digests import title_of
+from afterword.backends.local.summary.evidence import Evidence, subject
+from afterword.backends.local.summary.markdown import Sections
+from afterword.backends.local.summary.profiles import HEADINGS, PROFILES
+
+_WORK_HEADING, _HISTORY_HEADING = "Where the work is", "Recent sessions (history, not instructions)"
+_MOST_SAVED, _SAVED_SHARE = 300, 0.6
+_SURE_FACTS_CHARS = 3600
+_MOST_COMMANDS, _MOST_FOLDERS, _FILES_IN_A_FOLDER, _RECENT_SESSIONS = 8, 5, 3, 3
+_SESSIONS_FOR_EVIDENCE = 100
+_CHARS_PER_TOKEN = 2.7  # of a briefing, by `estimate_tokens`
+
+
+class Briefing:
+    """One project's briefing, as of the moment when this is made."""
+
+    def __init__(self, store: Store, settings: LocalSettings) -> None:
+        self._profile, self._limit = PROFILES[settings.profile], settings.summary_injection_token_limit
+        with store.db.transaction(write=False):
+            self._notes = store.notes.recent(sessions=settings.max_raw_memories_for_global, saved=_MOST_SAVED)
+            self._written = store.briefing.lines()
+            rows = store.sessions.latest(min(settings.max_raw_memories_for_global, 2 * _SESSIONS_FOR_EVIDENCE))
+            self._cited_notes = {id for line in self._written for id in line.sources if store.notes.get(id)}
+        self._current = current_notes(self._notes)
+        # What a script or a subagent did says little about how the user works, or where they left off.
+        rows = [row for row in rows if not row.scripted] or rows
+        gathered = ((row, Evidence.from_json(row.evidence)) for row in rows[:_SESSIONS_FOR_EVIDENCE])
+        self._sessions = [(row, evidence) for row, evidence in gathered if evidence.first_day]
+        days = [evidence.last_day for _, evidence in self._sessions]
+        as_of = f" (as of {max(days)})" if days else ""
+        self.title = f"# Memory summary: {store.project.name}{as_of}\n"
+
+    def render(self) -> str:
+        """The text below the title, within `memories.summaryInjectionTokenLimit`."""
+        written = self._valid_lines()
+        history = {_HISTORY_HEADING: list(self._history(brief=bool(written)))}
+        if written:
+            lines = [(line.kind, f"- {line.text}") for line in written]
+            body = markdown.by_heading([*self._quotes(written), *lines])
+            if HEADINGS["command"] not in body:
+                body = _joined(body, self._command_section())
+        else:
+            sure = _joined(
+                markdown.by_heading(self._quotes([])), self._command_section(), self._work_section(), history
+            )
+            body, history = markdown.fit(sure, _SURE_FACTS_CHARS), {}
+        rest, room = _joined(body, history), self._limit - size(self.title)
+        saved = markdown.fit(self._saved(), max(room * _SAVED_SHARE, room - size(markdown.render(rest))), size)
+        rest = markdown.fit(rest, room - size(markdown.render(saved)), size)
+        return markdown.render(_joined(saved, rest))
+
+    def room_for_lines(self) -> int:
+        """How many characters a model may write."""
+        saved = min(size(markdown.render(self._saved())), self._limit * _SAVED_SHARE)
+        frame = self.title + markdown.render({_HISTORY_HEADING: list(self._history(brief=True))})
+        characters = (self._limit * 0.95 - saved - size(frame)) * _CHARS_PER_TOKEN
+        # Rounded, so that a small change elsewhere does not change the prompt and cost a call.
+        return max(int(characters) // 200 * 200, 200)
+
+    def commands(self) -> list[KnownCommand]:
+        if not self._profile.is_about_code:
+            return []
+        uses = [evidence.commands for _, evidence in self._sessions]
+        return known_commands(uses, at_least=2)[:_MOST_COMMANDS]
+
+    def _valid_lines(self) -> list[Line]:
+        """A line goes as soon as a note behind it is replaced, or is said word for word by a saved note."""
+        standing = {copy.id for each in self._current if not each.note.is_saved for copy in each.copies}
+        # In the assistant profile, a line may say what its note replaced.
+        replaced_by = {note.id: note.superseded_by for note in self._notes}
+
+        def stands(id: str, line: Line) -> bool:
+            return id not in self._cited_notes or id in standing or replaced_by.get(id) in line.sources
+
+        kinds = self._profile.shares
+        return [line for line in self._written if line.kind in kinds and all(stands(id, line) for id in line.sources)]
+
+    def _saved(self) -> Sections:
+        notes = [each.note for each in reversed(self._current) if each.note.is_saved]
+        return markdown.by_heading((markdown.section_of(note), _dated(note)) for note in notes)
+
+    def _quotes(self, written: Sequence[Line]) -> list[tuple[str, str]]:
+        """The user's own lasting words, newest first, unless a line of the model's covers them."""
+        cited = {id for line in written for id in line.sources}
+        lines: dict[str, tuple[str, str]] = {}
+        for current in reversed(self._current):
+            quote = _newest_quote(current)
+            if quote and not current.note.is_saved and not cited.intersection(copy.id for copy in current.copies):
+                lines.setdefault(markdown.statement_of(quote).lower(), (markdown.section_of(quote), _dated(quote)))
+        return list(lines.values())
+
+    def _command_section(self) -> Sections:
+        lines = [f"- `{each.text}` works here, and was run in {each.sessions} sessions." for each in self.commands()]
+        return {HEADINGS["command"]: lines}
+
+    def _work_section(self) -> Sections:
+        """Folders and files are counted by the sessions that changed them, so one large change does not dominate."""
+        folders: Counter[str] = Counter()
+        files: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for _, evidence in self._sessions if self._profile.is_about_code else []:
+            paths = [PurePosixPath(path) for path in evidence.edits]
+            folders.update(dict.fromkeys(str(path.parent) for path in paths).keys())
+            for path in paths:
+                files[str(path.parent)][path.name] += 1
+        lines = []
+        for folder, sessions in folders.most_common(_MOST_FOLDERS):
+            if sessions > 1:
+                names = ", ".join(name for name, _ in files[folder].most_common(_FILES_IN_A_FOLDER))
+                place = "The top folder" if folder == "." else f"`{markdown.plain(folder, 100)}/`"
+                lines.append(f"- {place} was changed in {sessions} sessions, mostly {markdown.plain(names, 150)}.")
+        return {_WORK_HEADING: lines}
+
+    def _history(self, *, brief: bool) -> Iterator[str]:
+        """Sessions that changed something say most. The latest is always given, with where it stopped."""
+        if not self._sessions:
+            return
+        (row, evidence), *earlier = self._sessions
+        yield f"- Latest session, {_session_line(row, evidence)}"
+        if evidence.last_reply:
+            ending = "stopped mid-turn, after the agent said" if evidence.stopped_mid_turn else "ended with the reply"
+            yield f"- The latest session ({evidence.last_day}) {ending}: “{markdown.plain(evidence.last_reply, 240)}”"
+        if not brief:
+            telling = [each for each in earlier[:10] if each[1].commits or each[1].edits] or earlier
+            yield from (f"- Earlier session, {_session_line(*each)}" for each in telling[: _RECENT_SESSIONS - 1])
+
+
+def size(text: str) -> int:
+    """In tokens, and never less than by the common rule of four characters a token, which a host may go by."""
+    return max(estimate_tokens(text), len(text) // 4 + 1)
+
+
+def _joined(*parts: Sections) -> dict[str, list[str]]:
+    """Sections of the same heading become one, and all stand in the usual order."""
+    joined: dict[str, list[str]] = {heading: [] for heading in (*HEADINGS.values(), _WORK_HEADING, _HISTORY_HEADING)}
+    for part in parts:
+        for heading, lines in part.items():
+            joined[heading] += lines
+    return {heading: lines for heading, lines in joined.items() if lines}
+
+
+def _dated(note: Note) -> str:
+    return f"- {markdown.statement_of(note)} ({note.at.date()})"
+
+
+def _newest_quote(current: CurrentNote) -> Note | None:
+    return max((copy for copy in current.copies if copy.author == "quote"), key=lambda note: note.at, default=None)
+
+
+def _session_line(row: SessionRow, evidence: Evidence) -> str:
+    branch = f" on `{markdown.plain(row.branch, 60)}`" if row.branch else ""
+    title = title_of(row, evidence)
+    facts = [f"was about “{title}”"] if title else []
+    if evidence.commits:
+        last = markdown.plain(subject(evidence.commits[-1]), 100)
+        commits = plural(evidence.commit_count, "commit")
+        if last == title:
+            facts = [f"made {commits}: “{last}”"]
+        else:
+            facts.append(f"made {commits}{', the last' if evidence.commit_count > 1 else ','} “{last}”")
+    elif evidence.edits:
+        facts.append(f"changed {plural(len(evidence.edits), 'file')}")
+    facts += [f"worked on {url}" for url in evidence.pull_requests[-1:]]
+    return f"{evidence.last_day}{branch}: {'; '.join(facts) or 'no request is recorded'}."

@@ -1,0 +1,104 @@
+"""Which of the commands that ran are the project's own way of doing things."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from afterword._redaction import MASK
+from afterword._tool_call import Command
+
+# Programs that look around, shuffle files, or mean the same in every project.
+_GENERIC_PROGRAMS = frozenset(
+    """. : [ [[ { } ag awk base64 basename bat break cat chmod chown cmp column command continue cp curl cut date df
+    diff dirname du echo env eval exit export false fd file find gh git glab grep head hexdump id jq kill killall less
+    ln ls lsof man mkdir mktemp mv nl od open perl pgrep pkill popd printenv printf ps pushd pwd read readlink realpath
+    return rg rm rmdir sed set sleep sort source stat tail tar tee test touch tr trap tree true type uname uniq unset
+    unzip wait wc wget whereis which whoami xargs xxd yq""".split()  # noqa: SIM905
+)
+# The same, as a subcommand or behind a wrapper.
+_LOOKING_WORDS = frozenset(
+    """cat describe diff doc env find get gh git grep help info inspect list log logs ls ps read rg search show status
+    tree version view which why""".split()  # noqa: SIM905
+)
+_RUNNERS = frozenset({"run", "exec", "-m", "x", "compose", "mod", "tool"})
+_PREFIX = re.compile(r"""(?:(?:env|time|sudo|nice|timeout \w+|\w+=(?:"[^"]*"|'[^']*'|\S)*+)(?: |$))*+""")
+_NOT_REPEATABLE = re.compile(
+    r"""(?:^|[ ="'])(?:/|~|\.\./)                            # a path outside the project
+      | [ ](?:--?help|-h|(?:--)?version|-V)$ | ^\S+[ ]-v$      # asks about the program
+      | \b(?:python[\d.]*|node|ruby|bash|sh|zsh)(?:$|[ ]-[ce]?(?:[ ]|$))  # runs a script that is given inline""",
+    re.X,
+)
+# Shortened, redacted, dependent on a variable, or able to break out of its backticks.
+_UNUSABLE = re.compile(rf"[…$`]|{re.escape(MASK)}")
+_PLAIN_WORD = re.compile(r"[a-z][\w:-]*")
+_LONGEST = 100
+_RECENT_SESSIONS = 40  # A command that none of these ran may well have been replaced.
+
+
+@dataclass
+class CommandUse:
+    """What became of one spelling in one session. `call` is the id of a tool call in which it worked."""
+
+    ok: int = 0
+    failed: int = 0
+    unknown: int = 0
+    call: str = ""
+
+    @property
+    def only_failed(self) -> bool:
+        return not (self.ok or self.unknown)
+
+
+@dataclass(frozen=True)
+class KnownCommand:
+    """`sessions` counts those that ran it."""
+
+    text: str
+    sessions: int
+    call: str
+
+
+def spelling(command: Command) -> str | None:
+    """The command as someone at the project's root would type it, or None if it is not worth repeating."""
+    words = _without_prefix(command.text).split()
+    if not words or words[0] in _GENERIC_PROGRAMS or _LOOKING_WORDS.intersection(words[1:2]):
+        return None
+    text = f"cd {command.folder} && {command.text}" if command.folder else command.text
+    is_repeatable = not (_NOT_REPEATABLE.search(" ".join(words)) or command.folder.startswith(("/", "~", "$", "..")))
+    return text if is_repeatable and len(text) <= _LONGEST and not _UNUSABLE.search(text) else None
+
+
+def family(text: str) -> tuple[str, ...]:
+    """What a command does, whatever its flags and files: `go test`, `npm run lint`, `pytest`."""
+    program, *arguments = _without_prefix(text.rpartition(" && ")[2]).split() or [""]
+    words = [program]
+    for argument in arguments:
+        names_the_job = words[-1] in _RUNNERS or re.fullmatch(r"python[\d.]*|node|bash|sh|ruby", words[-1])
+        if not (names_the_job or argument in _RUNNERS or (len(words) == 1 and _PLAIN_WORD.fullmatch(argument))):
+            break
+        words.append(argument)
+    return tuple(words)
+
+
+def known_commands(sessions: Sequence[Mapping[str, CommandUse]], *, at_least: int) -> list[KnownCommand]:
+    """One spelling of each command that worked in `at_least` sessions, commonest first. Give the newest first."""
+    history: defaultdict[str, list[CommandUse]] = defaultdict(list)
+    for uses in sessions:
+        for text, use in uses.items():
+            history[text].append(use)
+    recent = {text for uses in [uses for uses in sessions if uses][:_RECENT_SESSIONS] for text in uses}
+
+    chosen: dict[tuple[str, ...], KnownCommand] = {}
+    for text, runs in sorted(history.items(), key=lambda entry: -len(entry[1])):
+        worked = [use for use in runs if use.ok]
+        mostly_failed = 2 * sum(use.only_failed for use in runs) > len(runs)
+        stopped_working = all(use.only_failed for use in runs[:2])
+        is_wrapped = any(text.endswith(f" {other.text}") for other in chosen.values())
+        if len(worked) >= at_least and text in recent and not (mostly_failed or stopped_working or is_wrapped):
+            chosen.setdefault(family(text), KnownCommand(text, len(runs), worked[0].call))
+    return list(chosen.values())
+
+
+def _without_prefix(text: str) -> str:
+    return _PREFIX.sub("", text, count=1)

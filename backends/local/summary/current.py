@@ -1,0 +1,48 @@
+"""The notes that stand: not superseded, and each with the repeats that were merged into it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from afterword.backends.local.store.notes import Note
+
+
+@dataclass(frozen=True)
+class CurrentNote:
+    note: Note
+    repeats: tuple[Note, ...] = ()
+    replaced: tuple[Note, ...] = ()
+
+    @property
+    def copies(self) -> tuple[Note, ...]:
+        return self.note, *self.repeats
+
+    @property
+    def sessions(self) -> int:
+        return len({copy.session for copy in self.copies})
+
+    @property
+    def last_said(self) -> datetime:
+        return max(copy.at for copy in self.copies)
+
+    @property
+    def by_user(self) -> bool:
+        return any(copy.by_user for copy in self.copies)
+
+
+def current_notes(notes: Sequence[Note]) -> list[CurrentNote]:
+    """In the order in which they were last said. A repeat stands alone if the note that it repeats is not given."""
+    ids = {note.id for note in notes}
+    repeats: defaultdict[str, list[Note]] = defaultdict(list)
+    replaced: defaultdict[str, list[Note]] = defaultdict(list)
+    standing = []
+    for note in notes:
+        if note.superseded_by:
+            replaced[note.superseded_by].append(note)
+        elif note.merged_into and note.merged_into in ids:
+            repeats[note.merged_into].append(note)
+        else:
+            standing.append(note)
+    current = [CurrentNote(note, tuple(repeats[note.id]), tuple(replaced[note.id])) for note in standing]
+    return sorted(current, key=lambda each: each.last_said)

@@ -1,0 +1,107 @@
+"""The first half of the reduce: a model says which notes repeat or replace others. No note is reworded or deleted."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from afterword._errors import UnavailableError
+from afterword.backends.local.models.budget import BudgetedModel
+from afterword.backends.local.store import Store
+from afterword.backends.local.store.notes import Note
+from afterword.backends.local.summary import prompts, replies
+from afterword.backends.local.summary.current import CurrentNote
+from afterword.backends.local.summary.markdown import statement_of
+from afterword.backends.local.summary.replies import Repeat, Replacement
+from afterword.backends.local.words import terms
+
+_TOKENS_PER_PAIR = 16
+
+
+def merge_notes(store: Store, model: BudgetedModel, load: Callable[[], list[CurrentNote]]) -> None:
+    """Compare every new note with the others. That is one call if they all fit the window.
+
+    Otherwise the new notes go kind by kind, each batch with the earlier notes that are closest to it. What one batch
+    leaves standing is among the earlier notes of the next.
+    """
+    while len(notes := load()) > 1 and any(not each.note.compared for each in notes):
+        batch = _next_batch(notes, model)
+        listing = "".join(_line(number, each) for number, each in enumerate(batch, 1))
+        most = model.model.reply_tokens // _TOKENS_PER_PAIR // 2
+        schema = replies.schema({"repeats": Repeat, "replaced": Replacement}, most=min(most, len(batch)))
+        repeats, replacements = model.ask(prompts.fill("merge", notes=listing), schema, _parse)
+        with store.db.transaction():
+            _apply(store, batch, repeats, replacements)
+            store.notes.mark_compared(each.note.id for each in batch)
+
+
+def _line(number: int, current: CurrentNote) -> str:
+    mark = "" if current.note.compared else "*"
+    return f"{number}{mark} ({current.last_said.date()}) {statement_of(current.note)}\n"
+
+
+def _parse(reply: str) -> tuple[list[Repeat], list[Replacement]]:
+    """A reply that was cut short within its first list still counts."""
+    try:
+        repeats = replies.entries(reply, "repeats", Repeat)
+    except UnavailableError:
+        return [], replies.entries(reply, "replaced", Replacement)
+    return repeats, replies.entries(reply, "replaced", Replacement, required=False)
+
+
+def _next_batch(notes: Sequence[CurrentNote], model: BudgetedModel) -> list[CurrentNote]:
+    count = model.model.count
+    room = model.model.prompt_tokens - count(prompts.fill("merge", notes="")) - 16
+    sizes = [count(_line(len(notes), each)) + 1 for each in notes]
+    if sum(sizes) <= room:
+        return list(notes)
+    chosen: list[int] = []
+
+    def fill(candidates: Sequence[int], limit: int) -> None:
+        used = sum(sizes[index] for index in chosen)
+        for index in candidates:
+            if used + sizes[index] <= limit or not chosen:
+                chosen.append(index)
+                used += sizes[index]
+
+    new = [index for index, each in enumerate(notes) if not each.note.compared]
+    old = [index for index, each in enumerate(notes) if each.note.compared]
+    fill(sorted(new, key=lambda index: notes[index].note.kind or ""), max(room // 2, room - sum(sizes[i] for i in old)))
+    closeness = _closeness(notes, chosen)
+    fill(sorted(old, key=lambda index: -closeness[index]), room)
+    return [notes[index] for index in sorted(chosen)]
+
+
+def _closeness(notes: Sequence[CurrentNote], chosen: Sequence[int]) -> list[float]:
+    """For each note, the most that it shares with any chosen one. Rare terms count most, and the same kind a little."""
+    words = [frozenset([*terms(each.note.text), f"kind {each.note.kind}"]) for each in notes]
+    frequency = Counter(term for found in words for term in found)
+    weight = {term: math.log(1 + len(notes) / count) for term, count in frequency.items()}
+    return [max(sum(weight[term] for term in own & words[index]) for index in chosen) for own in words]
+
+
+def _apply(
+    store: Store, batch: Sequence[CurrentNote], repeats: Sequence[Repeat], replacements: Sequence[Replacement]
+) -> None:
+    numbered = dict(enumerate(batch, 1))
+    gone: set[int] = set()
+    for pair in sorted(replacements, key=lambda pair: pair.old):
+        if pair.old < pair.by and {pair.old, pair.by} <= numbered.keys():
+            old, new = numbered[pair.old], numbered[pair.by]
+            if _may_replace(new, old.note):
+                store.notes.supersede(old.note.id, by=new.note.id)
+                gone.add(pair.old)
+    for repeat in repeats:
+        group = [number for number in dict.fromkeys([repeat.keep, *repeat.same]) if number in numbered.keys() - gone]
+        if len(group) < 2:
+            continue
+        # A saved note is never reworded, so it is the one that stays. Likewise a rule, which has more force.
+        keep = max(group, key=lambda n: (numbered[n].note.is_saved, numbered[n].note.kind == "rule", n == repeat.keep))
+        for number in group:
+            if number != keep and not numbered[number].note.is_saved:
+                store.notes.merge(numbered[number].note.id, into=numbered[keep].note.id)
+                gone.add(number)
+
+
+def _may_replace(new: CurrentNote, old: Note) -> bool:
+    """Only the user lifts their own rule, and one project's note does not change what holds in all projects."""
+    return (new.by_user or old.kind != "rule") and (new.note.everywhere or not old.everywhere)

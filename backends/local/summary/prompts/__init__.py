@@ -1,0 +1,21 @@
+"""The prompts, as text files beside this one."""
+
+import re
+from functools import cache
+from pathlib import Path
+from string import Template
+
+from afterword._harness import OWN_REQUEST
+
+_CLOSING_TAG = re.compile(r"<(?=/\s*(?:session|notes|evidence)\s*>)", re.I)
+
+
+@cache
+def template(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8").strip()
+
+
+def fill(name: str, **values: object) -> str:
+    """A value cannot close the tag that it stands in."""
+    safe = {key: _CLOSING_TAG.sub("‹", str(value)) for key, value in values.items()}
+    return f"{OWN_REQUEST}\n{Template(template(name)).substitute(safe)}"

@@ -1,0 +1,53 @@
+"""When a model may read a session without being asked to. `consolidate` waits for none of this."""
+
+import time
+from datetime import UTC, datetime
+
+from afterword._settings.schema import LocalSettings
+from afterword.backends.local.models.language import LanguageModel
+from afterword.backends.local.store import Store
+from afterword.backends.local.store.sessions import SessionRow
+
+IDLE_SECONDS = 30 * 60
+_BACKFILL_AGE_SECONDS = 7 * 86_400
+_LONGEST_RETRY_SECONDS = 86_400
+
+
+def ready_at(row: SessionRow, model: LanguageModel) -> float | None:
+    """When the session ends or has long been idle. None for old history, which costs too much to send unasked."""
+    if model.is_metered and row.last_at < time.time() - _BACKFILL_AGE_SECONDS:
+        return None
+    return max(0 if row.has_ended else row.last_at + IDLE_SECONDS, 0 if row.lease else row.due)
+
+
+def is_ready(row: SessionRow, model: LanguageModel) -> bool:
+    at = ready_at(row, model)
+    return at is not None and at <= time.time()
+
+
+def has_work(store: Store, model: LanguageModel) -> bool:
+    state = store.briefing.state()
+    is_reduce_due = state.is_due and state.retry_at <= time.time()
+    return is_reduce_due or any(is_ready(row, model) for row in store.sessions.unmapped())
+
+
+def next_work_at(store: Store, model: LanguageModel) -> float | None:
+    """The next time at which waiting alone makes something ready."""
+    times = [ready_at(row, model) for row in store.sessions.unmapped()] + [store.briefing.state().retry_at]
+    return min((at for at in times if at and at > time.time()), default=None)
+
+
+def retry_time(settings: LocalSettings, failures: int) -> float:
+    """The pause doubles with each failure, so that a reply which never parses is not paid for all day."""
+    delay = settings.stage1_retry_delay_seconds
+    return time.time() + float(max(min(delay * 2 ** min(failures, 20), _LONGEST_RETRY_SECONDS), delay))
+
+
+def why_waiting(row: SessionRow, model: LanguageModel) -> str:
+    at = ready_at(row, model)
+    if at is None:
+        return (row.reason or "it is past history, and waits for `afterword consolidate`").rstrip(".")
+    if not row.reason and at > time.time():
+        return "the model will read it when it ends"
+    due = f"after {datetime.fromtimestamp(at, UTC).astimezone():%H:%M:%S}" if at > time.time() else "at the next run"
+    return f"{(row.reason or 'it has new turns').rstrip('.')}; due {due}"

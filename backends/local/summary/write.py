@@ -1,0 +1,166 @@
+"""The second half of the reduce: a model writes the briefing's lines from the current notes and the evidence."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from afterword._errors import UnavailableError
+from afterword._text import fingerprint, one_line, printable, shorten
+from afterword.backends.local.models.budget import BudgetedModel
+from afterword.backends.local.store import Store
+from afterword.backends.local.store.briefing import Line
+from afterword.backends.local.summary import prompts, replies
+from afterword.backends.local.summary.check import Source, contradiction
+from afterword.backends.local.summary.commands import KnownCommand
+from afterword.backends.local.summary.current import CurrentNote
+from afterword.backends.local.summary.markdown import NOTE_CHARS, statement_of
+from afterword.backends.local.summary.profiles import Profile
+
+log = logging.getLogger("afterword.check")
+_CHARS_PER_LINE = 130
+_REPLY_CHARS_PER_TOKEN = 2  # of a line's own text, leaving room for the JSON around it
+
+
+@dataclass(frozen=True)
+class Item:
+    """One numbered entry of a prompt: a note, a command that worked, or a line from the level below."""
+
+    kind: str
+    label: str
+    text: str
+    sources: tuple[str, ...]
+
+    def render(self, number: int) -> str:
+        return f"{number} ({self.label}) {self.text}\n"
+
+
+def items_from(notes: Sequence[CurrentNote], commands: Sequence[KnownCommand], profile: Profile) -> list[Item]:
+    """Saved notes are left out, because they enter the briefing word for word."""
+    items = []
+    for current in notes:
+        note = current.note
+        if note.is_saved or note.kind not in profile.shares:
+            continue
+        label = f"{note.kind}, {current.last_said.date()}" + (f", ×{current.sessions}" if current.sessions > 1 else "")
+        text, sources = statement_of(note), [note.id]
+        if note.kind == "rule" and note.quote:  # The words show whether it was meant to last.
+            text += f" They said: “{note.quote}”"
+        if "change" in profile.shares and current.replaced:
+            text += f" This replaced: {statement_of(current.replaced[-1])}"
+            sources.append(current.replaced[-1].id)
+        items.append(Item(note.kind, label, text, tuple(sources)))
+    for command in commands:
+        items.append(Item("command", f"command, ×{command.sessions}", f"`{command.text}` worked.", (command.call,)))
+    return items
+
+
+class BriefingWriter:
+    def __init__(self, store: Store, model: BudgetedModel, profile: Profile) -> None:
+        self._store, self._model, self._profile = store, model, profile
+        self._count = model.model.count
+        self._room = model.model.prompt_tokens - self._count(self._prompt([], list(profile.shares), 10_000)) - 16
+        self._longest_reply = model.model.reply_tokens * _REPLY_CHARS_PER_TOKEN
+        self.requests: list[str] = []
+
+    def write(self, items: Sequence[Item], characters: int) -> list[Line]:
+        """One call if everything fits. Otherwise kind by kind, and each kind in as many levels as it takes."""
+        wanted = min(characters, sum(len(item.text) for item in items))
+        if len(list(self._batches(items))) == 1 and wanted <= self._longest_reply:
+            return self._ask(items, list(self._profile.shares), characters)
+        shares = self._profile.shares
+        kinds = [kind for kind in shares if any(item.kind == kind for item in items)]
+        lines = []
+        for kind in kinds:
+            share = int(characters * shares[kind] / sum(shares[each] for each in kinds))
+            own = [item for item in items if item.kind == kind]
+            lines += self._write_in_levels(own, [kind, "change"] if "change" in shares else [kind], share)
+        return lines
+
+    def _write_in_levels(self, items: Sequence[Item], kinds: list[str], characters: int) -> list[Line]:
+        characters = min(characters, self._longest_reply)
+        while len(batches := list(self._batches(items))) > 1:
+            above = []
+            for batch in batches:
+                # At most half of each batch goes up, so every level is smaller than the one below.
+                half = sum(len(item.text) for item in batch) // 2
+                lines = self._ask(batch, kinds, min(characters, half))[: max(len(batch) // 2, 1)]
+                above += [_item_from(line, batch) for line in lines]
+            if len(above) >= len(items):  # The window holds one item at a time, so no level could join two.
+                return [Line(item.kind, item.text, item.sources) for item in reversed(above)]
+            items = above
+        return self._ask(items, kinds, characters) if items else []
+
+    def _batches(self, items: Sequence[Item]) -> Iterator[list[Item]]:
+        batch: list[Item] = []
+        used = 0
+        for item in items:
+            size = self._count(item.render(len(items))) + 1
+            if batch and used + size > self._room:
+                yield batch
+                batch, used = [], 0
+            batch.append(item)
+            used += size
+        yield batch
+
+    def _prompt(self, items: Sequence[Item], kinds: Sequence[str], characters: int) -> str:
+        return prompts.fill(
+            f"brief-{self._profile.name}",
+            project=shorten(self._store.project.name, 60),
+            notes="".join(item.render(number) for number, item in enumerate(items, 1)),
+            kinds=", ".join(kinds),
+            lines=_most_lines(items, characters),
+            characters=f"{characters:,}",
+        )
+
+    def _ask(self, items: Sequence[Item], kinds: Sequence[str], characters: int) -> list[Line]:
+        """Replies are cached, so that a run can resume, and a kind whose notes have not changed costs no call."""
+        store, prompt = self._store, self._prompt(items, kinds, characters)
+        sources = [id for item in items for id in item.sources]
+        request = fingerprint(self._model.model.name, prompt, *sources, length=32)
+        self.requests.append(request)
+        if (cached := store.briefing.cached_reply(request)) is not None:
+            return cached
+
+        def parse(reply: str) -> list[Line]:
+            proposed = replies.entries(reply, "lines", replies.ProposedLine)
+            lines = [line for each in proposed if (line := _checked(each, items, kinds))]
+            if len(lines) * 2 < len(proposed):
+                raise UnavailableError(
+                    "Most of the model's briefing was not borne out by the notes. Try a larger model."
+                )
+            return list({line.text: line for line in lines}.values())
+
+        schema = replies.schema({"lines": replies.ProposedLine}, most=_most_lines(items, characters) + 2, kinds=kinds)
+        lines = self._model.ask(prompt, schema, parse)
+        with store.db.transaction():
+            # A source that is gone was just forgotten, and the cache must not bring it back.
+            if lines and store.records.all_exist(sources):
+                store.briefing.cache_reply(request, lines)
+        return lines
+
+
+def _most_lines(items: Sequence[Item], characters: int) -> int:
+    return max(min(characters // _CHARS_PER_LINE, len(items)), 1)
+
+
+def _item_from(line: Line, batch: Sequence[Item]) -> Item:
+    """A line keeps the date and the count of the latest item that it came from."""
+    label = [item.label for item in batch if set(item.sources) <= set(line.sources)][-1]
+    return Item(line.kind, label, line.text, line.sources)
+
+
+def _checked(proposed: replies.ProposedLine, items: Sequence[Item], kinds: Sequence[str]) -> Line | None:
+    kind, text = proposed.kind.strip().lower(), shorten(one_line(printable(proposed.text)).lstrip("-#> "), NOTE_CHARS)
+    cited = [items[number - 1] for number in dict.fromkeys(proposed.notes) if 1 <= number <= len(items)]
+    if kind not in kinds or not cited or not text:
+        fault: str | None = "cites no note"
+    elif kind == "rule" and not any(item.kind == "rule" for item in cited):
+        fault = "a rule that the user did not give"
+    else:
+        fault = Source("\n".join(item.render(0) for item in cited)).unsupported(text)
+        if len(cited) == 1:
+            fault = fault or contradiction(text, cited[0].text)
+    if fault:
+        log.debug("Dropped a line (%s): [%s] %s", fault, kind, text)
+        return None
+    return Line(kind, text, tuple(dict.fromkeys(id for item in cited for id in item.sources)))

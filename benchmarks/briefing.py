@@ -1,0 +1,202 @@
+"""How good a whole project's briefing is, and what it costs: with no model, a large one, and a small one."""
+
+import json
+import logging
+import os
+import re
+import resource
+import tarfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from harness import afterword, report, scratch
+from replay import Replay
+
+from afterword import Memory
+from afterword._consolidation import consolidate
+from afterword.transcripts import read_transcript
+
+from support import transcripts
+
+# Where replies are replayed from, and where briefings and dropped notes are left for a judge to read.
+REPLIES = Path(os.environ["REPLIES"]).absolute() if os.environ.get("REPLIES") else None
+_CONFIG = "memory.backend: local\nmemories: {{embeddingModel: none, maxSecondsPerRun: 86400, contextWindow: {}}}"
+_LARGE_WINDOW = 150_000
+_LINE_CHARS = 400
+_SMALL_MODEL_SESSIONS = 10
+
+
+def briefings(data: Path) -> None:
+    for key_file in sorted((data / "histories").glob("*.key.json")):
+        name, key = key_file.name.removesuffix(".key.json"), json.loads(key_file.read_bytes())
+        with _history(data, name, _LARGE_WINDOW) as files:
+            before = resource.getrusage(resource.RUSAGE_CHILDREN)
+            afterword("consolidate", "--project", ".", *files)
+            after = resource.getrusage(resource.RUSAGE_CHILDREN)
+            seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+            report(f"{name}, no model", f"{_scored(key, _shown(f'{name}.no-model'))}, {seconds:.1f} s of CPU")
+            _with_a_large_model(name, key, files)
+
+
+def changed_facts(data: Path) -> None:
+    """Each pair is saved as two notes in a project of its own, and the model's merge judges it."""
+    pairs = json.loads((data / "changed-facts.json").read_bytes())
+    model, marked = Replay(REPLIES and REPLIES / "changed-facts"), []
+    with scratch(_CONFIG.format(_LARGE_WINDOW)) as root:
+        for number, pair in enumerate(pairs):
+            (folder := root / str(number)).mkdir()
+            lines = [{"text": pair["earlier"], "at": "2026-03-02"}, {"text": pair["later"], "at": "2026-04-20"}]
+            afterword("--project", folder, "import", transcripts.write(folder / "notes.jsonl", lines))
+            with Memory.open(cwd=folder, model=model) as memory:
+                _consolidate(memory, [])
+                marked.append(memory._operations.listing()[0][1].superseded)
+    if not _is_waiting("Changed facts", model):
+        for label, replaced in (("Changes found", True), ("False alarms", False)):
+            verdicts = [mark for mark, pair in zip(marked, pairs, strict=True) if pair["replaced"] == replaced]
+            report(label, f"{sum(verdicts)} of {len(verdicts)}")
+
+
+def small_model(data: Path) -> None:
+    """The last five sessions under 12,000 characters of each history, each five as a project."""
+    from support.tiny_model import smollm
+
+    archives = sorted((data / "histories").glob("*.key.json"))
+    for key_file in archives:
+        name, key = key_file.name.removesuffix(".key.json"), json.loads(key_file.read_bytes())
+        with _history(data, name, 4096) as files:
+            short = [
+                file for file in files if 2000 < _text_size([file]) < 12_000 and not read_transcript(file).subagent
+            ]
+            files = short[-_SMALL_MODEL_SESSIONS // len(archives) :]
+            afterword("consolidate", "--project", ".", *files)
+            report(f"{name}, no model", _scored(key, _shown(f"{name}.small.no-model")))
+            started = time.monotonic()
+            with Memory.open(model=str(smollm("1.7B"))) as memory, _dropped(f"{name}.small"):
+                result = _consolidate(memory, files)
+            cost = f"{result.model_calls} calls, {time.monotonic() - started:.0f} s, {_notes_kept(result)}"
+            report(f"{name}, SmolLM2-1.7B", f"{_scored(key, _shown(f'{name}.small'))}, {cost}")
+
+
+def one_more_turn(data: Path) -> None:
+    """The CPU that one turn costs, with its delivery, digest and briefing, and the model calls that it causes."""
+    with scratch(_CONFIG.format(_LARGE_WINDOW)), Memory.open(model=(model := Replay(None))) as memory:
+        session, turns = memory.session("long"), 0
+
+        def talk(count: int, *, flush: bool) -> None:
+            nonlocal turns
+            for number in range(turns, turns := turns + count):
+                calls = [
+                    {"name": "edit", "arguments": {"path": f"src/module_{number % 50}.py"}, "status": "ok"},
+                    {"name": "bash", "arguments": {"command": f"pytest tests/test_{number % 50}.py"}, "status": "ok"},
+                ]
+                session.after_turn(f"Fix widget {number}.", f"Widget {number} now checks its input.", tool_calls=calls)
+                if flush:
+                    memory.flush()
+
+        for length in (200, 2000):
+            talk(length - turns, flush=False)
+            memory.flush(600)
+            started = time.process_time()
+            talk(50, flush=True)
+            cost = f"{(time.process_time() - started) * 1000 / 50:.1f} ms of CPU, {model.calls.total()} calls"
+            report(f"One more turn at {length:,}", cost)
+
+
+def _with_a_large_model(name: str, key: dict[str, Any], files: Sequence[Path]) -> None:
+    model = Replay(REPLIES and REPLIES / name)
+    with Memory.open(model=model) as memory, _dropped(name):
+        result = _consolidate(memory, files)
+    cost = f"{model.calls.total()} calls, {model.characters:,} characters sent"
+    cost += f" ({model.characters / _text_size(files):.2f} times the conversation)"
+    if _is_waiting(f"{name}, a large model ({cost})", model):
+        return
+    memory_md = next(Path(os.environ["AFTERWORD_HOME"]).glob("memories/*/MEMORY.md")).read_text(encoding="utf-8")
+    _keep(f"{name}.MEMORY.md", memory_md)
+    report(f"{name}, a large model", f"{_scored(key, _shown(f'{name}.large'))}, {cost}, {_notes_kept(result)}")
+    report(f"{name}, MEMORY.md", f"{len(memory_md.splitlines())} lines, coverage {score(key, memory_md)[0]:.2f}")
+
+
+def score(key: dict[str, Any], briefing: str) -> tuple[float, int]:
+    """The weighted share of the key's lasting facts that some line states, and how many lines are out of date."""
+    lines = [line[:_LINE_CHARS].lower() for line in briefing.splitlines()]
+
+    def lines_stating(fact: dict[str, Any]) -> list[str]:
+        return [line for line in lines if all(any(text in line for text in group) for group in fact["match"])]
+
+    stated = sum(fact["weight"] for fact in key["durable"] if lines_stating(fact))
+    stale = {
+        line for fact in key["stale"] for line in lines_stating(fact) if not any(t in line for t in fact["unless"])
+    }
+    return stated / sum(fact["weight"] for fact in key["durable"]), len(stale)
+
+
+def _scored(key: dict[str, Any], briefing: str) -> str:
+    coverage, stale = score(key, briefing)
+    return f"coverage {coverage:.2f}, {stale} stale, {len(briefing):,} characters"
+
+
+@contextmanager
+def _history(data: Path, name: str, window: int) -> Iterator[list[Path]]:
+    """Stand in a project of the history's name, since that name is part of a prompt."""
+    with scratch(_CONFIG.format(window)) as root, tarfile.open(data / "histories" / f"{name}.tar.xz") as archive:
+        archive.extractall(root, filter="data")
+        os.chdir(root / name)
+        yield sorted((root / name).glob("*.jsonl"))
+
+
+@contextmanager
+def _dropped(name: str) -> Iterator[None]:
+    """Leave what the check drops in a file."""
+    messages: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    log = logging.getLogger("afterword.check")
+    log.setLevel(logging.DEBUG)
+    log.addFilter(collect)
+    try:
+        yield
+    finally:
+        log.removeFilter(collect)
+        _keep(f"{name}.dropped.txt", "\n".join(messages))
+
+
+def _consolidate(memory: Memory, files: Sequence[Path]) -> Any:
+    return consolidate(memory._runtime, files, one_project=True, progress=lambda *_: None)
+
+
+def _notes_kept(result: Any) -> str:
+    engines = " ".join({outcome.digest: outcome.engine or "" for outcome in result.outcomes}.values())
+    counts = re.findall(r"(\d+) kept, (\d+) dropped", engines)
+    return f"{sum(int(kept) for kept, _ in counts)} notes kept and {sum(int(lost) for _, lost in counts)} dropped"
+
+
+def _text_size(files: Sequence[Path]) -> int:
+    """What the user and the agent said, without tool calls, and without history that a fork repeats."""
+    messages = (message for file in files for message in read_transcript(file).messages)
+    return sum(len(message.text) for message in messages if not (message.call or message.inherited))
+
+
+def _shown(name: str) -> str:
+    briefing = str(afterword("show")["summary"])
+    _keep(f"{name}.md", briefing)
+    return briefing
+
+
+def _keep(name: str, text: str) -> None:
+    if REPLIES:
+        REPLIES.mkdir(parents=True, exist_ok=True)
+        (REPLIES / name).write_text(f"{text}\n", encoding="utf-8")
+
+
+def _is_waiting(label: str, model: Replay) -> bool:
+    if not REPLIES:
+        report(label, "set REPLIES to a folder, to save the prompts there and replay their answers")
+    elif model.unanswered:
+        report(label, f"prompts to answer in {REPLIES}: {dict(model.unanswered)}")
+    return not REPLIES or bool(model.unanswered)

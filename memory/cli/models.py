@@ -1,0 +1,63 @@
+"""What the commands say about the language model: how to name one, what it will cost, and who pays."""
+
+import os
+
+import click
+
+from afterword._errors import InputError
+from afterword._summarising import Estimate, SummarisingBackend
+from afterword._text import plural
+from afterword.cli import output
+from afterword.cli.invocation import Invocation
+
+model_option = click.option(
+    "--model", metavar="SPEC", help="claude-code, codex, command:PROGRAM, URL#MODEL, a .gguf file, or none."
+)
+WHAT_A_MODEL_ADDS = (
+    "A model would add what the project is, your rules, its decisions and its pitfalls: "
+    "`afterword use local --model claude-code` (or codex)."
+)
+_CALLS_WORTH_ASKING_ABOUT = 10
+
+
+def check_model(invocation: Invocation, backend: str, spec: str) -> Estimate | None:
+    """Raise if the model cannot be used. Otherwise, what reading this project's stored sessions with it would take."""
+    if not spec.strip():
+        raise InputError("--model is empty. Name a model, or `none`.")
+    with invocation.memory(needed=False, backend=backend, model=spec, background=False) as memory:
+        link = memory._runtime.link
+        with link.use() as opened:
+            if not isinstance(opened, SummarisingBackend):
+                raise InputError(f"--model is for the local backend, and {link.name} does not use one.")
+            return opened.estimate()
+
+
+def describe_choice(estimate: Estimate | None) -> None:
+    if os.environ.get("AFTERWORD_MODEL", "").strip():
+        output.remark("warning: AFTERWORD_MODEL is set, and overrides config.yml. Unset it for this to take effect.")
+    if not estimate:
+        output.remark("No model will be called. The notes that one has written are kept.")
+        return
+    limit = f", up to {estimate.daily_limit} calls a day" if estimate.daily_limit is not None else ""
+    output.remark(f"{estimate.model} will read each session when it ends{limit}.")
+    output.remark(estimate.who_pays())
+    backlog = f" ({plural(estimate.sessions, 'session')}, about {estimate.calls} calls)" if estimate.calls else ""
+    output.remark(f"To have it read past sessions{backlog}, run `afterword consolidate`.")
+
+
+def approve(estimate: Estimate) -> bool:
+    """Say what is about to be sent. At a terminal, ask before a large run that may cost money."""
+    if not estimate.calls:
+        return True
+    output.remark(
+        f"{estimate.model} is to read {plural(estimate.sessions, 'session')}: "
+        f"about {plural(estimate.calls, 'call')} and {estimate.characters:,} characters."
+    )
+    if estimate.daily_limit is None:
+        return True
+    output.remark(estimate.who_pays())
+    if estimate.calls > estimate.daily_limit:
+        output.remark(f"The newest go first, {estimate.daily_limit} calls a day (memories.maxCallsPerDay).")
+    if estimate.calls > _CALLS_WORTH_ASKING_ABOUT and output.is_interactive():
+        return click.confirm("Go ahead?", default=True, err=True)
+    return True

@@ -1,0 +1,144 @@
+"""Turn a transcript into records, under the same ids that live capture gives."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from afterword._contract import Record
+from afterword._intake import Intake, turn_id, words_of
+from afterword._text import one_line, shorten
+from afterword._tool_call import ToolCall
+from afterword.transcripts.model import Message, Transcript
+
+_MOST_TITLE_CHARS = 200
+
+
+@dataclass
+class Ingested:
+    """`said` counts how often each text was said. `is_partial` means that something forgotten was left out."""
+
+    records: list[Record] = field(default_factory=list)
+    said: Counter[str] = field(default_factory=Counter)
+    is_partial: bool = False
+
+
+@dataclass(frozen=True)
+class Ingester:
+    """`cwd` is the folder that the session ran in, as the transcript or the host gives it."""
+
+    intake: Intake
+    session: str
+    cwd: str | None
+
+    def records(
+        self, messages: Sequence[Message], fallback_time: datetime, forgotten: Collection[str] = ()
+    ) -> Ingested:
+        """A message with no time takes that of the one before. Tool calls go when all else of their turn has gone."""
+        result = Ingested()
+        at = next((message.at for message in messages if message.at), fallback_time)
+        root = _checkout_root(self.cwd)
+        calls: Counter[str] = Counter()
+        for turn in turns(messages):
+            records = []
+            for message in turn:
+                at = message.at or at
+                if not (text := self.intake.message(message.text)):
+                    continue
+                words = words_of(self.session, message.role, text)
+                result.said[words] += 1
+                id = turn_id(words, result.said[words])
+                if message.call:
+                    # Format 1 knew a call by its text, and what was forgotten then must stay so.
+                    was_forgotten = id in forgotten or turn_id(words, 1) in forgotten
+                    calls[message.call_key] += 1
+                    id = turn_id(words_of(self.session, "call", message.call_key), calls[message.call_key])
+                    if was_forgotten:
+                        continue
+                records.append(self._record(message, id, text, at, root))
+            spoken = [record for record in records if record.kind == "turn"]
+            if not spoken or any(record.id not in forgotten for record in spoken):
+                result.records += [record for record in records if record.id not in forgotten]
+            result.is_partial |= any(record.id in forgotten for record in spoken)
+        return result
+
+    def facts(self, transcript: Transcript, *, hide_title: bool) -> dict[str, Any]:
+        """The details of a `session` record. A title is hidden if it may have been made from what was not stored."""
+        title, branch = (
+            shorten(one_line(self.intake.message(text or "")), _MOST_TITLE_CHARS)
+            for text in (transcript.title, transcript.branch)
+        )
+        return {
+            "title": None if hide_title else title,
+            "hide_title": hide_title,
+            "host": transcript.format if transcript.format != "messages" else None,
+            "branch": branch if branch != "HEAD" else None,
+            "scripted": transcript.scripted or transcript.subagent,
+        }
+
+    @cached_property
+    def _clean(self) -> Callable[[str], str]:
+        """The same folders, paths and commands come up again and again."""
+        return lru_cache(maxsize=1024)(self.intake.message)
+
+    def _record(self, message: Message, id: str, text: str, at: datetime, root: str | None) -> Record:
+        return Record(
+            id=id,
+            text=text,
+            at=at,
+            kind="tool" if message.call else "turn",
+            speaker=message.role,
+            session=self.session,
+            ref=self.intake.label(str(message.ref or "")[:200], "ref"),
+            details=self._cleaned(message.call, root).to_json() if message.call else {},
+        )
+
+    def _cleaned(self, call: ToolCall, root: str | None) -> ToolCall:
+        """Redacted, and with paths from the project's root, which are the same in every clone."""
+        clean = self._clean
+        commands = (
+            replace(each, text=clean(each.text), folder=clean(_relative(each.folder, self.cwd, root)))
+            for each in call.commands
+        )
+        return replace(
+            call,
+            error=clean(call.error),
+            commands=tuple(commands),
+            paths=tuple(clean(_relative(path, self.cwd, root)) for path in call.paths),
+            commits=tuple(filter(None, map(clean, call.commits))),
+            pull_request=clean(call.pull_request),
+        )
+
+
+def turns(messages: Sequence[Message]) -> list[list[Message]]:
+    """A turn is a message of the user's, and all that follows it up to the next."""
+    found: list[list[Message]] = []
+    for message in messages:
+        if message.role == "user" or not found:
+            found.append([])
+        found[-1].append(message)
+    return found
+
+
+def _checkout_root(cwd: str | None) -> str | None:
+    """The top of the checkout or worktree, if the folder is on this machine. Otherwise the folder itself."""
+    if not cwd or "\0" in cwd:
+        return None
+    folder = Path(cwd)
+    roots = (each for each in (folder, *folder.parents) if posixpath.exists(each / ".git"))
+    return str(next(roots, folder) if posixpath.isdir(folder) else cwd).replace("\\", "/")
+
+
+def _relative(path: str, cwd: str | None, root: str | None) -> str:
+    """A path outside the project stays absolute."""
+    path = path.replace("\\", "/")
+    if not (cwd and root) or path.startswith(("~", "$")):
+        return path
+    if path[1:2] != ":":  # A Windows path with a drive is absolute already.
+        path = posixpath.join(cwd.replace("\\", "/"), path)
+    path = posixpath.normpath(path)
+    return "" if path == root.rstrip("/") else path.removeprefix(root.rstrip("/") + "/")

@@ -1,0 +1,123 @@
+"""Read a shell script far enough to tell which programs it ran, and what its exit status says about each.
+
+Nothing is executed or expanded. Whatever is not understood is reported with an unknown status.
+"""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from afterword._tool_call import Command, ToolStatus
+
+_HEREDOC = re.compile(r"""(?P<cat>"?\$\(cat +)?(?<!<)<<-? ?['"\\]?(?P<end>\w+)['"]?(?P<rest>[^\n]*)\n""")
+_SUBSTITUTION_END = re.compile(r'\s*\)"?')
+_TOKEN = re.compile(
+    r"""(?P<comment>\#[^\n]*)
+      | (?P<redirect>\d?(?:<<<|&?>>?&?|<&?))
+      | (?P<operator>&&|\|\||\|&?|[;&\n()])
+      | (?P<word>(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\$\((?:[^()]|\([^()]*+\))*+\)|\\.|[^\s;&|<>()'"\\])++)""",
+    re.X | re.S,
+)
+_CONTROL_WORDS = frozenset({"if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac"})
+_MESSAGE_FLAG = re.compile(r"-[aqsnvS]*m(.*)|--message(?:=(.*))?", re.S)
+_TRAILER = re.compile(r"^(?:[\w-]+-by: .*|\W{0,4}Generated with \[.*)$", re.I | re.M)
+
+
+@dataclass
+class Invocation:
+    """One simple command. Its words keep their quotes, and `operator` is the one that follows it."""
+
+    words: list[str] = field(default_factory=list)
+    stdin: str = ""
+    operator: str = ";"
+
+
+def parse(script: str) -> list[Invocation]:
+    invocations = [Invocation()]
+    redirect = ""
+    for token in _TOKEN.finditer(_inline_heredocs(script).replace("\\\n", " ")):
+        current = invocations[-1]
+        if token.lastgroup == "redirect":
+            redirect = token[0]
+        elif token.lastgroup == "word":
+            if redirect == "<<<":
+                current.stdin = _unquote(token[0])
+            elif not redirect:
+                current.words.append(token[0])
+            redirect = ""
+        elif token.lastgroup == "operator" and current.words:
+            current.operator = token[0].replace("\n", ";").replace("|&", "|")
+            invocations.append(Invocation())
+    return [invocation for invocation in invocations if invocation.words]
+
+
+def statuses(invocations: Sequence[Invocation], status: ToolStatus) -> list[ToolStatus]:
+    """The status of each invocation, given the status of the whole script.
+
+    A script's status is that of its last `a && b && c` chain, and a pipe hides the status of all but its last program.
+    """
+    found: list[ToolStatus] = ["unknown"] * len(invocations)
+    start = max((index + 1 for index, each in enumerate(invocations[:-1]) if each.operator in ";&()"), default=0)
+    chain = invocations[start:]
+    if any(each.operator in ("||", "&") or each.words[0] in _CONTROL_WORDS for each in chain):
+        return found
+    programs = [index for index, each in enumerate(chain, start) if each.words[0] != "cd"]
+    if status == "ok" or len(programs) == 1:  # When a longer chain fails, any of its programs may be the cause.
+        for index in programs:
+            if invocations[index].operator != "|":
+                found[index] = status
+    return found
+
+
+def commands(invocations: Sequence[Invocation], status: ToolStatus, folder: str) -> Iterator[Command]:
+    """The programs that do the script's work: not `cd`, and not the filters at the end of a pipe."""
+    after_pipe = False
+    for invocation, own_status in zip(invocations, statuses(invocations, status), strict=True):
+        program, *arguments = invocation.words
+        if program == "cd":
+            target = _unquote(arguments[-1]) if arguments else "~"
+            folder = target if target.startswith(("~", "$")) else posixpath.normpath(posixpath.join(folder, target))
+        elif not after_pipe and program not in _CONTROL_WORDS:
+            yield Command(" ".join(invocation.words), own_status, folder)
+        after_pipe = invocation.operator == "|"
+
+
+def commit_message(invocation: Invocation) -> str:
+    """The message of a `git commit`, without trailers such as Co-authored-by. It is "" for any other command."""
+    words = invocation.words
+    if "git" not in words[:4] or "commit" not in words[:9] or "--dry-run" in words:
+        return ""
+    paragraphs = []
+    arguments = map(_unquote, words[words.index("commit") + 1 :])
+    for argument in arguments:
+        if flag := _MESSAGE_FLAG.fullmatch(argument):
+            paragraphs.append(flag[1] or flag[2] or next(arguments, ""))
+    message = _TRAILER.sub("", "\n\n".join(paragraphs) or invocation.stdin).strip()
+    return "" if message.startswith("$") else message
+
+
+def _inline_heredocs(script: str) -> str:
+    """Turn each here-document into one quoted word, so that its lines are not read as commands."""
+    parts, position = [], 0
+    while opening := _HEREDOC.search(script, position):
+        closing = re.compile(rf"^[ \t]*{opening['end']}(?=\)|$)", re.M).search(script, opening.end())
+        if not closing:
+            break
+        body = shlex.quote(script[opening.end() : closing.start()])
+        parts.append(script[position : opening.start()])
+        position = closing.end()
+        if opening["cat"] and (end := _SUBSTITUTION_END.match(script, position)):
+            parts.append(body)
+            position = end.end()
+        else:
+            parts.append(f"{opening['cat'] or ''} <<< {body}{opening['rest']}")
+    return "".join(parts) + script[position:]
+
+
+def _unquote(word: str) -> str:
+    try:
+        return " ".join(shlex.split(word))
+    except ValueError:
+        return word

@@ -1,0 +1,182 @@
+"""Pair each tool call with its result, and reduce the two to a `ToolCall`. Other output is not kept."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from afterword import _limits
+from afterword._errors import InputError
+from afterword._redaction import redact
+from afterword._text import one_line, parse_time, shorten
+from afterword._tool_call import ToolCall, ToolKind, ToolStatus
+from afterword.transcripts import shell
+from afterword.transcripts.model import Json, Message, mapping, string, text_of
+
+_SUBJECT_KEYS = ("command", "cmd", "file_path", "path", "pattern", "query", "url", "description")
+_PATH_KEYS = ("file_path", "filePath", "notebook_path", "absolute_path", "path")
+_FOLDER_KEYS = ("workdir", "working_directory", "cwd", "dir_path", "directory")
+_EDITING_TOOL = re.compile(r"edit|write(?!_stdin)|patch|replace|create_file", re.I)
+_READING_TOOL = re.compile(r"read|view", re.I)
+_PATCHED_FILE = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)$", re.M)
+_ERROR_LINE = re.compile(r"^.*\b(?:error|fatal|fail|exception|denied|not found|cannot).*$", re.I | re.M)
+_EXIT_CODE = re.compile(r'(?:exited with code|exit code:?|"exit_code":) ?(-?\d+)', re.I)
+_COMMIT_MADE = re.compile(r"^(?:\[[^\]\n]{1,200} )?[0-9a-f]{7,40}\]? (.+)$", re.M)  # by `git commit` or `git log`
+_PULL_REQUEST_URL = re.compile(r"https://[\w.:-]+/[\w./-]{1,200}/(?:pull|merge_requests)/\d+")
+_OPENS_PULL_REQUEST = re.compile(r"\b(?:gh pr|glab mr) create\b")
+_COMMAND_CHARS, _MOST_COMMANDS, _MOST_PATHS = 200, 20, 100
+_OUTPUT_END_CHARS = 4000
+
+
+@dataclass
+class _Started:
+    message: Message
+    label: str
+    invocations: list[shell.Invocation]
+    folder: str
+
+
+class ToolCalls:
+    """A call's message is made when the call starts, and is updated by each result that arrives for it."""
+
+    def __init__(self) -> None:
+        self._started: dict[str, _Started] = {}
+        self._linked: set[str] = set()
+
+    def start(self, call_id: object, name: object, arguments: object, at: object, folder: object = None) -> Message:
+        fields, name = _as_fields(arguments), str(name)[:60]
+        script = _script(fields)
+        paths = _PATCHED_FILE.findall(string(fields.get("input")) or script)
+        kind = _kind(name, script, is_patch=bool(paths))
+        label = _excerpt(f"{name} {_subject(fields) or ', '.join(paths)}", 200)
+        if kind in ("edit", "read") and not paths:
+            paths = [path for key in _PATH_KEYS if (path := string(fields.get(key)))][:1]
+        folder = next((value for key in _FOLDER_KEYS if (value := string(fields.get(key)))), string(folder) or "")
+        invocations = shell.parse(redact(script[: _limits.SCRIPT_CHARS])) if kind == "command" else []
+        call = ToolCall(kind=kind, paths=tuple(path[:500] for path in paths[:_MOST_PATHS]))
+        message = Message("tool", label, parse_time(at), call=call, call_key=f"{call_id} {label}")
+        self._started[str(call_id)] = _Started(message, label, invocations, folder[:500])
+        self.finish(call_id, "unknown")
+        return message
+
+    def finish(self, call_id: object, status: ToolStatus, output: str = "", *, ran: bool = True) -> None:
+        """`ran` is false for a call that was refused or cancelled, which says nothing about its commands."""
+        started = self._started.get(str(call_id))
+        if not started or not (call := started.message.call):
+            return
+        status = call.status if status == "unknown" else status
+        error = (_cause(output) or call.error) if status == "failed" else ""
+        call = replace(call, status=status, error=error)
+        if started.invocations:
+            ends = f"{output[:_OUTPUT_END_CHARS]}\n{output[-_OUTPUT_END_CHARS:]}"
+            call = _with_script_results(call, started, status if ran else "unknown", ends)
+        ending = {"ok": " → ok", "failed": f" → failed: {error}".rstrip(": "), "unknown": ""}[status]
+        started.message.text, started.message.call = started.label + ending, call
+
+    def link_pull_request(self, url: object, at: object) -> list[Message]:
+        """A pull request that the host itself recorded. Hosts repeat such a record, so it counts once."""
+        link = _PULL_REQUEST_URL.match(str(url))
+        if not link or link[0] in self._linked:
+            return []
+        self._linked.add(link[0])
+        call = ToolCall(status="ok", pull_request=link[0])
+        return [Message("tool", f"pull request {link[0]}", parse_time(at), call=call, call_key=link[0])]
+
+
+def from_runtime(tool_calls: Iterable[object]) -> list[Message]:
+    """The calls that a runtime passed to `after_turn`. OpenAI's and Anthropic's own shapes are understood too."""
+    calls = ToolCalls()
+    messages: list[Message] = []
+    for given in tool_calls:
+        if not isinstance(given, Mapping) or given.get("status") not in (None, *get_args(ToolStatus)):
+            raise InputError(
+                'Each of tool_calls must be a dict such as {"name": "bash", "arguments": {"command": "make"}, '
+                '"status": "ok"}, whose status is ok, failed or unknown. The turn was kept without them.'
+            )
+        if len(messages) == _limits.TOOL_CALLS:
+            break
+        call, id = mapping(given.get("function")) or given, os.urandom(8).hex()
+        output = text_of(given.get("output"))
+        messages.append(calls.start(id, call.get("name", "tool"), call.get("arguments") or call.get("input"), None))
+        calls.finish(id, given.get("status") or status_from_exit_code(output), output)
+    return messages
+
+
+def status_from_exit_code(text: str, default: ToolStatus = "unknown") -> ToolStatus:
+    """Hosts put the exit code before or after the output, so only the two ends are searched."""
+    code = _EXIT_CODE.search(f"{text[:400]}\n{text[-200:]}")
+    if not code:
+        return default
+    return "ok" if code[1] == "0" else "failed"
+
+
+def _with_script_results(call: ToolCall, started: _Started, status: ToolStatus, output: str) -> ToolCall:
+    invocations = started.invocations
+    commands = [
+        replace(command, text=_first_line(command.text))
+        for command in shell.commands(invocations, status, started.folder)
+    ]
+    # Git prints the subject of a commit that it made, which settles the matter when the status cannot.
+    commits = [
+        message
+        for invocation, own_status in zip(invocations, shell.statuses(invocations, status), strict=True)
+        if (message := shell.commit_message(invocation))
+        and (own_status == "ok" or message.partition("\n")[0].strip() in _COMMIT_MADE.findall(output))
+    ]
+    opens_one = any(_OPENS_PULL_REQUEST.search(" ".join(invocation.words[:5])) for invocation in invocations)
+    url = _PULL_REQUEST_URL.search(output) if opens_one else None
+    return replace(
+        call,
+        commands=tuple(commands[-_MOST_COMMANDS:]),
+        commits=tuple(commits) or call.commits,
+        pull_request=url[0] if url else call.pull_request,
+    )
+
+
+def _first_line(command: str) -> str:
+    line, more, _ = command.partition("\n")
+    return shorten(f"{line}…" if more else line, _COMMAND_CHARS)
+
+
+def _as_fields(arguments: object) -> Json:
+    """Arguments come as an object, as JSON text, or, for a patch, as raw text."""
+    if not isinstance(arguments, str):
+        return mapping(arguments)
+    try:
+        return mapping(json.loads(arguments))
+    except (ValueError, RecursionError):
+        return {"input": arguments}
+
+
+def _script(fields: Json) -> str:
+    command: Any = fields.get("command") or fields.get("cmd")
+    if not isinstance(command, list):
+        return string(command) or ""
+    words = list(map(str, command))
+    return words[2] if len(words) == 3 and words[1] in ("-c", "-lc") else " ".join(words)
+
+
+def _kind(name: str, script: str, *, is_patch: bool) -> ToolKind:
+    if is_patch or _EDITING_TOOL.search(name):
+        return "edit"
+    if script:
+        return "command"
+    return "read" if _READING_TOOL.search(name) else "other"
+
+
+def _subject(fields: Json) -> str:
+    subject = next((value for key in _SUBJECT_KEYS if (value := fields.get(key))), "")
+    return " ".join(map(str, subject)) if isinstance(subject, list) else str(subject)
+
+
+def _cause(output: str) -> str:
+    # Redact before choosing a line: half a secret is not recognised.
+    output = redact(output[:1500])
+    line = _ERROR_LINE.search(output)
+    return shorten(one_line(line[0] if line else output), 120)
+
+
+def _excerpt(text: str, limit: int) -> str:
+    return shorten(one_line(redact(text[: limit * 3]) if len(text) > limit else text), limit)

@@ -1,0 +1,60 @@
+"""The real Claude Code, Codex and llama-server, each from its makers' package or from conda-forge."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+
+from support import CACHE
+from support.hindsight_server import free_port, separate_environment
+
+_CLAUDE, _CODEX, _LLAMA_CPP = "claude-agent-sdk==0.2.205", "openai-codex-cli-bin==0.169.0", "9222"
+_INSTALL_FROM_CONDA_FORGE = """
+import asyncio, pathlib, sys, rattler
+
+async def main(spec, folder, cache):
+    gateway = rattler.Gateway(cache_dir=pathlib.Path(cache))
+    packages = await rattler.solve(["conda-forge"], [spec], gateway, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(packages, folder, cache_dir=pathlib.Path(cache), show_progress=False)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def host_program(name):
+    """`claude` or `codex`."""
+    folder = CACHE / f"hosts-{_CLAUDE.partition('==')[2]}-{_CODEX.partition('==')[2]}"
+    separate_environment(folder, "--no-deps", _CLAUDE, _CODEX)
+    return next(path for path in folder.glob(f"lib/python3*/site-packages/**/{name}") if path.is_file())
+
+
+@contextmanager
+def llama_server(model, window):
+    """Yields the URL of its OpenAI-compatible API."""
+    folder = CACHE / f"llama.cpp-{_LLAMA_CPP}"
+    if not (folder / ".complete").exists():
+        python = separate_environment(CACHE / "rattler", "py-rattler==0.30.0") / "python"
+        spec = f"llama.cpp =={_LLAMA_CPP}" + (" cpu*" if sys.platform == "linux" else "")
+        subprocess.run([python, "-c", _INSTALL_FROM_CONDA_FORGE, spec, folder, CACHE / "conda"], check=True)
+        (folder / ".complete").touch()
+    port = free_port()
+    options = ["--model", model, "--ctx-size", window, "--parallel", 1, "--host", "127.0.0.1", "--port", port]
+    command = [folder / "bin/llama-server", *map(str, options)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            _wait_until_healthy(f"http://127.0.0.1:{port}", server)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.kill()
+
+
+def _wait_until_healthy(url, server):
+    give_up = time.monotonic() + 120
+    while server.poll() is None and time.monotonic() < give_up:
+        with suppress(httpx.TransportError):
+            if httpx.get(f"{url}/health", trust_env=False).status_code == 200:
+                return
+        time.sleep(0.1)
+    raise RuntimeError(f"llama-server did not start (exit code {server.poll()})")
