@@ -18,7 +18,7 @@ _USAGE = """\
 /memory view                   what the model is told
 /memory status                 backend, scope, queue and last error
 /memory use BACKEND [--carry]  switch in this process, bringing memories along if asked
-/memory sync                   deliver and summarise now
+/memory sync                   deliver what is queued now
 /memory reload                 build the system prompt anew on the next turn
 /memory forget ID              remove one memory
 /memory clear [--yes]          remove all this project's memories"""

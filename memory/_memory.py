@@ -42,7 +42,7 @@ class Memory:
     ) -> Self:
         """Arguments beat the environment, which beats config.yml. Raises `ConfigError` for a bad setting.
 
-        `model` is for the local summariser and `reflect`: a spec as in `memories.model`, or a function of the
+        `model` is for the local briefing and `reflect`: a spec as in `memories.model`, or a function of the
         host's that takes a prompt and returns its own model's reply.
         """
         if user is not None and not str(user).strip():

@@ -62,6 +62,7 @@ def test_a_faithful_rewrite_is_kept(kept, note):
         ("rule", "Skip the tests.", "Skip the tests"),
         ("command", "Deploy with `make deploy`.", "failed: make deploy"),
         ("command", "Push with `git push --force`.", "git push --force"),
+        ("about", "Let me move the queue into billing/jobs.py.", "I moved the queue into"),
         ("gossip", "The job queue uses Postgres.", "Postgres instead of Redis"),
     ],
 )

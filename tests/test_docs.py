@@ -62,10 +62,9 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
-            assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.')}$", path.read_text("utf-8"), re.I | re.M), (
-                page,
-                anchor,
-            )
+            if anchor:
+                headings = re.findall(r"^#+ (.*)$", path.read_text("utf-8").lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], page
 
 
 def test_every_limit_is_stated():

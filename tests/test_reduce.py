@@ -186,7 +186,7 @@ def test_a_small_window_goes_kind_by_kind_in_levels_and_every_note_is_seen(opene
     assert all(len({label.split(",")[0] for _, label, _ in numbered(prompt)}) == 1 for prompt in model.asked("brief"))
     assert "### Decisions\n- Widget" in briefing(memory)
     assert "### Pitfalls\n- Widget" in briefing(memory)
-    assert estimate_tokens(briefing(memory)) <= 2600
+    assert estimate_tokens(briefing(memory)) <= 2800
 
 
 def test_the_assistant_profile_briefs_on_the_person_and_what_changed(opened, said, configure):

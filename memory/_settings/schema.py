@@ -48,7 +48,7 @@ class LocalSettings:
     stage1_retry_delay_seconds: int = _setting(120, ge=0, le=864_000)
     max_raw_memories_for_global: int = _setting(200, ge=1, le=1_000_000)
     digest_max_chars: int = _setting(8000, ge=1000)
-    summary_injection_token_limit: int = _setting(2600, ge=100)
+    summary_injection_token_limit: int = _setting(2800, ge=100)
     embedding_model: str = _setting("Xenova/all-MiniLM-L6-v2", "AFTERWORD_EMBEDDING_MODEL")
     rerank_model: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
 

@@ -72,7 +72,7 @@ class Briefing:
         """How many characters a model may write."""
         saved = min(size(markdown.render(self._saved())), self._limit * _SAVED_SHARE)
         frame = self.title + markdown.render({_HISTORY_HEADING: list(self._history(brief=True))})
-        characters = (self._limit * 0.95 - saved - size(frame)) * _CHARS_PER_TOKEN
+        characters = (self._limit * 0.97 - saved - size(frame)) * _CHARS_PER_TOKEN
         # Rounded, so that a small change elsewhere does not change the prompt and cost a call.
         return max(int(characters) // 200 * 200, 200)
 

@@ -21,8 +21,10 @@ _NEGATION = re.compile(
     r"\b(?:not|never|no|none|without|avoid\w*|cannot|stop\w*|drop\w*|instead|rather|only|skip\w*|leave|unless)\b|n['’]t",
     re.I,
 )
-# Small models copy a request into a note instead of judging it.
-_COPIED_REQUEST = re.compile(r"^(?:can|could|would|will) (?:you|we)\b|^(?:let's|now|ok|yes)\b|\?$", re.I)
+# Small models copy a request or a passing remark into a note, instead of judging it.
+_COPIED_REMARK = re.compile(
+    r"^(?:(?:can|could|would|will) (?:you|we)|let(?:'s| me)|I'(?:ll|ve)|now|ok|yes|done|committed|pushed)\b|[?:]$", re.I
+)
 _FORBIDDEN = re.compile(r"\b(?:do not|don['’]?t|never|must not|should not|shouldn['’]t) ([^,;:.!?]+)", re.I)
 _GIVEN_UP = re.compile(
     r"(?:\binstead of|\brather than|, not|\bfrom(?= \S+ to )|\breplac\w+(?= \S+ (?:with|by) ))"
@@ -87,7 +89,7 @@ class NoteCheck:
         self._commands = Source("\n".join([*ran, *(message.text for message in conversation if message.by_person)]))
 
     def check(self, kind: str, text: str, quote: str, chunk: Sequence[Piece]) -> Verdict:
-        if kind not in self._profile.note_kinds or len(terms(text)) < 2:
+        if kind not in self._profile.note_kinds or len(terms(text)) < 2 or _COPIED_REMARK.search(text):
             return Verdict("not a note")
         quoted = [piece for piece in chunk if contains_quote(piece.text, quote)]
         if not quoted:
@@ -97,7 +99,7 @@ class NoteCheck:
             return Verdict("not the user's own words")
         piece = (typed or quoted)[-1]
         context = " ".join(each for each in all_sentences(piece.text) if _overlaps_quote(each, quote)) or quote
-        if kind == "rule" and (is_for_now(context) or _COPIED_REQUEST.search(text)):
+        if kind == "rule" and is_for_now(context):
             return Verdict("a request for one occasion")
         if kind == "command" and not self._has_run(text):
             return Verdict("command did not run")

@@ -17,7 +17,7 @@ from afterword.backends.local.summary.markdown import NOTE_CHARS, statement_of
 from afterword.backends.local.summary.profiles import Profile
 
 log = logging.getLogger("afterword.check")
-_CHARS_PER_LINE = 130
+_CHARS_PER_LINE = 120
 _REPLY_CHARS_PER_TOKEN = 2  # of a line's own text, leaving room for the JSON around it
 
 
@@ -41,7 +41,11 @@ def items_from(notes: Sequence[CurrentNote], commands: Sequence[KnownCommand], p
         note = current.note
         if note.is_saved or note.kind not in profile.shares:
             continue
-        label = f"{note.kind}, {current.last_said.date()}" + (f", ×{current.sessions}" if current.sessions > 1 else "")
+        label = f"{note.kind}, {current.last_said.date()}"
+        if current.sessions > 1:
+            label += f", ×{current.sessions}"
+        if current.by_user and profile.is_about_code and note.kind != "rule":
+            label += ", user"
         text, sources = statement_of(note), [note.id]
         if note.kind == "rule" and note.quote:  # The words show whether it was meant to last.
             text += f" They said: “{note.quote}”"
