@@ -61,8 +61,8 @@ def test_a_host_writes_the_briefing_and_does_nothing_else(stand_in, sessions, tm
     assert len(stand_in.requests) == 3
     assert {body["model"] for _, _, body in stand_in.requests} == {"small-model"}
     assert "xyzzy" not in json.dumps(stand_in.requests)
-    tools = {tool.get("name") for _, _, body in stand_in.requests for tool in body.get("tools", [])}
-    assert tools <= {"StructuredOutput", "request_user_input", "exec", "wait"}
+    tools = {tool.get("name") for _, _, body in stand_in.requests for tool in body["tools"]}
+    assert tools == ({"StructuredOutput"} if host == "claude-code" else {"request_user_input"})
     assert not (tmp_path / "ran-something").exists()
     assert files_holding(tmp_path / "user", "queue jobs in Postgres") == []
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afterword._tool_call import Command, ToolCall
 from afterword.transcripts import read_transcript, shell
 
 from support import transcripts as t
@@ -103,6 +104,21 @@ def test_a_codex_call_is_ok_only_with_an_exit_code(calls):
         ("edit", "failed", ("a.py",)),
         ("edit", "ok", ("a.py",)),
     ]
+
+
+def test_what_a_codex_script_did_is_read_from_its_events_and_a_direct_call_is_not_doubled(calls):
+    def completed(**item):
+        return t.codex_line(1, "event_msg", type="item_completed", item=item)
+
+    shell_call = {"type": "CommandExecution", "command": ["/bin/bash", "-lc", "make test"], "cwd": "file:///my%20api"}
+    records = t.codex([]) + codex_call("direct", "exec_command", {"cmd": "make test"}, "")
+    records.append(completed(**shell_call, id="direct", exit_code=0))
+    records.append(completed(**shell_call, id="exec-1", exit_code=2, aggregated_output="error: nope"))
+    records.append(completed(type="FileChange", id="exec-2", changes={"src/a.py": {}}, status="completed"))
+    direct, scripted, change = calls(records)
+    assert direct.status == "ok"
+    assert scripted.commands == (Command("make test", "failed", "/my api"),)
+    assert change == ToolCall(kind="edit", status="ok", paths=("src/a.py",))
 
 
 def test_a_gemini_command_that_fails_is_not_ok_because_its_tool_succeeded(calls):

@@ -4,8 +4,10 @@ import re
 import uuid
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from urllib.parse import unquote
 
 from afterword._text import parse_time
+from afterword._tool_call import ToolStatus
 from afterword.transcripts.model import (
     Json,
     Message,
@@ -20,6 +22,7 @@ from afterword.transcripts.tool_calls import ToolCalls, status_from_exit_code
 
 _BOOKKEEPING = {
     "turn_context",
+    "additional_tools",
     "compacted",
     "reasoning",
     "web_search_call",
@@ -73,12 +76,17 @@ class _Reader:
         kind, payload = str(record.get("type")), mapping(record.get("payload"))
         if kind == "session_meta" or _is_old_header(record):
             self._header(payload or record, record.get("timestamp"))
+        elif kind == "event_msg" and payload.get("type") == "item_completed":
+            self._keep(self._completed(mapping(payload.get("item")), record.get("timestamp")))
         elif kind == "event_msg":
             self._event(payload)
         elif kind not in _BOOKKEEPING and "record_type" not in record:
-            for message in self._item(payload or record, record.get("timestamp") or self._started):
-                message.inherited = self._is_replay(message)
-                self.transcript.messages.append(message)
+            self._keep(self._item(payload or record, record.get("timestamp") or self._started))
+
+    def _keep(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            message.inherited = self._is_replay(message)
+            self.transcript.messages.append(message)
 
     def _header(self, header: Json, at: object) -> None:
         transcript = self.transcript
@@ -140,6 +148,24 @@ class _Reader:
                 self._call_of_poll[str(call_id)] = self._call_of_process[process[1]]
             return []
         return [self._calls.start(call_id, item.get("name", "shell"), arguments, at)]
+
+    def _completed(self, item: Json, at: object) -> list[Message]:
+        """Newer models call tools from inside a script, and then only these events tell what the script did."""
+        status: ToolStatus
+        if item.get("type") == "CommandExecution":
+            folder = unquote(str(item.get("cwd") or "").removeprefix("file://"))
+            name, arguments = "exec_command", {"cmd": item.get("command"), "workdir": folder}
+            status = status_from_exit_code(f"exit code {item.get('exit_code')}")
+        elif item.get("type") == "FileChange":
+            patch = "".join(f"*** Update File: {path}\n" for path in mapping(item.get("changes")))
+            name, arguments = "apply_patch", {"input": patch}
+            status = "ok" if item.get("status") == "completed" else "failed"
+        else:
+            return []
+        call_id = item.get("id")
+        started = [] if self._calls.has_started(call_id) else [self._calls.start(call_id, name, arguments, at)]
+        self._calls.finish(call_id, status, text_of(item.get("aggregated_output") or item.get("stderr")))
+        return started
 
     def _result(self, call_id: str, text: str) -> None:
         call_id = self._call_of_poll.pop(call_id, call_id)

@@ -61,6 +61,9 @@ class ToolCalls:
         self.finish(call_id, "unknown")
         return message
 
+    def has_started(self, call_id: object) -> bool:
+        return str(call_id) in self._started
+
     def finish(self, call_id: object, status: ToolStatus, output: str = "", *, ran: bool = True) -> None:
         """`ran` is false for a call that was refused or cancelled, which says nothing about its commands."""
         started = self._started.get(str(call_id))
