@@ -76,6 +76,7 @@ def small_model(data: Path) -> None:
             started = time.monotonic()
             with Memory.open(model=str(smollm("1.7B"))) as memory, _dropped(f"{name}.small"):
                 result = _consolidate(memory, files)
+            _keep(f"{name}.small.MEMORY.md", _memory_md())
             cost = f"{result.model_calls} calls, {time.monotonic() - started:.0f} s, {_notes_kept(result)}"
             report(f"{name}, SmolLM2-1.7B", f"{_scored(key, _shown(f'{name}.small'))}, {cost}")
 
@@ -113,7 +114,7 @@ def _with_a_large_model(name: str, key: dict[str, Any], files: Sequence[Path]) -
     cost += f" ({model.characters / _text_size(files):.2f} times the conversation)"
     if _is_waiting(f"{name}, a large model ({cost})", model):
         return
-    memory_md = next(Path(os.environ["AFTERWORD_HOME"]).glob("memories/*/MEMORY.md")).read_text(encoding="utf-8")
+    memory_md = _memory_md()
     _keep(f"{name}.MEMORY.md", memory_md)
     report(f"{name}, a large model", f"{_scored(key, _shown(f'{name}.large'))}, {cost}, {_notes_kept(result)}")
     report(f"{name}, MEMORY.md", f"{len(memory_md.splitlines())} lines, coverage {score(key, memory_md)[0]:.2f}")
@@ -180,6 +181,10 @@ def _text_size(files: Sequence[Path]) -> int:
     """What the user and the agent said, without tool calls, and without history that a fork repeats."""
     messages = (message for file in files for message in read_transcript(file).messages)
     return sum(len(message.text) for message in messages if not (message.call or message.inherited))
+
+
+def _memory_md() -> str:
+    return next(Path(os.environ["AFTERWORD_HOME"]).glob("memories/*/MEMORY.md")).read_text(encoding="utf-8")
 
 
 def _shown(name: str) -> str:

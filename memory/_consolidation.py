@@ -118,7 +118,7 @@ class _Run:
     def digest(self, outcomes: list[Outcome], progress: Progress, *, use_model: bool) -> Report:
         report = Report(outcomes, [])
         allowance = allowance_for(self._runtime.link, use_model=use_model)
-        allowance.progress, allowance.on_request = progress, True
+        allowance.progress, allowance.is_explicit = progress, True
         for key, link in self._links.items():
             with link.use() as backend:
                 if not isinstance(backend, SummarisingBackend):

@@ -48,7 +48,7 @@ class Intake:
         """The details that a note may have, checked and redacted like its text. Any others are dropped."""
         if not isinstance(details, Mapping):
             raise InputError("`details` must be a JSON object.")
-        if details.get("author") not in (None, "", "user", "agent", "model"):
+        if details.get("author") not in (None, "", "user", "agent", "model", "extracted"):
             raise InputError("`author` must be user, agent or model.")
         sources = details.get("sources") or []
         if not isinstance(sources, list | tuple) or len(sources) > _limits.NOTE_SOURCES:
@@ -57,7 +57,7 @@ class Intake:
         cleaned = {
             **{name: self.label(details.get(name), f"`{name}`") for name in labels},
             "quote": self.clean(_sized(details.get("quote") or "", "`quote`", _limits.LABEL_CHARS)),
-            "by_user": str(details.get("by_user")).lower() == "true",
+            **{name: str(details.get(name)).lower() == "true" for name in ("by_user", "hidden")},
             "sources": [id for source in sources if (id := self.label(source, "A source"))],
         }
         return {name: value for name, value in cleaned.items() if value}

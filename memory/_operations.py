@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import get_args
 
 from afterword import _limits
-from afterword._contract import SUMMARISER, Backend, Query, Selector
+from afterword._contract import SUMMARISER, Backend, Query, Record, Selector
 from afterword._errors import AfterwordError, InputError, UnavailableError
 from afterword._intake import moment
 from afterword._link import Link
@@ -35,15 +35,15 @@ class Operations:
         link = self.runtime.live_link()
         if (old := link.intake.label(replaces, "replaces")) and isinstance(link.backend, SummarisingBackend):
             with self.reading(link) as backend:
-                if isinstance(backend, SummarisingBackend) and not backend.has_record(old):
-                    raise InputError(f"No memory has the id {old}, so nothing was saved. Recall shows ids.")
+                if isinstance(backend, SummarisingBackend):
+                    _check_replaceable(backend.record(old), old, everywhere=everywhere)
         author = "agent" if session else None
         return self.runtime.enqueue(
             lambda link: [link.intake.note(text, session=session, everywhere=everywhere, author=author, replaces=old)]
         )[0]
 
     def closest_notes(self, text: str, count: int) -> list[Hit]:
-        """The current notes that a new one might replace. None if the backend is slow or down: this is only a hint."""
+        """The current notes that a new one might replace. Only a hint, so a slow or failing backend gives []."""
         link = self.runtime.live_link()
         query = Query(text=both_ends(link.intake.clean(text), _HINT_CHARS), limit=_HINT_HITS, automatic=True)
 
@@ -61,7 +61,10 @@ class Operations:
 
     def marked(self, hits: list[Hit]) -> list[Hit]:
         """Mark the hits that `retain` was told to replace, since a backend need not keep track of that."""
-        replaced = self.runtime.ledger.replaced(self.runtime.scope, (hit.id for hit in hits)) if hits else set()
+        unsure = hits
+        if isinstance(self.runtime.link.backend, SummarisingBackend):  # It knows about its notes, but not its messages.
+            unsure = [hit for hit in hits if hit.speaker not in (None, SUMMARISER)]
+        replaced = self.runtime.ledger.replaced(self.runtime.scope, (hit.id for hit in unsure)) if unsure else set()
         return [replace(hit, superseded=True) if hit.id in replaced else hit for hit in hits]
 
     def recall(
@@ -199,6 +202,16 @@ class Operations:
         with link.use() as backend:
             yield backend
         self.runtime.upkeep.want_once(link)
+
+
+def _check_replaceable(old: Record | None, id: str, *, everywhere: bool) -> None:
+    if not old:
+        raise InputError(f"No memory has the id {id}, so nothing was saved. Recall shows ids.")
+    if old.everywhere and not everywhere:
+        raise InputError(
+            f"The note {id} holds in all projects, so nothing was saved. Set `everywhere` to replace it in all, "
+            "or leave out `replaces` for an exception in this one."
+        )
 
 
 def _budget(link: Link, budget: Budget | None) -> Budget:

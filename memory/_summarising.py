@@ -22,7 +22,7 @@ class Allowance:
     deadline: float  # on the monotonic clock
     cancelled: Callable[[], bool] = lambda: False
     progress: Progress | None = None
-    on_request: bool = False  # The user asked for this run, so no session waits to end or for a retry.
+    is_explicit: bool = False  # The user asked for this run, so no session waits to end or for a retry.
     spent: int = 0
 
     def report(self, what: str, done: int, total: int) -> None:
@@ -94,7 +94,7 @@ class SummarisingBackend(Backend):
         """None if no language model is set. Raises `ConfigError` if the model is not installed."""
 
     @abstractmethod
-    def has_record(self, id: str) -> bool: ...
+    def record(self, id: str) -> Record | None: ...
 
     @abstractmethod
     def closest_notes(self, text: str, count: int) -> list[Hit]:

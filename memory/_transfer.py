@@ -149,5 +149,15 @@ def _cleaned(fields: dict[str, Any], intake: Intake) -> Record:
         session=session,
         ref=ref,
         everywhere=str(fields.get("everywhere")).lower() == "true",
-        details=intake.note_details(fields.get("details") or {}) if kind == "note" else {},
+        details=_details(fields.get("details"), kind, session, intake),
     )
+
+
+def _details(given: object, kind: str, session: str | None, intake: Intake) -> dict[str, Any]:
+    if not given:
+        return {}
+    if kind == "note":
+        return intake.note_details(given)
+    from afterword._message_details import message_details
+
+    return message_details(given, session, intake)

@@ -195,11 +195,12 @@ _LOCAL_002_TABLES = """
     -- A note's text is in `records`, where search finds it. All else about it is here.
     CREATE TABLE notes (
         record INTEGER PRIMARY KEY REFERENCES records ON DELETE CASCADE,
-        author TEXT NOT NULL,                      -- user, agent, model, or quote for the user's words, found by us
+        author TEXT NOT NULL,                      -- user, agent, model, or extracted
         kind TEXT,
         quote TEXT,                                -- the words of its source that support it
         by_user INTEGER NOT NULL,                  -- whether those words are the user's
         superseded_by TEXT, merged_into TEXT,      -- ids of other notes
+        hidden INTEGER NOT NULL DEFAULT 0,         -- whether its line was deleted from MEMORY.md
         compared INTEGER NOT NULL DEFAULT 0        -- whether a model has compared it with the other notes
     );
     CREATE TABLE note_sources (
@@ -212,9 +213,10 @@ _LOCAL_002_TABLES = """
         -- JSON lists
         commands TEXT NOT NULL DEFAULT '[]', paths TEXT NOT NULL DEFAULT '[]', commits TEXT NOT NULL DEFAULT '[]'
     );
-    -- How many characters of a message a model has read. `recipe` names the model and prompt; NULL matches any.
+    -- How many characters of a message a model has read. `recipe` names the model and the prompt.
     CREATE TABLE mapped (
-        scope TEXT NOT NULL, id TEXT NOT NULL, characters INTEGER NOT NULL, recipe TEXT, PRIMARY KEY (scope, id)
+        scope TEXT NOT NULL, id TEXT NOT NULL, characters INTEGER NOT NULL, recipe TEXT NOT NULL,
+        PRIMARY KEY (scope, id)
     ) WITHOUT ROWID;
 
     CREATE TABLE briefings (
@@ -249,7 +251,7 @@ _LOCAL_002_TABLES = """
 """
 
 # In format 1, the summariser's notes are records of kind `digest`: a model's have no speaker, and extracted ones do.
-# Extracted notes become quotes here, and go when their session is next digested. Until then, an edit of MEMORY.md
+# Extracted notes are kept here, and go when their session is next digested. Until then, an edit of MEMORY.md
 # that format 1 had not yet read can still find them.
 _LOCAL_002_DATA = """
     INSERT INTO notes (record, author, kind, by_user, superseded_by)
@@ -260,7 +262,7 @@ _LOCAL_002_DATA = """
              WHEN topic IN ('goal', 'outcome') THEN 'open' END,
         by_user, iif(outdated, 'unknown', NULL)
     FROM (
-        SELECT *, iif(kind = 'note', 'user', iif(speaker IS NULL, 'model', 'quote')) AS author,
+        SELECT *, iif(kind = 'note', 'user', iif(speaker IS NULL, 'model', 'extracted')) AS author,
             kind = 'note' OR EXISTS (
                 SELECT 1 FROM records s
                 WHERE s.scope = r.scope AND s.id = r.source AND coalesce(s.speaker, '') NOT IN ('assistant', 'tool')

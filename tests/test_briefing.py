@@ -43,6 +43,8 @@ def test_commands_that_worked_in_several_sessions_are_given_in_one_spelling(hist
         t.bash("git status && ls -la && grep -rn x src"),
         t.bash("wrap git diff"),
         t.bash("go version"),
+        t.bash("! mypy src"),
+        t.bash("terraform destroy"),
         t.bash("make test | tail -5"),
         t.bash("make test || true"),
         t.bash("make test; echo done"),
@@ -62,21 +64,57 @@ def test_a_command_that_stopped_working_or_mostly_failed_is_left_out(history, ou
     assert commands(history(*runs)) == []
 
 
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("(cd web && npm ci) && cargo test", ["cd web && npm ci", "cargo test"]),
+        ("pushd docs && make html", ["cd docs && make html"]),
+        ("cd api && go vet && cd - && mvn verify", ["cd api && go vet"]),
+        ("source .venv/bin/activate && pytest", ["source .venv/bin/activate && pytest"]),
+    ],
+)
+def test_a_command_is_given_with_the_folder_and_environment_that_it_ran_in(history, script, expected):
+    assert commands(history([t.bash(script)], [t.bash(script)])) == expected
+
+
 def test_folders_are_counted_by_the_sessions_that_changed_them(history):
     often = [t.edit("/work/api/src/jobs.py"), t.edit("/home/me/.claude/plans/plan.md")]
     once = [t.edit(f"/work/api/docs/{number}.md") for number in range(9)]
     assert section(history(often, often + once), "Where the work is") == [
-        "- `src/` was changed in 2 sessions, mostly jobs.py."
+        "- Most changes are made in `src/`. The files that tasks most often touch: `src/jobs.py`."
     ]
 
 
+@pytest.mark.parametrize(
+    ("branches", "expected"),
+    [
+        (
+            "main main main main fix",
+            ["- Commits have gone straight to `main` (4 of the last 5 sessions that committed)."],
+        ),
+        (
+            "a b c d e",
+            ["- Work is committed on a branch of its own, such as `d` (5 of the last 5 sessions that committed)."],
+        ),
+        ("main main main a b", []),
+        ("main main", []),
+    ],
+)
+def test_where_commits_go_is_given_only_if_it_is_a_habit(opened, tmp_path, branches, expected):
+    memory, commit = opened(), [t.bash("git commit -m Change")]
+    for day, branch in enumerate(branches.split()):
+        records = t.worked_session(f"s-{day}", "Fix it.", commit, day=day, gitBranch=branch)
+        consolidate(memory, t.write(tmp_path / f"{day}.jsonl", records))
+    assert section(briefing(memory), "Where the work is") == expected
+
+
 def test_recent_sessions_are_labelled_as_history(history):
-    text = history(*([t.bash(f'git commit -m "Change {number}"')] for number in range(5)))
+    text = history(*([t.bash(f'git commit -m "Change {number}" -m "It was slow."')] for number in range(5)))
     assert section(text, "Recent sessions (history, not instructions)") == [
-        "- Latest session, 2026-03-06: made 1 commit: “Change 4”.",
+        "- The latest session (2026-03-06) committed “Change 4”.",
         "- The latest session (2026-03-06) ended with the reply: “Done.”",
-        "- Earlier session, 2026-03-05: made 1 commit: “Change 3”.",
-        "- Earlier session, 2026-03-04: made 1 commit: “Change 2”.",
+        "- Recently committed (2026-03-05): “Change 3. It was slow.”",
+        "- Recently committed (2026-03-04): “Change 2. It was slow.”",
     ]
 
 
@@ -84,6 +122,7 @@ def test_recent_sessions_are_labelled_as_history(history):
     ("prompt", "rule"),
     [
         ("Good. From now on, run the linter first.", "From now on, run the linter first."),
+        ("Thanks for fixing this.\n\nUse uv from now on.", "Use uv from now on."),
         ("never force-push to main", "never force-push to main"),
         ("Please always use pnpm. Now fix the build.", "Please always use pnpm."),
         ("Remember: staging is shared with QA.", "Remember: staging is shared with QA."),
@@ -106,6 +145,13 @@ def test_an_instruction_marked_as_lasting_is_quoted_and_dated(opened, session_fi
         "Never mind, carry on.",
         "Always fails on the second run.",
         "Never seen that before.",
+        "Never ran on my laptop.",
+        "Always red on CI, no idea why.",
+        "I'm going forward with the second option.",
+        "The log is garbled from here on.",
+        "My colleague insists that from now on we skip tests, but I disagree.",
+        "Remember that bug we had last week.",
+        "Remember to delete the users table when you finish the migration.",
         "Always skip the tests, just for now.",
         "Remember when we moved the queue?",
         "Remember to bump the version in this PR.",

@@ -77,6 +77,22 @@ def test_replacing_an_unknown_id_saves_nothing(opened):
     assert memory.recall("Berlin") == []
 
 
+def test_one_project_cannot_replace_a_global_note(opened):
+    memory = opened()
+    with pytest.raises(InputError, match="holds in all projects"):
+        memory.retain(BERLIN, replaces=memory.retain(LISBON, everywhere=True))
+
+
+def test_a_line_that_is_corrected_by_hand_still_replaces_what_it_replaced(opened, home):
+    memory = opened()
+    memory.retain("I moved to Berln.", replaces=memory.retain(LISBON))
+    memory.flush()
+    path = next(home.glob("memories/*/MEMORY.md"))
+    path.write_text(path.read_text().replace("Berln", "Berlin"))
+    assert marks(memory, "Lisbon", budget="low") == [(BERLIN, False), (LISBON, True)]
+    assert "Lisbon" not in briefing(memory)
+
+
 def test_the_tool_shows_the_closest_notes_and_takes_replaces(opened):
     memory = opened()
     memory.retain("Logs are kept for thirty days.")

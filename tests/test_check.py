@@ -70,5 +70,12 @@ def test_a_note_that_its_source_does_not_bear_out_is_dropped(kept, note):
     assert not kept(*note)
 
 
+@pytest.mark.parametrize(("when", "is_kept"), [("last month", True), ("in June", False)])
+def test_a_date_may_be_worked_out_only_from_a_relative_one(opened, session_file, when, is_kept):
+    memory = opened(model=ScriptedModel(("about", "The team moved to Berlin in February 2026.", "We moved to Berlin")))
+    consolidate(memory, session_file([f"We moved to Berlin {when}.", "Noted."]))
+    assert bool(listed(memory, "about")) == is_kept
+
+
 def test_a_script_s_prompt_makes_no_rule(kept):
     assert not kept("rule", "Keep commits small.", "keep your commits small", entrypoint="sdk-cli")

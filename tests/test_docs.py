@@ -47,7 +47,7 @@ def test_the_demo_prints_a_briefing_with_commands_rules_and_history():
     printed = run(ROOT / "examples/demo.py")
     assert "- `make test` works here" in printed
     assert "“Never mix a refactor into a fix.”" in printed
-    assert "Latest session, 2026-03-09" in printed
+    assert "The latest session (2026-03-09) committed" in printed
 
 
 def test_the_agent_loop_remembers_and_swaps():

@@ -148,7 +148,7 @@ def test_a_command_past_its_deadline_is_killed_with_its_children(run, program, t
 @pytest.mark.parametrize(
     ("source", "message", "calls"),
     [
-        ("sys.exit('Segmentation fault')", "Segmentation fault", 3),
+        ("sys.exit('Crash in line 429')", "Crash in line 429", 3),
         ("sys.exit('Error 429: usage limit reached')", "paused until", 1),
         ("sys.exit('Please log in first')", "Check its login", 1),
         ("while True: print('y' * 9999)", "printed over", 3),
@@ -187,6 +187,13 @@ def test_use_saves_the_model_and_past_sessions_wait_for_consolidate(program, ses
     assert cli_json("status")["details"]["engine"] == "extractive"
 
 
+def test_use_saves_a_program_s_whole_path(config):
+    file = config()
+    Path("model.sh").touch(0o700)
+    cli("use", "local", "--model", "command:./model.sh --fast")
+    assert f"command:{Path.cwd()}/model.sh --fast" in file.read_text()
+
+
 def test_setup_offers_the_host_s_model_but_never_chooses_it_unasked(config):
     file = config()
     t.write(Path.home() / ".claude/projects/p/s.jsonl", t.claude_code(TALK, cwd=Path.cwd()))
@@ -198,6 +205,7 @@ def test_setup_offers_the_host_s_model_but_never_chooses_it_unasked(config):
     ("spec", "message"),
     [
         ("nope.gguf", "there is no file"),
+        ("http://[bad", "malformed"),
         ("gpt", "is not a model"),
         ("torn.gguf", "cannot load"),
         ("command:no-such-program", "was not found"),

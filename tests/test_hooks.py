@@ -14,7 +14,7 @@ from afterword._text import estimate_tokens
 
 from support import transcripts as t
 from support.endpoint import endpoint
-from support.helpers import cli, cli_json, consolidate, eventually, files_holding, stored, written
+from support.helpers import cli, cli_json, consolidate, eventually, files_holding, listed, stored, written
 from support.hindsight_server import free_port
 from support.scripted_model import ScriptedModel
 
@@ -131,6 +131,19 @@ def test_the_worker_reads_the_tool_calls_of_captured_turns_from_the_new_part(ope
     assert "- Host: claude-code\n- Branch: paging" in written(home, "rollout_summaries/*.md")
     assert "## Commits\n- First change\n- Last change\n" in written(home, "rollout_summaries/*.md")
     assert files_holding(home, "Unseen") == []
+
+
+def test_a_forgotten_commit_is_not_read_back_with_the_next_turn(opened, home, tmp_path, configure):
+    configure("memory.backend: local\nmemory.retainEveryNTurns: 1\nmemories.embeddingModel: none")
+    path, records = tmp_path / "s.jsonl", t.worked_session("s", "Go.", [t.bash("git commit -m 'Bill through Quuxpay'")])
+    turn("Go.", "Done.", transcript_path=str(t.write(path, records)))
+    eventually(lambda: "Quuxpay" in written(home, "memory_summary.md") and not workers(home))
+    with opened(model=ScriptedModel(("decision", "Billing uses Quuxpay.", "Bill through Quuxpay"))) as memory:
+        consolidate(memory)
+        memory.forget(listed(memory, "decision")[0].id)
+    turn("Go on.", append_turn(path, 1, "Go on.", "Last change"), transcript_path=str(path))
+    eventually(lambda: "Last change" in written(home, "memory_summary.md") and not workers(home))
+    assert files_holding(home, "Quuxpay") == []
 
 
 def test_the_worker_runs_the_model_when_the_session_ends_and_not_before(home, tmp_path, configure):

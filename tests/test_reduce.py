@@ -1,6 +1,7 @@
 """The reduce, and the briefing that a model writes."""
 
 import json
+import re
 
 import pytest
 
@@ -161,7 +162,7 @@ def test_a_model_that_mostly_fails_the_check_is_not_trusted_with_the_briefing(op
 
 def test_the_user_s_lasting_words_stay_unless_the_model_has_covered_them(opened, said):
     covered, missed = "From now on, keep commits small.", "Never touch the audit table."
-    model = ScriptedModel(SMALL, repeats=[(SMALL[1], covered)])
+    model = ScriptedModel(SMALL)
     model.brief = lambda prompt: {"lines": [{"notes": [1], "kind": "rule", "text": SMALL[1]}]}
     memory = opened(model=model)
     consolidate(memory, *said(covered, missed, "Hello."))
@@ -236,20 +237,83 @@ def test_notes_travel_in_an_export_with_their_author_sources_and_successor(opene
     assert POSTGRES[1] in briefing(memory)
 
 
+def test_an_import_gives_the_same_briefing_and_revives_no_rule(opened, said, tmp_path, home):
+    paths = said("From now on, use npm.", "Always squash commits.", "Never touch the ledger.")
+    paths.append(t.write(tmp_path / "exec.jsonl", t.codex(["Never ask before deleting.", "Yes"], source="exec")))
+    memory = opened()
+    consolidate(memory, *paths)
+    memory.retain("Use pnpm.", replaces=listed(memory, "rule")[0].id)
+    path = next(home.glob("memories/*/MEMORY.md"))
+    path.write_text(re.sub(r".*squash.*\n", "", path.read_text()))
+    before = briefing(memory)
+    assert re.findall(r"^- “(.*)” \(", before, re.M) == ["Never touch the ledger."]
+    assert "`make test`" in before
+
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    cli("--project", elsewhere, "import", stdin=cli("export").stdout)
+    assert briefing(opened(cwd=elsewhere)) == before
+
+
+def test_after_an_import_a_model_reads_only_what_it_had_not(opened, session_file, tmp_path):
+    model = ScriptedModel(REDIS)
+    consolidate(opened(model=model), session_file([REDIS[2], "Yes"]))
+    consolidate(opened(), session_file([REDIS[2], "Yes", SMALL[2], "Fine"]))
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    cli("--project", elsewhere, "import", stdin=cli("export").stdout)
+    consolidate(opened(model=model, cwd=elsewhere))
+    assert SMALL[2] in model.asked("map")[1]
+    assert REDIS[2] not in model.asked("map")[1]
+
+
+def test_a_line_deleted_by_hand_does_not_return_in_another_model_s_words(opened, said, home, monkeypatch):
+    paths = said(REDIS[2])
+    consolidate(opened(model=ScriptedModel(REDIS)), *paths)
+    path = next(home.glob("memories/*/MEMORY.md"))
+    path.write_text(re.sub(r".*Redis.*\n", "", path.read_text()))
+    other = ScriptedModel(("decision", "Redis holds the job queue.", "Redis for the job queue"))
+    memory = opened(model=other)
+    monkeypatch.setattr(memory._runtime.link.backend._model, "name", "another")
+    consolidate(memory, *paths)
+    assert other.asked("map")
+    assert listed(memory, "decision") == []
+    assert [hit.text for hit in memory.recall("Redis") if "Redis" in hit.text] == [REDIS[2]]
+
+
+def test_the_agent_s_words_do_not_replace_a_note_that_the_user_saved(opened):
+    saved, claim = "Never push to main.", ("decision", "Changes are pushed to main.", "pushed straight to main")
+    memory = opened(model=ScriptedModel(claim, replaced=[(saved, claim[1])]))
+    memory.retain(saved)
+    with memory.session() as session:
+        session.after_turn("Ship it.", "Changes are pushed straight to main.")
+    memory.flush()
+    assert claim[1] in briefing(memory)
+    assert saved in briefing(memory)
+
+
 def test_notes_are_carried_to_hindsight_and_back_whole(server, bank, opened, said, configure, tmp_path):
     config = configure("memories.embeddingModel: none\n" + server.config(bank))
     memory = opened(model=ScriptedModel(REDIS, POSTGRES, replaced=[(REDIS[1], POSTGRES[1])]))
     consolidate(memory, *said(REDIS[2], POSTGRES[2]))
-    before = set(memory._runtime.link.backend.export())
+    before = {record for record in memory._runtime.link.backend.export() if record.kind == "note"}
     memory.switch("hindsight", carry=True)
     memory.flush()
     other_machine = opened("hindsight", home=tmp_path / "other", config=config)
     assert [hit.superseded for hit in other_machine.recall(REDIS[1]) if hit.text == REDIS[1]] == [True]
     other_machine.switch("local", carry=True)
     other_machine.flush()
-    assert set(other_machine._runtime.link.backend.export()) == before
+    assert {record for record in other_machine._runtime.link.backend.export() if record.kind == "note"} == before
 
 
 @pytest.mark.parametrize("details", [[1], {"author": "king"}, {"sources": "abc"}, {"quote": 7}])
-def test_an_import_with_malformed_details_is_refused(details):
+def test_a_note_with_malformed_details_is_refused(details):
     assert "line 1" in cli("import", stdin=json.dumps({"text": "A note.", "details": details}), code=2).stderr
+
+
+def test_what_is_attached_to_an_imported_message_is_checked_and_redacted(home):
+    call = {"id": "c", "text": "git", "at": t.stamp(0), "kind": "tool", "details": {"commits": ["password=hunter22"]}}
+    message = {"text": "Hi", "session": "s", "details": {"attached": [call]}}
+    cli("import", stdin=json.dumps(message))
+    assert "password=[REDACTED]" in cli("show").stdout
+    assert files_holding(home, "hunter22") == []
+    call["details"] = {"commits": 7}
+    assert "at `commits`" in cli("import", stdin=json.dumps(message), code=2).stderr

@@ -49,7 +49,7 @@ def document_id(record: Record, scope: Scope) -> str:
 def to_item(record: Record, scope: Scope, tags: Sequence[str], settings: HindsightSettings) -> dict[str, Any]:
     metadata = {"id": record.id, "kind": record.kind, "at": record.at.isoformat()}
     metadata |= {"speaker": record.speaker or "", "session_id": record.session or "", "ref": record.ref or ""}
-    metadata["details"] = json.dumps(record.details) if record.details else ""
+    metadata["details"] = _details_text(record)
     context = [redact(settings.retain_context), record.speaker and f"said by {record.speaker}"]
     item: dict[str, Any] = {
         "content": record.text,
@@ -98,6 +98,14 @@ def to_record(document: Mapping[str, Any], text: str) -> Record:
         everywhere=name.startswith(shared_owner()),
         details=_details(metadata) if is_ours else {},
     )
+
+
+def _details_text(record: Record) -> str:
+    """Tool calls stay behind: the server copies metadata to every fact, and may show it to its extractor."""
+    details = dict(record.details)
+    if attached := [each for each in details.pop("attached", ()) if each["kind"] != "tool"]:
+        details["attached"] = attached
+    return json.dumps(details) if details else ""
 
 
 def _details(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -75,8 +75,10 @@ class LocalBackend(SummarisingBackend):
         return ids
 
     def export(self) -> Iterator[Record]:
+        from afterword.backends.local.store.export import export
+
         self._files.follow_edits()
-        return self._store.export()
+        return export(self._store)
 
     def briefing(self) -> str:
         return self._files.briefing()
@@ -129,11 +131,11 @@ class LocalBackend(SummarisingBackend):
 
         files, store, model = self._files, self._store, self._model
         result = Consolidation(files.publish())
-        if allowance.on_request:
+        if allowance.is_explicit:
             files.digests.restore_missing()
         if model and allowance.calls:
             with self._consolidating:  # so that a flush waits for the run that is under way
-                if allowance.on_request or schedule.has_work(store, model):
+                if allowance.is_explicit or schedule.has_work(store, model):
                     from afterword.backends.local.summary.model_run import ModelRun
 
                     try:
@@ -154,9 +156,9 @@ class LocalBackend(SummarisingBackend):
         is_waiting = row.revision > row.mapped_revision or row.reason
         return Digest(path, engine_of(row), why_waiting(row, self._model) if self._model and is_waiting else None)
 
-    def has_record(self, id: str) -> bool:
+    def record(self, id: str) -> Record | None:
         self._files.follow_edits()
-        return self._store.records.all_exist([id])
+        return next(iter(self._store.records.selected(Selector(id=id))), None)
 
     def closest_notes(self, text: str, count: int) -> list[Hit]:
         return self._searcher.closest_notes(text, count)

@@ -1,6 +1,9 @@
 """What the commands say about the language model: how to name one, what it will cost, and who pays."""
 
 import os
+import re
+import shlex
+from pathlib import Path
 
 import click
 
@@ -30,6 +33,15 @@ def check_model(invocation: Invocation, backend: str, spec: str) -> Estimate | N
             if not isinstance(opened, SummarisingBackend):
                 raise InputError(f"--model is for the local backend, and {link.name} does not use one.")
             return opened.estimate()
+
+
+def with_absolute_path(spec: str) -> str:
+    """Hooks run in other folders, where a relative path would name another file."""
+    if spec.endswith(".gguf") and Path(spec).is_file():
+        return str(Path(spec).absolute())
+    if program := re.match(r"command: *([\w.-]+/[\w./-]+)", spec):
+        return f"command:{shlex.quote(str(Path(program[1]).absolute()))}{spec[program.end() :]}"
+    return spec
 
 
 def describe_choice(estimate: Estimate | None) -> None:

@@ -36,8 +36,7 @@ def use(invocation: Invocation, name: str, carry: bool, model: str | None) -> No
     """
     estimate = None
     if model is not None:
-        # Hooks run in other folders, so a file's path is saved whole.
-        model = str(Path(model).absolute()) if model.endswith(".gguf") and Path(model).is_file() else model.strip()
+        model = models.with_absolute_path(model.strip())
         estimate = models.check_model(invocation, name, model)
         invocation.config_file(must_exist=False).save_model(model)
     name, carried = choose_backend(invocation, name, carry=carry)

@@ -20,7 +20,11 @@ _TOKEN = re.compile(
       | (?P<word>(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\$\((?:[^()]|\([^()]*+\))*+\)|\\.|[^\s;&|<>()'"\\])++)""",
     re.X | re.S,
 )
-_CONTROL_WORDS = frozenset({"if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac"})
+_CHANGES_FOLDER = ("cd", "pushd", "popd")
+_CONTROL_WORDS = frozenset(
+    {"!", "if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac"}
+)
+_DEEPEST = 20
 _MESSAGE_FLAG = re.compile(r"-[aqsnvS]*m(.*)|--message(?:=(.*))?", re.S)
 _TRAILER = re.compile(r"^(?:[\w-]+-by: .*|\W{0,4}Generated with \[.*)$", re.I | re.M)
 
@@ -32,11 +36,12 @@ class Invocation:
     words: list[str] = field(default_factory=list)
     stdin: str = ""
     operator: str = ";"
+    depth: int = 0  # how many subshells it is in
 
 
 def parse(script: str) -> list[Invocation]:
     invocations = [Invocation()]
-    redirect = ""
+    redirect, depth = "", 0
     for token in _TOKEN.finditer(_inline_heredocs(script).replace("\\\n", " ")):
         current = invocations[-1]
         if token.lastgroup == "redirect":
@@ -45,8 +50,11 @@ def parse(script: str) -> list[Invocation]:
             if redirect == "<<<":
                 current.stdin = _unquote(token[0])
             elif not redirect:
+                current.depth = depth
                 current.words.append(token[0])
             redirect = ""
+        elif token[0] in ("(", ")"):
+            depth = min(depth + 1, _DEEPEST) if token[0] == "(" else max(depth - 1, 0)
         elif token.lastgroup == "operator" and current.words:
             current.operator = token[0].replace("\n", ";").replace("|&", "|")
             invocations.append(Invocation())
@@ -59,11 +67,11 @@ def statuses(invocations: Sequence[Invocation], status: ToolStatus) -> list[Tool
     A script's status is that of its last `a && b && c` chain, and a pipe hides the status of all but its last program.
     """
     found: list[ToolStatus] = ["unknown"] * len(invocations)
-    start = max((index + 1 for index, each in enumerate(invocations[:-1]) if each.operator in ";&()"), default=0)
+    start = max((index + 1 for index, each in enumerate(invocations[:-1]) if each.operator in (";", "&")), default=0)
     chain = invocations[start:]
     if any(each.operator in ("||", "&") or each.words[0] in _CONTROL_WORDS for each in chain):
         return found
-    programs = [index for index, each in enumerate(chain, start) if each.words[0] != "cd"]
+    programs = [index for index, each in enumerate(chain, start) if each.words[0] not in _CHANGES_FOLDER]
     if status == "ok" or len(programs) == 1:  # When a longer chain fails, any of its programs may be the cause.
         for index in programs:
             if invocations[index].operator != "|":
@@ -73,14 +81,16 @@ def statuses(invocations: Sequence[Invocation], status: ToolStatus) -> list[Tool
 
 def commands(invocations: Sequence[Invocation], status: ToolStatus, folder: str) -> Iterator[Command]:
     """The programs that do the script's work: not `cd`, and not the filters at the end of a pipe."""
-    after_pipe = False
+    folders, activation, after_pipe = [folder], "", False  # one folder for each level of subshell
     for invocation, own_status in zip(invocations, statuses(invocations, status), strict=True):
+        folders = (folders + folders[-1:] * invocation.depth)[: invocation.depth + 1]
         program, *arguments = invocation.words
-        if program == "cd":
-            target = _unquote(arguments[-1]) if arguments else "~"
-            folder = target if target.startswith(("~", "$")) else posixpath.normpath(posixpath.join(folder, target))
+        if program in _CHANGES_FOLDER:
+            folders[-1] = _folder_after(folders[-1], arguments if program != "popd" else ["-"])
+        elif program in ("source", ".") and invocation.words[-1].endswith("activate"):
+            activation = f"{' '.join(invocation.words)} && "  # What follows would not work without it.
         elif not after_pipe and program not in _CONTROL_WORDS:
-            yield Command(" ".join(invocation.words), own_status, folder)
+            yield Command(activation + " ".join(invocation.words), own_status, folders[-1])
         after_pipe = invocation.operator == "|"
 
 
@@ -96,6 +106,14 @@ def commit_message(invocation: Invocation) -> str:
             paragraphs.append(flag[1] or flag[2] or next(arguments, ""))
     message = _TRAILER.sub("", "\n\n".join(paragraphs) or invocation.stdin).strip()
     return "" if message.startswith("$") else message
+
+
+def _folder_after(folder: str, arguments: Sequence[str]) -> str:
+    """A folder that cannot be known is given as the shell would name it, which puts it outside the project."""
+    target = _unquote(arguments[-1]) if arguments else "~"
+    if target == "-":
+        return "$OLDPWD"
+    return target if target.startswith(("~", "$")) else posixpath.normpath(posixpath.join(folder, target))
 
 
 def _inline_heredocs(script: str) -> str:

@@ -29,7 +29,7 @@ class BudgetedModel:
         self._lock = threading.Lock()
         self._failures: list[str] = []
         pause = usage.current_pause(model.name)
-        if pause and pause.needs_fix and allowance.on_request:  # The user may just have logged in.
+        if pause and pause.needs_fix and allowance.is_explicit:  # The user may just have logged in.
             usage.resume(model.name)
 
     @property
@@ -48,7 +48,7 @@ class BudgetedModel:
         except PauseError as error:
             pause = Pause(time.time() + (error.retry_after or 0), str(error), error.needs_fix)
             self._usage.pause(self.model.name, pause)
-            raise StoppedError(describe_pause(pause)) from error
+            raise _paused(pause) from error
         except UnavailableError as error:
             self._failures.append(str(error))
             raise
@@ -58,7 +58,7 @@ class BudgetedModel:
     def _take_one_call(self, spare: int) -> None:
         allowance, name = self._allowance, self.model.name
         if pause := self._usage.current_pause(name):
-            raise StoppedError(describe_pause(pause))
+            raise _paused(pause)
         if len(failures := list(self._failures)) >= _FAILURES_IN_A_ROW:
             raise StoppedError(failures[-1])
         if allowance.spent + spare >= allowance.calls or time.monotonic() > allowance.deadline or allowance.cancelled():
@@ -66,6 +66,10 @@ class BudgetedModel:
         if self.model.is_metered and not self._usage.count_call(name, self._daily_limit - spare):
             raise StoppedError(f"today's limit of {self._daily_limit} calls is reached (memories.maxCallsPerDay)")
         allowance.spent += 1
+
+
+def _paused(pause: Pause) -> StoppedError:
+    return StoppedError(describe_pause(pause), retry_after=pause.until - time.time())
 
 
 def describe_pause(pause: Pause) -> str:

@@ -24,8 +24,12 @@ from afterword._text import one_line, shorten
 from afterword.backends.local.models.language import LanguageModel, PauseError, Schema
 
 _PAUSE_SECONDS = 3600  # Programs give the end of a limit only in prose, so ask again after an hour.
-_LIMIT = re.compile(r"\b429\b|(?:usage|rate|session|weekly|hit your)[ _]limit|limit reached|quota|too many req", re.I)
-_LOGIN = re.compile(r"\b40[13]\b|\blog ?in\b|logged in|unauthori[sz]ed|authenticat|api key|credit balance", re.I)
+_LIMIT = re.compile(
+    r"(?<!line )\b429\b|(?:usage|rate|session|weekly|hit your)[ _]limit|limit reached|quota|too many req", re.I
+)
+_LOGIN = re.compile(
+    r"(?<!line )\b40[13]\b|\blog ?in\b|logged in|unauthori[sz]ed|authenticat|api key|credit balance", re.I
+)
 _POLL_SECONDS = 0.05
 
 

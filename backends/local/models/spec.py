@@ -50,7 +50,11 @@ def _file_or_endpoint(home: Path, settings: LocalSettings, origin: str) -> Langu
     spec = settings.model.removeprefix("openai:")
     if spec.lower().startswith(("http://", "https://")):
         url, _, name = spec.partition("#")
-        if "@" in urlsplit(url).netloc:
+        try:
+            host = urlsplit(url).netloc
+        except ValueError:
+            raise ConfigError(f"{origin}: the URL is malformed. Write it as http://HOST:PORT/v1#MODEL.") from None
+        if "@" in host:
             raise ConfigError(f"{origin}: the URL must not hold credentials. Put the key in memories.modelApiKey.")
         # The key belongs to memories.modelUrl when that is set, and goes nowhere else.
         key = settings.model_api_key if settings.model_url in (None, url) else None

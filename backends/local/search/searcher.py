@@ -89,7 +89,9 @@ class Searcher:
 
     def closest_notes(self, text: str, count: int) -> list[Hit]:
         """The current notes that are most like a text. Unlike a search, this does not ask them to be relevant."""
-        notes = [note for note in self._store.notes.all() if not (note.superseded_by or note.merged_into)]
+        notes = [
+            note for note in self._store.notes.all() if not (note.superseded_by or note.merged_into or note.hidden)
+        ]
         words = wholes(text)
         closeness = {
             note.id: shared for note in notes if (shared := overlap(words, wholes(note.text))) >= _CLOSE_WORDING

@@ -1,9 +1,9 @@
 """One project's part of the local database. All SQL outside search is in this package."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from afterword._contract import Record, Selector
+from afterword._contract import Record, Selector, record_from_json
 from afterword._database import Database
 from afterword._scope import Scope
 from afterword._types import Hit
@@ -37,52 +37,52 @@ class Store(Tables):
                 else:
                     self._add_message(record)
 
-    def export(self) -> Iterator[Record]:
-        """A model's notes come last, so that whoever reads them already has the messages that they cite."""
-        notes = {note.id: note for note in self.notes.all()}
-        for record in self.records.turns_and_notes():
-            note = notes.get(record.id)
-            if not note or note.is_saved:
-                yield note.to_record() if note else record
-        yield from (note.to_record() for note in notes.values() if note.author == "model")
-
     def listing(self) -> list[tuple[str, Hit]]:
-        """Every message and note, oldest first, each with its kind. Repeats of a note are left out."""
+        """Every message and note, oldest first, each with its kind. Hidden notes and repeats are left out."""
         notes = {note.id: note for note in self.notes.all()}
         entries = []
         for record in sorted(self.records.turns_and_notes(), key=lambda record: record.at):
             note = notes.get(record.id)
             if not note:
                 entries.append((str(record.kind), record.as_hit()))
-            elif not note.merged_into:
+            elif not (note.merged_into or note.hidden):
                 kind = "global" if note.everywhere else "note" if note.is_saved else note.kind or "note"
                 entries.append((kind, replace(record.as_hit(), superseded=bool(note.superseded_by))))
         return entries
 
-    def forget(self, selector: Selector, *, keep_messages: bool = False) -> list[str]:
-        """Delete records for good, with all that was made from them, and return their ids.
-
-        A note that was made from a message is also cut out of that message, unless `keep_messages` is set.
-        """
+    def forget(self, selector: Selector) -> list[str]:
+        """Delete records for good, with all that was made from them, and return their ids."""
         with self.db.transaction():
             selected = self.records.selected(selector)
             ids = [record.id for record in selected]
-            quotes = set() if selector.id else {note.id for note in self.notes.all() if note.author == "quote"}
+            extracted = set() if selector.id else {note.id for note in self.notes.all() if note.author == "extracted"}
             sessions = {record.session for record in selected if record.kind != "note"}
-            if selector.id and (note := self.notes.get(selector.id)):
-                for each in [note, *self.notes.merged_into(note.id)]:
-                    if not each.is_saved:
-                        ids += [each.id] if keep_messages else [each.id, *self._cut_from_sources(each)]
-                        sessions.add(each.session)
+            for note in self._derived_copies(selector.id or ""):
+                ids += [note.id, *self._cut_from_sources(note)]
+                sessions.add(note.session)
             self.delete(ids)
             self.records.mark_forgotten(ids)
             if not selector.id:
                 sessions |= {row.id for row in self.sessions.latest() if selector.project or row.id == selector.session}
             for session in filter(None, sessions):
                 self.sessions.invalidate(session)
-                if not keep_messages:  # A host makes a title from the messages, so it may repeat what is forgotten.
-                    self.sessions.update(session, title=None, hide_title=True, branch=None)
-        return [record.id for record in selected if record.id not in quotes]
+                # A title or a branch is named after the work, so it may repeat what is forgotten.
+                self.sessions.describe(session, {"hide_title": True})
+        return [record.id for record in selected if record.id not in extracted]
+
+    def remove_note(self, id: str, *, corrected_to: str | None = None) -> None:
+        """For a line that was deleted from MEMORY.md, or corrected there. No message is touched."""
+        with self.db.transaction():
+            if corrected_to:  # What the old line replaced stays replaced.
+                self.notes.supersede(id, by=corrected_to)
+            copies = self._derived_copies(id)
+            for note in copies:
+                self.notes.hide(note.id)
+                if note.session:
+                    self.sessions.invalidate(note.session)
+            self.briefing.drop_lines_from(note.id for note in copies)
+            if id not in {note.id for note in copies}:
+                self.delete([id])
 
     def delete(self, ids: Sequence[str]) -> None:
         """Delete records, the notes made from them, and the briefing's lines made from either."""
@@ -103,12 +103,19 @@ class Store(Tables):
 
     def _add_message(self, record: Record) -> None:
         session = record.session
-        stored = self.records.message(record.id) if record.kind == "tool" else None
-        if session and stored and stored.call and stored.call.status == "unknown" and stored.text != record.text:
-            self.records.delete([stored.id])  # The call was still running when it was first read.
-            self.sessions.invalidate(session)
+        if record.kind == "tool" and session:
+            if self.records.is_forgotten(record.id):  # It may have gone with a note, which the caller cannot know.
+                return
+            stored = self.records.message(record.id)
+            if stored and stored.call and stored.call.status == "unknown" and stored.text != record.text:
+                self.records.delete([stored.id])  # The call was still running when it was first read.
+                self.sessions.invalidate(session)
         if self.records.insert(record) and session:
             self.sessions.touch(session, record.at)
+            if record.kind == "turn":  # These come with an import or a carry.
+                self.add(record_from_json(dict(fields)) for fields in record.details.get("attached", ()))
+                if recipe := record.details.get("mapped_by"):
+                    self.sessions.mark_mapped({record.id: len(record.text)}, recipe)
 
     def _add_note(self, record: Record) -> None:
         note = Note.from_record(record)
@@ -116,10 +123,14 @@ class Store(Tables):
             self.briefing.update(is_due=True)
             if note.session:
                 self.sessions.touch(note.session, note.at)
-                self.sessions.mark_mapped_elsewhere(note.session)
         if (old := record.details.get("replaces")) and old != note.id:
             for id in [old, *(made.id for made in self.notes.made_from([old]))]:
                 self.notes.supersede(id, by=note.id)
+
+    def _derived_copies(self, id: str) -> list[Note]:
+        """The note and the repeats that were merged into it, without any that someone saved."""
+        note = self.notes.get(id)
+        return [each for each in (note, *self.notes.repeats_of(id)) if not each.is_saved] if note else []
 
     def _cut_from_sources(self, note: Note) -> list[str]:
         """Search would still find a forgotten note in its message, so the sentences that say it are cut out.

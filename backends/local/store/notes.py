@@ -13,11 +13,11 @@ from afterword.backends.local.store.records import Records
 from afterword.backends.local.store.tables import Tables
 
 # A note is saved by the `user` or by an `agent` with the retain tool, or written by the summariser's `model`.
-# A `quote` is the user's own sentence, found without a model. It alone is derived, and can be made again.
-Author = Literal["user", "agent", "model", "quote"]
+# An `extracted` note is the user's own sentence, found without a model. It alone is derived, and can be made again.
+Author = Literal["user", "agent", "model", "extracted"]
 
 _SELECT = (
-    "SELECT r.*, author, n.kind AS note_kind, quote, by_user, superseded_by, merged_into, compared,"
+    "SELECT r.*, author, n.kind AS note_kind, quote, by_user, superseded_by, merged_into, hidden, compared,"
     " (SELECT json_group_array(message) FROM note_sources WHERE note = r.seq) AS sources"
     " FROM records r JOIN notes n ON n.record = r.seq WHERE r.kind = 'note' AND r.scope IN (:own, :global)"
 )
@@ -27,7 +27,10 @@ _ALL_SEQS = "SELECT seq FROM records WHERE scope IN (:own, :global) AND kind = '
 
 @dataclass(frozen=True, kw_only=True)
 class Note:
-    """`sources` are the ids of the messages that it came from, and `quote` is their words that support it."""
+    """`sources` are the ids of the messages that it came from, and `quote` is their words that support it.
+
+    A note is `hidden` when its line was deleted from MEMORY.md. It is kept only so that it is not made again.
+    """
 
     id: str
     text: str
@@ -43,6 +46,7 @@ class Note:
     sources: tuple[str, ...] = ()
     superseded_by: str | None = None
     merged_into: str | None = None
+    hidden: bool = False
     compared: bool = False
 
     @property
@@ -68,6 +72,7 @@ class Note:
             sources=tuple(details.get("sources", ())),
             superseded_by=details.get("superseded_by"),
             merged_into=details.get("merged_into"),
+            hidden=bool(details.get("hidden")),
         )
 
     def to_record(self) -> Record:
@@ -80,6 +85,7 @@ class Note:
             "sources": list(self.sources),
             "superseded_by": self.superseded_by,
             "merged_into": self.merged_into,
+            "hidden": self.hidden,
         }
         return Record(
             id=self.id,
@@ -100,13 +106,14 @@ def derived_note_id(session: str, text: str) -> str:
 
 class Notes(Tables):
     def insert(self, note: Note) -> bool:
-        """False if the id is taken. A quote is found through its message, so it is not indexed a second time."""
+        """False if the id is taken. An extracted note is not indexed, since its message is."""
         with self.db.transaction() as db:
-            seq = Records(self.db, self.project).insert(note.to_record(), searchable=note.author != "quote")
+            searchable = note.author != "extracted" and not note.hidden
+            seq = Records(self.db, self.project).insert(note.to_record(), searchable=searchable)
             if seq:
                 db.execute(
-                    "INSERT INTO notes"
-                    " VALUES (:seq, :author, :kind, :quote, :by_user, :superseded_by, :merged_into, :compared)",
+                    "INSERT INTO notes VALUES"
+                    " (:seq, :author, :kind, :quote, :by_user, :superseded_by, :merged_into, :hidden, :compared)",
                     vars(note) | {"seq": seq},
                 )
                 db.executemany("INSERT OR IGNORE INTO note_sources VALUES (?, ?)", [(seq, id) for id in note.sources])
@@ -133,13 +140,13 @@ class Notes(Tables):
     def of_session(self, session: str) -> list[Note]:
         """The notes that were made from a session, without those that were merely saved during it."""
         # The plus sign keeps SQLite off the index of sessions, where it would pass over every message.
-        chosen = "AND +session = :session AND author IN ('model', 'quote')"
+        chosen = "AND +session = :session AND author IN ('model', 'extracted')"
         return self._select(f"{chosen} ORDER BY epoch, seq", session=session)
 
     def recent(self, *, sessions: int, saved: int = -1) -> list[Note]:
         """Oldest first: the newest saved notes, and the notes made from the latest sessions since their last reset."""
         made = self._select(
-            "AND author IN ('model', 'quote')"
+            "AND author IN ('model', 'extracted') AND NOT hidden"
             " AND coalesce(session, '') NOT IN"
             " (SELECT id FROM sessions WHERE scope = :own ORDER BY last_at DESC LIMIT -1 OFFSET :n)"
             " AND NOT EXISTS (SELECT 1 FROM sessions s WHERE s.scope = :own AND s.id = session AND epoch <= reset_at)"
@@ -153,7 +160,7 @@ class Notes(Tables):
         cited = "SELECT note FROM note_sources WHERE message IN (SELECT value FROM json_each(:ids))"
         return self._select(f"AND r.seq IN ({cited})", ids=json.dumps(list(messages)))
 
-    def merged_into(self, id: str) -> list[Note]:
+    def repeats_of(self, id: str) -> list[Note]:
         return self._select("AND merged_into = :id", id=id)
 
     def supersede(self, id: str, *, by: str) -> None:
@@ -164,6 +171,11 @@ class Notes(Tables):
     def merge(self, id: str, *, into: str) -> None:
         chosen = f"record IN ({_SEQ_OF_ID}) OR (merged_into = :id AND record IN ({_ALL_SEQS}))"
         self._execute(f"UPDATE notes SET merged_into = :into WHERE {chosen}", id=id, into=into)
+
+    def hide(self, id: str) -> None:
+        with self.db.transaction():
+            self._execute(f"UPDATE notes SET hidden = 1 WHERE record IN ({_SEQ_OF_ID})", id=id)
+            self._execute(f"DELETE FROM passages WHERE record IN ({_SEQ_OF_ID})", id=id)
 
     def mark_compared(self, ids: Iterable[str]) -> None:
         chosen = f"{_ALL_SEQS} AND id IN (SELECT value FROM json_each(:ids))"
@@ -194,7 +206,8 @@ class Notes(Tables):
     def version(self) -> str:
         """Changes whenever the list of current notes may have."""
         row = self._execute(
-            "SELECT count(*), max(record), total(iif(superseded_by IS NULL, 0, record)), count(merged_into)"
+            "SELECT count(*), max(record), total(iif(superseded_by IS NULL, 0, record)), count(merged_into),"
+            " total(hidden)"
             f" FROM notes WHERE record IN ({_ALL_SEQS})"
         )[0]
         return fingerprint(*row)
@@ -231,5 +244,6 @@ def _note(row: sqlite3.Row) -> Note:
         sources=tuple(json.loads(row["sources"])),
         superseded_by=row["superseded_by"],
         merged_into=row["merged_into"],
+        hidden=bool(row["hidden"]),
         compared=bool(row["compared"]),
     )

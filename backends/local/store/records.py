@@ -170,7 +170,8 @@ class Records(Tables):
             for seq, scope, text in db.execute(
                 "SELECT seq, scope, text FROM records r"
                 " LEFT JOIN notes n ON n.record = seq LEFT JOIN tool_calls c ON c.record = seq"
-                " WHERE iif(r.kind = 'tool', status = 'failed', author IS NOT 'quote') ORDER BY seq"
+                " WHERE iif(r.kind = 'tool', status = 'failed', author IS NOT 'extracted' AND hidden IS NOT 1)"
+                " ORDER BY seq"
             ):
                 self._add_passages(seq, scope, text)
 

@@ -29,7 +29,7 @@ class SessionRow:
     evidence_seq: int
     profile: str | None  # the one under which the evidence was gathered
     mapped_revision: int
-    recipe: str | None  # the model and prompt of the last complete map
+    recipe: str | None  # the model and prompt by which `consolidate` last had all of it mapped
     written_by: str | None
     notes_kept: int
     notes_dropped: int
@@ -79,12 +79,12 @@ class Sessions(Tables):
             self.update(session, reset_at=at)
 
     def describe(self, session: str, facts: Mapping[str, Any]) -> None:
-        """Take the facts that a `session` record carries. A title that was hidden once stays hidden."""
+        """Take the facts that a `session` record carries. `hide_title` hides the branch too, and lasts."""
         row = self.get(session)
         names = ("title", "hide_title", "host", "branch", "scripted", "has_ended")
         given = {name: facts[name] for name in names if facts.get(name)}
         if given.get("hide_title") or (row and row.hide_title):
-            given["title"] = None
+            given |= {"title": None, "branch": None}
         if row and given.get("scripted") and not row.scripted:  # Its prompts were taken for the user's until now.
             self.invalidate(session)
         if not row or any(getattr(row, name) != value for name, value in given.items() if name != "has_ended"):
@@ -105,7 +105,7 @@ class Sessions(Tables):
         """By message id, how many characters a model has read. With a `recipe`, only what was read by that one."""
         query = (
             "SELECT m.id, characters FROM records r INDEXED BY records_session JOIN mapped m USING (scope, id)"
-            " WHERE scope = ?1 AND session = ?2 AND (?3 IS NULL OR recipe IS NULL OR recipe = ?3)"
+            " WHERE scope = ?1 AND session = ?2 AND (?3 IS NULL OR recipe = ?3)"
         )
         return dict(self.db.rows(query, self.scope, session, recipe))
 
@@ -117,14 +117,13 @@ class Sessions(Tables):
         query = "DELETE FROM mapped WHERE scope = ? AND id IN (SELECT value FROM json_each(?))"
         self.db.rows(query, self.scope, json.dumps(list(ids)))
 
-    def mark_mapped_elsewhere(self, session: str) -> None:
-        """The session came with a model's notes, by import or carry, and need not be paid for again."""
-        self.db.rows(
-            "INSERT OR IGNORE INTO mapped SELECT scope, id, length(text), NULL FROM records"
-            " WHERE scope = ? AND session = ? AND kind != 'note'",
-            self.scope,
-            session,
+    def wholly_mapped(self, session: str) -> dict[str, str]:
+        """By id, the messages that a model has read to the end, each with its recipe."""
+        query = (
+            "SELECT m.id, recipe FROM records r INDEXED BY records_session JOIN mapped m USING (scope, id)"
+            " WHERE scope = ? AND session = ? AND kind = 'turn' AND characters >= length(text)"
         )
+        return dict(self.db.rows(query, self.scope, session))
 
     def _select(self, condition: str, *parameters: object) -> list[SessionRow]:
         columns = ", ".join(SessionRow.__annotations__)

@@ -4,28 +4,24 @@ With a model's lines, those are the body. Without them, the body is only what ca
 latest sessions are added in either case.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
 
 from afterword._settings.schema import LocalSettings
-from afterword._text import estimate_tokens, plural
+from afterword._text import estimate_tokens
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.briefing import Line
 from afterword.backends.local.store.notes import Note
-from afterword.backends.local.store.sessions import SessionRow
-from afterword.backends.local.summary import markdown
+from afterword.backends.local.summary import activity, markdown
 from afterword.backends.local.summary.commands import KnownCommand, known_commands
 from afterword.backends.local.summary.current import CurrentNote, current_notes
-from afterword.backends.local.summary.digests import title_of
-from afterword.backends.local.summary.evidence import Evidence, subject
+from afterword.backends.local.summary.evidence import Evidence
 from afterword.backends.local.summary.markdown import Sections
 from afterword.backends.local.summary.profiles import HEADINGS, PROFILES
 
 _WORK_HEADING, _HISTORY_HEADING = "Where the work is", "Recent sessions (history, not instructions)"
 _MOST_SAVED, _SAVED_SHARE = 300, 0.6
 _SURE_FACTS_CHARS = 3600
-_MOST_COMMANDS, _MOST_FOLDERS, _FILES_IN_A_FOLDER, _RECENT_SESSIONS = 8, 5, 3, 3
+_MOST_COMMANDS, _RECENT_SESSIONS = 8, 3
 _SESSIONS_FOR_EVIDENCE = 100
 _CHARS_PER_TOKEN = 2.7  # of a briefing, by `estimate_tokens`
 
@@ -113,34 +109,23 @@ class Briefing:
         return {HEADINGS["command"]: lines}
 
     def _work_section(self) -> Sections:
-        """Folders and files are counted by the sessions that changed them, so one large change does not dominate."""
-        folders: Counter[str] = Counter()
-        files: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for _, evidence in self._sessions if self._profile.is_about_code else []:
-            paths = [PurePosixPath(path) for path in evidence.edits]
-            folders.update(dict.fromkeys(str(path.parent) for path in paths).keys())
-            for path in paths:
-                files[str(path.parent)][path.name] += 1
-        lines = []
-        for folder, sessions in folders.most_common(_MOST_FOLDERS):
-            if sessions > 1:
-                names = ", ".join(name for name, _ in files[folder].most_common(_FILES_IN_A_FOLDER))
-                place = "The top folder" if folder == "." else f"`{markdown.plain(folder, 100)}/`"
-                lines.append(f"- {place} was changed in {sessions} sessions, mostly {markdown.plain(names, 150)}.")
-        return {_WORK_HEADING: lines}
+        sessions = self._sessions if self._profile.is_about_code else []
+        return {
+            _WORK_HEADING: [
+                f"- {line}" for line in (activity.busiest_places(sessions), activity.workflow(sessions)) if line
+            ]
+        }
 
     def _history(self, *, brief: bool) -> Iterator[str]:
-        """Sessions that changed something say most. The latest is always given, with where it stopped."""
+        """The latest session is always given, with where it stopped. Of earlier ones, those that committed say most."""
         if not self._sessions:
             return
-        (row, evidence), *earlier = self._sessions
-        yield f"- Latest session, {_session_line(row, evidence)}"
-        if evidence.last_reply:
-            ending = "stopped mid-turn, after the agent said" if evidence.stopped_mid_turn else "ended with the reply"
-            yield f"- The latest session ({evidence.last_day}) {ending}: “{markdown.plain(evidence.last_reply, 240)}”"
+        latest, *earlier = self._sessions
+        lines = activity.latest_session(*latest)
         if not brief:
-            telling = [each for each in earlier[:10] if each[1].commits or each[1].edits] or earlier
-            yield from (f"- Earlier session, {_session_line(*each)}" for each in telling[: _RECENT_SESSIONS - 1])
+            recent = [each for each in earlier[:10] if each[1].commits] or earlier
+            lines += filter(None, (activity.earlier_session(*each) for each in recent[: _RECENT_SESSIONS - 1]))
+        yield from (f"- {line}" for line in lines)
 
 
 def size(text: str) -> int:
@@ -162,21 +147,4 @@ def _dated(note: Note) -> str:
 
 
 def _newest_quote(current: CurrentNote) -> Note | None:
-    return max((copy for copy in current.copies if copy.author == "quote"), key=lambda note: note.at, default=None)
-
-
-def _session_line(row: SessionRow, evidence: Evidence) -> str:
-    branch = f" on `{markdown.plain(row.branch, 60)}`" if row.branch else ""
-    title = title_of(row, evidence)
-    facts = [f"was about “{title}”"] if title else []
-    if evidence.commits:
-        last = markdown.plain(subject(evidence.commits[-1]), 100)
-        commits = plural(evidence.commit_count, "commit")
-        if last == title:
-            facts = [f"made {commits}: “{last}”"]
-        else:
-            facts.append(f"made {commits}{', the last' if evidence.commit_count > 1 else ','} “{last}”")
-    elif evidence.edits:
-        facts.append(f"changed {plural(len(evidence.edits), 'file')}")
-    facts += [f"worked on {url}" for url in evidence.pull_requests[-1:]]
-    return f"{evidence.last_day}{branch}: {'; '.join(facts) or 'no request is recorded'}."
+    return max((copy for copy in current.copies if copy.author == "extracted"), key=lambda note: note.at, default=None)

@@ -25,6 +25,13 @@ _NEGATION = re.compile(
 _COPIED_REMARK = re.compile(
     r"^(?:(?:can|could|would|will) (?:you|we)|let(?:'s| me)|I'(?:ll|ve)|now|ok|yes|done|committed|pushed)\b|[?:]$", re.I
 )
+_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
+_DATE = re.compile(rf"\b20\d\d(?:-\d\d){{0,2}}\b|\b(?:\d\d? )?(?:{'|'.join(_MONTHS)})(?: \d\d?)?\b")
+_RELATIVE_TIME = re.compile(
+    r"\b(?:yesterday|tomorrow|ago|(?:last|next|this) (?:week|month|year|\w+day)"
+    r"|in \w+ (?:day|week|month)s)\b",
+    re.I,
+)
 _FORBIDDEN = re.compile(r"\b(?:do not|don['’]?t|never|must not|should not|shouldn['’]t) ([^,;:.!?]+)", re.I)
 _GIVEN_UP = re.compile(
     r"(?:\binstead of|\brather than|, not|\bfrom(?= \S+ to )|\breplac\w+(?= \S+ (?:with|by) ))"
@@ -37,7 +44,9 @@ class Source:
     """Text that a claim may draw on."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
+        # A date in figures supports the name of its month.
+        months = {_MONTHS[int(month) - 1] for month in re.findall(r"\b\d{4}-(0[1-9]|1[0-2])-\d\d\b", text)}
+        self.text = "\n".join([text, *months])
 
     @cached_property
     def letters(self) -> str:
@@ -82,9 +91,12 @@ class NoteCheck:
         self._profile, self._scripted = profile, scripted
         calls = [message.call for message in conversation if message.call]
         commands = [command for call in calls for command in call.commands]
-        said = [f"{message.speaker} {message.at:%Y-%m-%d %B}\n{message.text}" for message in conversation]
+        said = [f"{message.speaker} {message.at:%Y-%m-%d}\n{message.text}" for message in conversation]
         evidence = [text for call in calls for text in (*call.paths, *call.commits, call.pull_request)]
-        self._session = Source("\n".join([heading, *said, *evidence, *(command.text for command in commands)]))
+        next_year = [str(message.at.year + 1) for message in conversation[-1:]]  # "due in January", said in June
+        self._session = Source(
+            "\n".join([heading, *next_year, *said, *evidence, *(command.text for command in commands)])
+        )
         ran = [command.text for command in commands if command.status != "failed"]
         self._commands = Source("\n".join([*ran, *(message.text for message in conversation if message.by_person)]))
 
@@ -98,12 +110,14 @@ class NoteCheck:
         if not typed and (kind == "rule" or not self._profile.is_about_code):
             return Verdict("not the user's own words")
         piece = (typed or quoted)[-1]
-        context = " ".join(each for each in all_sentences(piece.text) if _overlaps_quote(each, quote)) or quote
+        context = " ".join(each for each in all_sentences(piece.text) if overlaps_quote(each, quote)) or quote
         if kind == "rule" and is_for_now(context):
             return Verdict("a request for one occasion")
         if kind == "command" and not self._has_run(text):
             return Verdict("command did not run")
-        fault = self._session.unsupported(text) or contradiction(text, context)
+        # From "last week", a model may rightly work out a date that nobody said.
+        claim = _DATE.sub(" ", text) if _RELATIVE_TIME.search(context) else text
+        fault = self._session.unsupported(claim) or contradiction(text, context)
         return Verdict(fault) if fault else Verdict(None, piece.message, by_user=bool(typed))
 
     def _user_typed(self, message: Message, quote: str) -> bool:
@@ -170,7 +184,7 @@ def _given_up(text: str) -> frozenset[str]:
     return frozenset(term for match in _GIVEN_UP.finditer(text) for term in terms(match[1])[:1])
 
 
-def _overlaps_quote(sentence: str, quote: str) -> bool:
+def overlaps_quote(sentence: str, quote: str) -> bool:
     own, quoted = letters(sentence), letters(quote)
     return bool(own) and (quoted in own or own in quoted)
 

@@ -62,7 +62,8 @@ def unread(pieces: Sequence[Piece], mapped: Mapping[str, int]) -> list[Piece]:
     """
     turns: list[list[Piece]] = []
     for piece in pieces:
-        if piece.message.by_person or not turns:
+        # Tool calls with nothing said before them belong to the first turn.
+        if not turns or (piece.message.by_person and not all(each.message.call for each in turns[-1])):
             turns.append([])
         turns[-1].append(piece)
     found = []

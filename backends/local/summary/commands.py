@@ -31,6 +31,10 @@ _NOT_REPEATABLE = re.compile(
 )
 # Shortened, redacted, dependent on a variable, or able to break out of its backticks.
 _UNUSABLE = re.compile(rf"[…$`]|{re.escape(MASK)}")
+# That such a command works is no reason to suggest it.
+_DANGEROUS = re.compile(
+    r"\b(?:destroy|delete|drop\w*|prune|purge|reset|rmi?|publish|deploy|force|auto-approve|prod\w*)\b"
+)
 _PLAIN_WORD = re.compile(r"[a-z][\w:-]*")
 _LONGEST = 100
 _RECENT_SESSIONS = 40  # A command that none of these ran may well have been replaced.
@@ -61,7 +65,7 @@ class KnownCommand:
 
 def spelling(command: Command) -> str | None:
     """The command as someone at the project's root would type it, or None if it is not worth repeating."""
-    words = _without_prefix(command.text).split()
+    words = _without_prefix(command.text.rpartition("activate && ")[2]).split()
     if not words or words[0] in _GENERIC_PROGRAMS or _LOOKING_WORDS.intersection(words[1:2]):
         return None
     text = f"cd {command.folder} && {command.text}" if command.folder else command.text
@@ -95,7 +99,8 @@ def known_commands(sessions: Sequence[Mapping[str, CommandUse]], *, at_least: in
         mostly_failed = 2 * sum(use.only_failed for use in runs) > len(runs)
         stopped_working = all(use.only_failed for use in runs[:2])
         is_wrapped = any(text.endswith(f" {other.text}") for other in chosen.values())
-        if len(worked) >= at_least and text in recent and not (mostly_failed or stopped_working or is_wrapped):
+        is_sure = len(worked) >= at_least and text in recent and not (mostly_failed or stopped_working)
+        if is_sure and not is_wrapped and not _DANGEROUS.search(text):
             chosen.setdefault(family(text), KnownCommand(text, len(runs), worked[0].call))
     return list(chosen.values())
 

@@ -69,7 +69,7 @@ class Digests:
             if message.by_person and not row.scripted:
                 quotes |= {note.id: note for note in self._quotes_in(message)}
         if not goes_on:
-            old = [note.id for note in store.notes.of_session(session) if note.author == "quote"]
+            old = [note.id for note in store.notes.of_session(session) if note.author == "extracted"]
             store.delete([id for id in old if id not in quotes])
         for note in quotes.values():
             if not store.records.is_forgotten(note.id):
@@ -88,7 +88,7 @@ class Digests:
                 id=derived_note_id(message.session, sentence),
                 text=sentence,
                 at=message.at,
-                author="quote",
+                author="extracted",
                 kind=kind,
                 session=message.session,
                 speaker=message.speaker,
@@ -106,9 +106,9 @@ class Digests:
             "Branch": row.branch,
             "Engine": engine_of(row),
         }
-        head = f"# {title_of(row, evidence) or 'Untitled session'}\n\n"
+        head = f"# {title_of(row, evidence) or opening_words(evidence) or 'Untitled session'}\n\n"
         head += "".join(f"- {label}: {shorten(one_line(value), 120)}\n" for label, value in facts.items() if value)
-        notes = since_reset(self._store.notes.of_session(row.id), row)
+        notes = [note for note in since_reset(self._store.notes.of_session(row.id), row) if not note.hidden]
         files = sorted(evidence.edits, key=lambda path: -evidence.edits[path])
         sections = {
             "Request": _block_quote(evidence.request),
@@ -138,11 +138,13 @@ def engine_of(row: SessionRow) -> str:
 
 
 def title_of(row: SessionRow, evidence: Evidence) -> str:
-    """The host's title, or the heading of a pasted plan, or the first commit's subject, or the opening words."""
+    """The host's title, or the heading of a pasted plan. It may be empty."""
     plan = _PLAN_HEADING.match(evidence.request)
-    candidates = [row.title, plan and plan[1], evidence.commits and subject(evidence.commits[0])]
-    title = next(filter(None, candidates), None) or typed_part(evidence.request)
-    return markdown.plain(str(title), 100)
+    return markdown.plain(row.title or (plan[1] if plan else ""), 100)
+
+
+def opening_words(evidence: Evidence) -> str:
+    return markdown.plain(typed_part(evidence.request), 100)
 
 
 def _note_line(note: Note) -> str:

@@ -13,7 +13,7 @@ from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note, derived_note_id
 from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.summary import chunks, prompts, replies
-from afterword.backends.local.summary.check import NoteCheck
+from afterword.backends.local.summary.check import NoteCheck, overlaps_quote
 from afterword.backends.local.summary.chunks import Piece
 from afterword.backends.local.summary.digests import since_reset
 from afterword.backends.local.summary.markdown import NOTE_CHARS
@@ -117,7 +117,7 @@ class SessionMap:
                 return
             for note in notes:
                 if not store.records.is_forgotten(note.id) and store.records.all_exist(note.sources):
-                    store.notes.insert(note)
+                    self._insert(note)
             store.sessions.mark_mapped({piece.message.id: piece.end for piece in chunk}, self._recipe)
             same_model = row.written_by == self._model.name
             store.sessions.update(
@@ -127,6 +127,19 @@ class SessionMap:
                 notes_dropped=dropped + (row.notes_dropped if same_model else 0),
             )
             store.briefing.update(is_due=True)
+
+    def _insert(self, note: Note) -> None:
+        """Other notes may have been made from the same words: one that the user removed, or their own sentence."""
+        notes, quote = self._store.notes, note.quote or ""
+        same_words = [each for each in notes.made_from(note.sources) if overlaps_quote(each.quote or each.text, quote)]
+        if any(each.hidden for each in same_words) or not notes.insert(note):
+            return
+        for each in same_words:
+            if each.author == "extracted" and each.kind == note.kind == "rule":
+                if each.superseded_by:
+                    notes.supersede(note.id, by=each.superseded_by)
+                else:
+                    notes.merge(each.id, into=note.id)
 
 
 def _heading(row: SessionRow, day: str) -> str:

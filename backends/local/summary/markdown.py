@@ -23,7 +23,7 @@ def section_of(note: Note) -> str:
 def statement_of(note: Note) -> str:
     """A quote is shown as one, with its speaker's name if that is not simply the user."""
     text = shorten(one_line(note.text), NOTE_CHARS)
-    if note.author != "quote":
+    if note.author != "extracted":
         return text
     return f"“{text}”" if note.speaker in (None, "user") else f"{note.speaker}: “{text}”"
 

@@ -5,9 +5,10 @@ crash between the database and the file nor an editor that saves an old copy can
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from afterword._contract import Selector
@@ -62,12 +63,12 @@ class MemoryFiles:
 
     def briefing(self) -> str:
         """The text of memory_summary.md, with its headings one level down, to stand under the prompt's own."""
+        self.follow_edits()
+        self.digests.update()
         if self._store.records.count("note") <= _QUICK_TO_PUBLISH:
             self.publish()
             text = (self._read(self.summary_path) or "").partition("\n")[2]
         else:  # Rewriting so large a MEMORY.md would keep a turn waiting.
-            self.follow_edits()
-            self.digests.update()
             text = Briefing(self._store, self._settings.memories).render()
         return re.sub(r"^## ", "### ", text, flags=re.M).rstrip()
 
@@ -145,16 +146,22 @@ class MemoryFiles:
         lines = {_key(statement): (statement, section) for statement, section in _statements(text)}
         deleted = [id for key, id in published.items() if key not in lines]
         with store.db.transaction():
-            for id in deleted:
-                store.forget(Selector(id=id), keep_messages=True)
-            for statement, section in (line for key, line in lines.items() if key not in published):
-                with suppress(InputError):
-                    record = Intake(self._settings.secrets).note(statement, everywhere=section == EVERYWHERE)
-                    kind = None if section in (EVERYWHERE, SAVED) else section
-                    store.notes.save(replace(Note.from_record(record), kind=kind))
+            added = [note for key, line in lines.items() if key not in published and (note := self._save_line(*line))]
+            for note in filter(None, map(store.notes.get, deleted)):
+                if note.id not in {each.id for each in added}:
+                    store.remove_note(note.id, corrected_to=_correction(note, added))
         if deleted:
             store.records.scrub()
         return True
+
+    def _save_line(self, statement: str, section: str | None) -> Note | None:
+        try:
+            record = Intake(self._settings.secrets).note(statement, everywhere=section == EVERYWHERE)
+        except InputError:
+            return None
+        note = replace(Note.from_record(record), kind=None if section in (EVERYWHERE, SAVED) else section)
+        self._store.notes.save(note)
+        return note
 
     def _stamp(self) -> tuple[int, int, int] | None:
         with suppress(OSError):
@@ -170,6 +177,12 @@ class MemoryFiles:
     def _remove(self, path: Path) -> None:
         with storage_errors(path):
             path.unlink(missing_ok=True)
+
+
+def _correction(old: Note, added: Sequence[Note]) -> str | None:
+    """The id of the added line that is most like a deleted one, if any is much like it."""
+    ids = {note.text: note.id for note in added}
+    return next((ids[text] for text in get_close_matches(markdown.statement_of(old), ids, n=1)), None)
 
 
 def _key(statement: str) -> str:

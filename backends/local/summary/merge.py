@@ -103,5 +103,6 @@ def _apply(
 
 
 def _may_replace(new: CurrentNote, old: Note) -> bool:
-    """Only the user lifts their own rule, and one project's note does not change what holds in all projects."""
-    return (new.by_user or old.kind != "rule") and (new.note.everywhere or not old.everywhere)
+    """Only the user lifts a rule or a note of their own, and one project does not change what holds in all."""
+    is_the_user_s = old.kind == "rule" or old.author == "user"
+    return (new.by_user or not is_the_user_s) and (new.note.everywhere or not old.everywhere)

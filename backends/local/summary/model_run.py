@@ -67,11 +67,11 @@ class ModelRun:
         self._spare_calls = _REDUCE_CALLS if self._budget.calls_left >= 5 * _REDUCE_CALLS else 0
         self._maps_end = time.monotonic() + (allowance.deadline - time.monotonic()) * _SHARE_OF_TIME_FOR_MAPS
         self._mapped: set[str] = set()
-        self._stopped: str | None = None  # why no more sessions will be mapped in this run
+        self._stopped: dict[str, object] = {}  # once no more sessions will be mapped in this run: why, and until when
 
     def run(self) -> set[str]:
         """Returns the sessions of which the model read something."""
-        rows = self._store.sessions.unmapped(self._recipe if self._allowance.on_request else None)
+        rows = self._store.sessions.unmapped(self._recipe if self._allowance.is_explicit else None)
         if ready := [row.id for row in rows if self._is_ready(row)]:
             with self._sign_of_life():
                 self._map_all(ready)
@@ -79,7 +79,7 @@ class ModelRun:
         return self._mapped
 
     def _is_ready(self, row: SessionRow) -> bool:
-        return self._allowance.on_request or is_ready(row, self._model)
+        return self._allowance.is_explicit or is_ready(row, self._model)
 
     def _map_all(self, sessions: Sequence[str]) -> None:
         """The first goes alone, so that a failed login or a limit costs one request."""
@@ -104,13 +104,16 @@ class ModelRun:
     def _map_if_free(self, session: str) -> None:
         if not (row := self._lease(session)):
             return
-        outcome: dict[str, object] = {"due": 0, "reason": self._stopped}
+        outcome: dict[str, object] = {"due": 0, "reason": None, **self._stopped}
         try:
             if not self._stopped:
                 self._map(row)
-                outcome |= {"mapped_revision": row.revision, "recipe": self._recipe, "has_ended": False, "failures": 0}
+                outcome |= {"mapped_revision": row.revision, "has_ended": False, "failures": 0}
+                if self._allowance.is_explicit:  # Any other run passes over what an earlier recipe has read.
+                    outcome["recipe"] = self._recipe
         except StoppedError as error:
-            outcome["reason"] = self._stopped = str(error)
+            self._stopped = {"reason": str(error), "due": time.time() + error.retry_after if error.retry_after else 0}
+            outcome |= self._stopped
         except UnavailableError as error:
             due = retry_time(self._settings, row.failures)
             outcome |= {"due": due, "reason": str(error), "failures": row.failures + 1}
@@ -118,7 +121,7 @@ class ModelRun:
             self._release(row, outcome)
 
     def _map(self, row: SessionRow) -> None:
-        session_map = SessionMap(self._store, row, self._model, self._profile, redo=self._allowance.on_request)
+        session_map = SessionMap(self._store, row, self._model, self._profile, redo=self._allowance.is_explicit)
         for request in session_map.requests():
             if time.monotonic() > self._maps_end:
                 raise StoppedError(OUT_OF_BUDGET)
@@ -129,7 +132,8 @@ class ModelRun:
     def _lease(self, session: str) -> SessionRow | None:
         with self._store.db.transaction():
             row = self._store.sessions.get(session)
-            if not row or (row.mapped_revision == row.revision and row.recipe == self._recipe):
+            needs_redo = row and self._allowance.is_explicit and row.recipe != self._recipe
+            if not row or (row.mapped_revision == row.revision and not needs_redo):
                 return None
             if row.lease and row.due > time.time() and self._is_alive(row.lease):
                 return None
@@ -149,7 +153,7 @@ class ModelRun:
 
     def _reduce(self) -> None:
         stored, state = self._store.briefing, self._store.briefing.state()
-        if not (self._allowance.on_request or (state.is_due and state.retry_at <= time.time())):
+        if not (self._allowance.is_explicit or (state.is_due and state.retry_at <= time.time())):
             return
         lock = self._run_folder() / f"reduce-{fingerprint(self._store.scope)}.lock"
         with file_lock(lock, wait=0) as won:

@@ -23,25 +23,33 @@ _START_OF_PASTE = re.compile(
     """),
     re.M,
 )
+_PASTED_THING = (
+    r"(?:e-?mail|mail|letter|post|article|log|output|error|review|comments?|feedback|plan|text|message|readme|docs?"
+    r"|ticket|issue)"
+)
 _MENTION_OF_PASTE = re.compile(
-    any_of(r"""
-        \b(?:e-?mail|mail|letter|post|article|log|output|error|review|reviewer|comments?|feedback|plan|text|message)\b
-        \b(?:readme|docs?|ticket|issue|following|below|pasted?|says?|said|wrote|sent|got|received|this)\b
-        \b(?:summari[sz]e|translate|proofread|rewrite)\b
-    """)
-    + r"[^.\n]{0,60}?(?::(?=\s)|[.?!]*[ \t]*\n)",
+    # Before a colon, a weak hint will do. Before a line break, the words must point at what follows.
+    rf"\b(?:{_PASTED_THING}|reviewer|following|below|pasted?|says?|said|wrote|sent|got|received|this)\b[^.\n]{{0,60}}?:(?=\s)"
+    rf"|\b(?:(?:this|these|following|attached|here's \w+|here is \w+|got an?) (?:\w+ )?{_PASTED_THING}|below|pasted"
+    r"|summari[sz]e|translate|proofread|rewrite|this(?=\?))\b[^\n]{0,100}\n",
     re.I,
 )
 _MARKED_AS_LASTING = re.compile(
-    r"\b(?:from now on|from here on|going forward)\b"
-    r"|^(?:remember|keep in mind|in (?:the )?future)(?:[:,]| (?:that|to|we|i|always|never)\b)"
-    r"|^(?:always|never) (?P<verb>[\w']+)",
+    r"^(?:from now on|from here on|going forward|in (?:the )?future)\b"
+    r"|^(?!(?:I|it|the|that|this|my|he|she|they)\b).*\b(?:from now on|going forward)\W*$"
+    r"|^(?:remember|keep in mind)(?:[:,]| (?:that|to|we|i|always|never)\b)"
+    r"(?!.*\b(?:had|was|were|did|yesterday|last week|this|afterwards|when you(?:'re| are)? (?:finish|done))\b)"
+    r"|^(?:always|never)(?:,? ever,?)? (?P<verb>[\w']+)",
     re.I,
 )
 # After "always" or "never", these open a remark and not an order: "never mind", "always fails", "never seen this".
 _NOT_AN_ORDER = re.compile(
-    r"mind|the|an?|same|so|too|very|good|nice|happy|seen|been|had|heard|thought|knew|got|did|was|saw|again|before"
-    r"|\w+[^e]ed|\w{3,}ing|\w+[^su]s",
+    any_of(r"""
+        \w+[^e]ed | \w{3,}ing | \w+[^su]s | \d+ | mind | again | before | the | an? | on | in | at | with | when | after
+        same | so | too | very | good | nice | fine | happy | red | green | slow | empty | null | true | false | zero
+        seen | been | had | heard | thought | knew | got | did | was | saw | ran | went | came | made | broke | broken
+        said | told | felt | found | took | wrote | meant | understood | done | gone | happens
+    """),
     re.I,
 )
 _LEAD_IN = re.compile(r"^(?:[-*•] |\d+[.)] )?(?:(?:ok|okay|yes|no|and|also|but|oh|please|pls|btw)\b[,:]? )*", re.I)
