@@ -31,7 +31,7 @@ memories:
   stage1RetryDelaySeconds: 120  # the pause before background work asks a failed model again; it doubles
   maxRawMemoriesForGlobal: 200  # how many of the latest sessions feed MEMORY.md; search covers all
   digestMaxChars: 8000
-  summaryInjectionTokenLimit: 2800  # the size of the briefing; about 7,500 characters
+  summaryInjectionTokenLimit: 2800  # the size of the briefing; about 8,000 characters
   embeddingModel: Xenova/all-MiniLM-L6-v2  # a hub name, a folder, or none [AFTERWORD_EMBEDDING_MODEL]
   rerankModel: cross-encoder/ms-marco-MiniLM-L6-v2  # for the high budget: a hub name, a folder, or none
 

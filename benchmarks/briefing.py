@@ -5,14 +5,16 @@ import logging
 import os
 import re
 import resource
+import subprocess
+import sys
 import tarfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness import afterword, report, scratch
+from harness import afterword, percentile, report, scratch
 from replay import Replay
 
 from afterword import Memory
@@ -23,7 +25,8 @@ from support import transcripts
 
 # Where replies are replayed from, and where briefings and dropped notes are left for a judge to read.
 REPLIES = Path(os.environ["REPLIES"]).absolute() if os.environ.get("REPLIES") else None
-_CONFIG = "memory.backend: local\nmemories: {{embeddingModel: none, maxSecondsPerRun: 86400, contextWindow: {}}}"
+_CONFIG = """memory.backend: local
+memories: {{embeddingModel: none, maxSecondsPerRun: 86400, maxCallsPerRun: 9999, contextWindow: {}}}"""
 _LARGE_WINDOW = 150_000
 _LINE_CHARS = 400
 _SMALL_MODEL_SESSIONS = 10
@@ -33,12 +36,12 @@ def briefings(data: Path) -> None:
     for key_file in sorted((data / "histories").glob("*.key.json")):
         name, key = key_file.name.removesuffix(".key.json"), json.loads(key_file.read_bytes())
         with _history(data, name, _LARGE_WINDOW) as files:
-            before = resource.getrusage(resource.RUSAGE_CHILDREN)
-            afterword("consolidate", "--project", ".", *files)
-            after = resource.getrusage(resource.RUSAGE_CHILDREN)
-            seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+            seconds = _cpu_of_children(afterword, "consolidate", "--project", ".", *files)
             report(f"{name}, no model", f"{_scored(key, _shown(f'{name}.no-model'))}, {seconds:.1f} s of CPU")
             _with_a_large_model(name, key, files)
+        with _history(data, name, 4096) as files, Memory.open(model=(model := Replay(None))) as memory:
+            _consolidate(memory, files)
+            report(f"{name}, the map alone at 4,096 tokens", _cost(model, files))
 
 
 def changed_facts(data: Path) -> None:
@@ -106,12 +109,44 @@ def one_more_turn(data: Path) -> None:
             report(f"One more turn at {length:,}", cost)
 
 
+def one_more_turn_by_hooks(data: Path) -> None:
+    """The CPU of the background worker after one turn, which includes reading the new part of the transcript."""
+    with scratch(_CONFIG.format(_LARGE_WINDOW)) as root, Memory.open() as memory:
+        path, turns = root / "long.jsonl", 0
+        session = memory.session("long")
+        request = {"cwd": str(Path.cwd()), "config": str(root / "home/config.yml"), "backend": ""}
+        for length in (200, 2000):
+            costs = []
+            for count in (length - turns, *[1] * 9):
+                for number in range(turns, turns := turns + count):
+                    prompt, reply = f"Fix widget {number}.", f"Widget {number} now checks its input."
+                    calls = [transcripts.edit(f"src/module_{number % 50}.py"), transcripts.bash("make test")]
+                    with path.open("a") as file:
+                        file.write(
+                            transcripts.as_lines(transcripts.worked_session("long", prompt, calls, reply, day=number))
+                        )
+                    session.after_turn(prompt, reply)
+                memory.flush(600)
+                transcripts.write(
+                    root / "home/run/wanted/long.json", [request | {"session": "long", "transcript": str(path)}]
+                )
+                worker = [sys.executable, "-m", "afterword.integrations._background", root / "home"]
+                costs.append(_cpu_of_children(subprocess.run, worker, check=True))
+            report(f"The worker after one more turn at {length:,}", f"{percentile(costs[1:]) * 1000:.0f} ms of CPU")
+
+
+def _cpu_of_children(call: Callable[..., object], *arguments: object, **options: object) -> float:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    call(*arguments, **options)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
 def _with_a_large_model(name: str, key: dict[str, Any], files: Sequence[Path]) -> None:
     model = Replay(REPLIES and REPLIES / name)
     with Memory.open(model=model) as memory, _dropped(name):
         result = _consolidate(memory, files)
-    cost = f"{model.calls.total()} calls, {model.characters:,} characters sent"
-    cost += f" ({model.characters / _text_size(files):.2f} times the conversation)"
+    cost = _cost(model, files)
     if _is_waiting(f"{name}, a large model ({cost})", model):
         return
     memory_md = _memory_md()
@@ -132,6 +167,11 @@ def score(key: dict[str, Any], briefing: str) -> tuple[float, int]:
         line for fact in key["stale"] for line in lines_stating(fact) if not any(t in line for t in fact["unless"])
     }
     return stated / sum(fact["weight"] for fact in key["durable"]), len(stale)
+
+
+def _cost(model: Replay, files: Sequence[Path]) -> str:
+    ratio = model.characters / _text_size(files)
+    return f"{model.calls.total()} calls, {model.characters:,} characters sent ({ratio:.2f} times the conversation)"
 
 
 def _scored(key: dict[str, Any], briefing: str) -> str:

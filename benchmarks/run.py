@@ -17,6 +17,7 @@ BENCHMARKS = {
     "changes": briefing.changed_facts,
     "small-model": briefing.small_model,
     "one-more-turn": briefing.one_more_turn,
+    "one-more-hook": briefing.one_more_turn_by_hooks,
     "consolidation": summaries.consolidation,
     "reading": summaries.reading,
     "redaction": summaries.redaction,

@@ -80,7 +80,7 @@ def _offer_model(invocation: Invocation, host: str, *, ask: bool) -> None:
     if ask:
         with suppress(ConfigError):  # The host's program is not on PATH.
             if estimate := models.check_model(invocation, link.name, host):
-                output.remark(f"{title} can write a much better briefing, in about three calls for each session.")
+                output.remark(f"{title} can write a much better briefing, in about three calls a session.")
                 output.remark(estimate.who_pays())
                 if click.confirm(f"Let {title} write the briefing?", default=False, err=True):
                     invocation.config_file(must_exist=False).save_model(host)

@@ -84,7 +84,7 @@ def earlier_session(row: SessionRow, evidence: Evidence) -> str | None:
 
 def _topic(row: SessionRow, evidence: Evidence) -> str | None:
     if title := title_of(row, evidence):
-        return f"was about “{title}”"
+        return f"was about “{title.rstrip('.')}”"
     request = opening_words(evidence)
     return f"opened with “{request.rstrip('.')}”" if request else None
 

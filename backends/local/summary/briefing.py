@@ -23,7 +23,7 @@ _MOST_SAVED, _SAVED_SHARE = 300, 0.6
 _SURE_FACTS_CHARS = 3600
 _MOST_COMMANDS, _RECENT_SESSIONS = 8, 3
 _SESSIONS_FOR_EVIDENCE = 100
-_CHARS_PER_TOKEN = 2.7  # of a briefing, by `estimate_tokens`
+_CHARS_PER_TOKEN = 2.85  # of a briefing, by `estimate_tokens`
 
 
 class Briefing:
@@ -68,7 +68,7 @@ class Briefing:
         """How many characters a model may write."""
         saved = min(size(markdown.render(self._saved())), self._limit * _SAVED_SHARE)
         frame = self.title + markdown.render({_HISTORY_HEADING: list(self._history(brief=True))})
-        characters = (self._limit * 0.97 - saved - size(frame)) * _CHARS_PER_TOKEN
+        characters = (self._limit - saved - size(frame)) * _CHARS_PER_TOKEN
         # Rounded, so that a small change elsewhere does not change the prompt and cost a call.
         return max(int(characters) // 200 * 200, 200)
 
