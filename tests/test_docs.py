@@ -13,6 +13,7 @@ from afterword import _limits
 
 from support import ROOT
 from support.helpers import cli
+from support.programs import host_program
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -35,8 +36,13 @@ def test_python_examples_run(source):
     run("-c", source)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/integrations/claude-code.md", "docs/integrations/codex.md"])
-def test_shell_examples_run(page):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/models.md", "docs/integrations/claude-code.md", "docs/integrations/codex.md"]
+)
+def test_shell_examples_run(page, tmp_path, monkeypatch):
+    """There are no sessions to read, so the real Claude Code is asked only who is logged in."""
+    (tmp_path / "claude").symlink_to(host_program("claude"))
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     lines = [
         line for block in blocks(ROOT / page, "sh") for line in block.splitlines() if line.startswith("afterword ")
     ]

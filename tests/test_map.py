@@ -135,6 +135,8 @@ def test_a_live_session_is_read_once_when_it_ends_and_never_after_a_turn(opened,
     assert "".join(model.asked("map")).count("describe how widget") == 29
 
     model.prompts.clear()
+    memory.session("s").before_compaction()  # A host may report the same ending twice.
+    memory.flush()
     memory.session("s").after_turn("One more thing.", "Done.")
     memory.flush()
     assert model.prompts == []

@@ -44,9 +44,9 @@ class ClaudeCodeModel(ProgramModel):
             status = _json_object(self._run(["auth", "status"], timeout=15).stdout)
         if status.get("loggedIn") is False:
             return f"Calls use Claude Code's account, which is not logged in. {self.login_advice}"
-        if status.get("authMethod") == "claude.ai":
-            return "Calls count against the usage limits of your Claude plan."
-        return "Calls are paid for by the key, token or provider that Claude Code is set up with."
+        if status.get("apiProvider", "firstParty") != "firstParty" or "key" in str(status.get("authMethod")).lower():
+            return "Calls are billed to the API key or provider that Claude Code is set up with."
+        return "Calls count against Claude Code's login: normally your plan's usage limits."
 
     def _environment(self) -> dict[str, str]:
         inherited = super()._environment().items()

@@ -20,7 +20,7 @@ class SessionRow:
     branch: str | None
     scripted: bool
     has_file: bool
-    has_ended: bool
+    ended_revision: int  # the revision when it last ended or was compacted
     last_at: float
     reset_at: float | None
     revision: int
@@ -81,15 +81,19 @@ class Sessions(Tables):
     def describe(self, session: str, facts: Mapping[str, Any]) -> None:
         """Take the facts that a `session` record carries. `hide_title` hides the branch too, and lasts."""
         row = self.get(session)
-        names = ("title", "hide_title", "host", "branch", "scripted", "has_ended")
+        names = ("title", "hide_title", "host", "branch", "scripted")
         given = {name: facts[name] for name in names if facts.get(name)}
         if given.get("hide_title") or (row and row.hide_title):
             given |= {"title": None, "branch": None}
         if row and given.get("scripted") and not row.scripted:  # Its prompts were taken for the user's until now.
             self.invalidate(session)
-        if not row or any(getattr(row, name) != value for name, value in given.items() if name != "has_ended"):
+        if not row or any(getattr(row, name) != value for name, value in given.items()):
             self.touch(session)
         self.update(session, **given)
+        if facts.get("has_ended"):
+            self.db.rows(
+                "UPDATE sessions SET ended_revision = revision WHERE scope = ? AND id = ?", self.scope, session
+            )
 
     def update(self, session: str, **columns: object) -> None:
         if columns:

@@ -79,7 +79,7 @@ class Briefing:
         return known_commands(uses, at_least=2)[:_MOST_COMMANDS]
 
     def _valid_lines(self) -> list[Line]:
-        """A line goes as soon as a note behind it is replaced, or is said word for word by a saved note."""
+        """A line goes as soon as a note behind it is replaced, or is merged into a saved note."""
         standing = {copy.id for each in self._current if not each.note.is_saved for copy in each.copies}
         # In the assistant profile, a line may say what its note replaced.
         replaced_by = {note.id: note.superseded_by for note in self._notes}
@@ -110,11 +110,8 @@ class Briefing:
 
     def _work_section(self) -> Sections:
         sessions = self._sessions if self._profile.is_about_code else []
-        return {
-            _WORK_HEADING: [
-                f"- {line}" for line in (activity.busiest_places(sessions), activity.workflow(sessions)) if line
-            ]
-        }
+        lines = [activity.busiest_places(sessions), activity.workflow(sessions)]
+        return {_WORK_HEADING: [f"- {line}" for line in lines if line]}
 
     def _history(self, *, brief: bool) -> Iterator[str]:
         """The latest session is always given, with where it stopped. Of earlier ones, those that committed say most."""

@@ -23,7 +23,9 @@ _NEGATION = re.compile(
 )
 # Small models copy a request or a passing remark into a note, instead of judging it.
 _COPIED_REMARK = re.compile(
-    r"^(?:(?:can|could|would|will) (?:you|we)|let(?:'s| me)|I'(?:ll|ve)|now|ok|yes|done|committed|pushed)\b|[?:]$", re.I
+    r"^(?:(?:can|could|would|will) (?:you|we)|let's|now|ok|yes|done|committed as|pushed to)\b"
+    r"|\b(?:let me|I'll|I've)\b|[?:]$",
+    re.I,
 )
 _MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _DATE = re.compile(rf"\b20\d\d(?:-\d\d){{0,2}}\b|\b(?:\d\d? )?(?:{'|'.join(_MONTHS)})(?: \d\d?)?\b")

@@ -108,7 +108,7 @@ class ModelRun:
         try:
             if not self._stopped:
                 self._map(row)
-                outcome |= {"mapped_revision": row.revision, "has_ended": False, "failures": 0}
+                outcome |= {"mapped_revision": row.revision, "failures": 0}
                 if self._allowance.is_explicit:  # Any other run passes over what an earlier recipe has read.
                     outcome["recipe"] = self._recipe
         except StoppedError as error:
@@ -145,8 +145,6 @@ class ModelRun:
         with self._store.db.transaction():
             row = self._store.sessions.get(leased.id)
             if row and row.lease == self._token:
-                if row.revision != leased.revision:  # It grew meanwhile, and may have ended again.
-                    outcome.pop("has_ended", None)
                 self._store.sessions.update(row.id, lease=None, **outcome)
         if leased.id in self._mapped:
             self._digests.write(leased.id)

@@ -17,7 +17,8 @@ def ready_at(row: SessionRow, model: LanguageModel) -> float | None:
     """When the session ends or has long been idle. None for old history, which costs too much to send unasked."""
     if model.is_metered and row.last_at < time.time() - _BACKFILL_AGE_SECONDS:
         return None
-    return max(0 if row.has_ended else row.last_at + IDLE_SECONDS, 0 if row.lease else row.due)
+    has_ended = row.ended_revision > row.mapped_revision
+    return max(0 if has_ended else row.last_at + IDLE_SECONDS, 0 if row.lease else row.due)
 
 
 def is_ready(row: SessionRow, model: LanguageModel) -> bool:
