@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from afterword._text import shorten
 from afterword._tool_call import Command, ToolStatus
 
 _HEREDOC = re.compile(r"""(?P<cat>"?\$\(cat +)?(?<!<)<<-? ?['"\\]?(?P<end>\w+)['"]?(?P<rest>[^\n]*)\n""")
@@ -17,14 +18,15 @@ _TOKEN = re.compile(
     r"""(?P<comment>\#[^\n]*)
       | (?P<redirect>\d?(?:<<<|&?>>?&?|<&?))
       | (?P<operator>&&|\|\||\|&?|[;&\n()])
-      | (?P<word>(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\$\((?:[^()]|\([^()]*+\))*+\)|\\.|[^\s;&|<>()'"\\])++)""",
+      | (?P<word>(?:'[^']*+'|"(?:[^"\\]++|\\.)*+"|\$\((?:[^()]|\([^()]*+\))*+\)|\\.|[^\s;&|<>()'"\\$]++|\$)++)""",
     re.X | re.S,
 )
 _CHANGES_FOLDER = ("cd", "pushd", "popd")
 _CONTROL_WORDS = frozenset(
     {"!", "if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac"}
 )
-_DEEPEST = 20
+_QUOTED = re.compile(r"""'(?P<single>[^']*+)'|"(?P<double>(?:[^"\\]++|\\.)*+)"|\\(?P<escaped>.)""", re.S)
+_DEEPEST, _COMMAND_CHARS = 20, 200
 _MESSAGE_FLAG = re.compile(r"-[aqsnvS]*m(.*)|--message(?:=(.*))?", re.S)
 _TRAILER = re.compile(r"^(?:[\w-]+-by: .*|\W{0,4}Generated with \[.*)$", re.I | re.M)
 
@@ -90,7 +92,7 @@ def commands(invocations: Sequence[Invocation], status: ToolStatus, folder: str)
         elif program in ("source", ".") and invocation.words[-1].endswith("activate"):
             activation = f"{' '.join(invocation.words)} && "  # What follows would not work without it.
         elif not after_pipe and program not in _CONTROL_WORDS:
-            yield Command(activation + " ".join(invocation.words), own_status, folders[-1])
+            yield Command(_first_line(activation + " ".join(invocation.words)), own_status, folders[-1])
         after_pipe = invocation.operator == "|"
 
 
@@ -106,6 +108,11 @@ def commit_message(invocation: Invocation) -> str:
             paragraphs.append(flag[1] or flag[2] or next(arguments, ""))
     message = _TRAILER.sub("", "\n\n".join(paragraphs) or invocation.stdin).strip()
     return "" if message.startswith("$") else message
+
+
+def _first_line(command: str) -> str:
+    line, more, _ = command.partition("\n")
+    return shorten(f"{line}…" if more else line, _COMMAND_CHARS)
 
 
 def _folder_after(folder: str, arguments: Sequence[str]) -> str:
@@ -135,7 +142,11 @@ def _inline_heredocs(script: str) -> str:
 
 
 def _unquote(word: str) -> str:
-    try:
-        return " ".join(shlex.split(word))
-    except ValueError:
-        return word
+    """`shlex.split` does the same a character at a time, which is slow on long commit messages."""
+
+    def inside(part: re.Match[str]) -> str:
+        if part["double"] is not None:
+            return re.sub(r'\\(["\\])', r"\1", part["double"])
+        return part["single"] or part["escaped"] or ""
+
+    return _QUOTED.sub(inside, word)

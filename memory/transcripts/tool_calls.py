@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, get_args
 
 from afterword import _limits
@@ -26,7 +26,7 @@ _EXIT_CODE = re.compile(r'(?:exited with code|exit code:?|"exit_code":) ?(-?\d+)
 _COMMIT_MADE = re.compile(r"^(?:\[[^\]\n]{1,200} )?[0-9a-f]{7,40}\]? (.+)$", re.M)  # by `git commit` or `git log`
 _PULL_REQUEST_URL = re.compile(r"https://[\w.:-]+/[\w./-]{1,200}/(?:pull|merge_requests)/\d+")
 _OPENS_PULL_REQUEST = re.compile(r"\b(?:gh pr|glab mr) create\b")
-_COMMAND_CHARS, _MOST_COMMANDS, _MOST_PATHS = 200, 20, 100
+_MOST_COMMANDS, _MOST_PATHS = 20, 100
 _OUTPUT_END_CHARS = 4000
 
 
@@ -34,6 +34,7 @@ _OUTPUT_END_CHARS = 4000
 class _Started:
     message: Message
     label: str
+    script: str
     invocations: list[shell.Invocation]
     folder: str
 
@@ -54,11 +55,12 @@ class ToolCalls:
         if kind in ("edit", "read") and not paths:
             paths = [path for key in _PATH_KEYS if (path := string(fields.get(key)))][:1]
         folder = next((value for key in _FOLDER_KEYS if (value := string(fields.get(key)))), string(folder) or "")
-        invocations = shell.parse(redact(script[: _limits.SCRIPT_CHARS])) if kind == "command" else []
+        script = redact(script[: _limits.SCRIPT_CHARS]) if kind == "command" else ""
         call = ToolCall(kind=kind, paths=tuple(path[:500] for path in paths[:_MOST_PATHS]))
         message = Message("tool", label, parse_time(at), call=call, call_key=f"{call_id} {label}")
-        self._started[str(call_id)] = _Started(message, label, invocations, folder[:500])
-        self.finish(call_id, "unknown")
+        self._started[str(call_id)] = _Started(message, label, script, shell.parse(script), folder[:500])
+        if script:  # Its commands are known even if its result never comes.
+            self.finish(call_id, "unknown")
         return message
 
     def has_started(self, call_id: object) -> bool:
@@ -71,10 +73,8 @@ class ToolCalls:
             return
         status = call.status if status == "unknown" else status
         error = (_cause(output) or call.error) if status == "failed" else ""
-        call = replace(call, status=status, error=error)
-        if started.invocations:
-            ends = f"{output[:_OUTPUT_END_CHARS]}\n{output[-_OUTPUT_END_CHARS:]}"
-            call = _with_script_results(call, started, status if ran else "unknown", ends)
+        results = _script_results(call, started, status if ran else "unknown", output) if started.invocations else {}
+        call = ToolCall(kind=call.kind, status=status, error=error, paths=call.paths, **results)
         ending = {"ok": " → ok", "failed": f" → failed: {error}".rstrip(": "), "unknown": ""}[status]
         started.message.text, started.message.call = started.label + ending, call
 
@@ -115,32 +115,27 @@ def status_from_exit_code(text: str, default: ToolStatus = "unknown") -> ToolSta
     return "ok" if code[1] == "0" else "failed"
 
 
-def _with_script_results(call: ToolCall, started: _Started, status: ToolStatus, output: str) -> ToolCall:
-    invocations = started.invocations
-    commands = [
-        replace(command, text=_first_line(command.text))
-        for command in shell.commands(invocations, status, started.folder)
-    ]
-    # Git prints the subject of a commit that it made, which settles the matter when the status cannot.
-    commits = [
-        message
-        for invocation, own_status in zip(invocations, shell.statuses(invocations, status), strict=True)
-        if (message := shell.commit_message(invocation))
-        and (own_status == "ok" or message.partition("\n")[0].strip() in _COMMIT_MADE.findall(output))
-    ]
-    opens_one = any(_OPENS_PULL_REQUEST.search(" ".join(invocation.words[:5])) for invocation in invocations)
-    url = _PULL_REQUEST_URL.search(output) if opens_one else None
-    return replace(
-        call,
-        commands=tuple(commands[-_MOST_COMMANDS:]),
-        commits=tuple(commits) or call.commits,
-        pull_request=url[0] if url else call.pull_request,
-    )
-
-
-def _first_line(command: str) -> str:
-    line, more, _ = command.partition("\n")
-    return shorten(f"{line}…" if more else line, _COMMAND_CHARS)
+def _script_results(earlier: ToolCall, started: _Started, status: ToolStatus, output: str) -> dict[str, Any]:
+    """The fields of a call that depend on its script. What an `earlier` result showed still holds."""
+    invocations, commits, url = started.invocations, [], None
+    output = f"{output[:_OUTPUT_END_CHARS]}\n{output[-_OUTPUT_END_CHARS:]}"
+    if "commit" in started.script:
+        # Git prints the subject of a commit that it made, which settles the matter when the status cannot.
+        commits = [
+            message
+            for invocation, own_status in zip(invocations, shell.statuses(invocations, status), strict=True)
+            if (message := shell.commit_message(invocation))
+            and (own_status == "ok" or message.partition("\n")[0].strip() in _COMMIT_MADE.findall(output))
+        ]
+    if " create" in started.script and any(
+        _OPENS_PULL_REQUEST.search(" ".join(each.words[:5])) for each in invocations
+    ):
+        url = _PULL_REQUEST_URL.search(output)
+    return {
+        "commands": tuple(shell.commands(invocations, status, started.folder))[-_MOST_COMMANDS:],
+        "commits": tuple(commits) or earlier.commits,
+        "pull_request": url[0] if url else earlier.pull_request,
+    }
 
 
 def _as_fields(arguments: object) -> Json:
