@@ -147,7 +147,7 @@ class _Run:
         parent = link.intake.label((transcript.parent or "")[:200], "session")
         saved_at = datetime.fromtimestamp(_modified(file), UTC)
 
-        while_on = [message for message in transcript.messages if not self._said_while_off(message)]
+        while_on = [message for message in transcript.messages if not self._pauses.cover(message.at)]
         ingester = Ingester(link.intake, session, transcript.cwd)
         own = self._ingest(link, ingester, [m for m in while_on if not m.inherited], saved_at)
         inherited = []
@@ -185,9 +185,6 @@ class _Run:
         ingested = ingester.records(messages, saved_at, self._runtime.ledger.forgotten(link.scope))
         self._runtime.ledger.catch_up_sayings(link.scope, ingested.said)
         return ingested
-
-    def _said_while_off(self, message: Message) -> bool:
-        return any(message.at and since <= message.at.timestamp() < until for since, until in self._pauses)
 
     def _link_for(self, scope: Scope) -> Link:
         if scope.key not in self._links:

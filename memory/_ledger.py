@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
+from datetime import datetime
 
 from afterword._contract import Record
 from afterword._database import Database
@@ -20,6 +21,16 @@ class SessionState:
     prompt: str | None = None
     prompt_for: str | None = None
     active_at: float = 0
+
+
+@dataclass(frozen=True)
+class Pauses:
+    """The spans of time, in epoch seconds, during which memory was off."""
+
+    spans: list[tuple[float, float]]
+
+    def cover(self, at: datetime | None) -> bool:
+        return any(at and since <= at.timestamp() < until for since, until in self.spans)
 
 
 class Ledger:
@@ -114,8 +125,6 @@ class Ledger:
         if self._db.value("SELECT 1 FROM pauses WHERE until IS NULL"):
             self._db.rows("UPDATE pauses SET until = ? WHERE until IS NULL", time.time())
 
-    def pauses(self) -> list[tuple[float, float]]:
-        return [
-            (since, until)
-            for since, until in self._db.rows("SELECT since, coalesce(until, ?) FROM pauses", time.time())
-        ]
+    def pauses(self) -> Pauses:
+        rows = self._db.rows("SELECT since, coalesce(until, ?) FROM pauses", time.time())
+        return Pauses([(since, until) for since, until in rows])

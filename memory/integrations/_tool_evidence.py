@@ -34,8 +34,7 @@ def queue_new_tool_calls(runtime: Runtime, session: str, path: Path, cwd: str) -
     def is_captured(message: Message) -> bool:
         words = words_of(session, message.role, link.intake.message(message.text))
         times = ledger.times_said(link.scope, words)
-        was_off = any(message.at and since <= message.at.timestamp() < until for since, until in pauses)
-        return bool(times) and turn_id(words, times) not in forgotten and not was_off
+        return bool(times) and turn_id(words, times) not in forgotten and not pauses.cover(message.at)
 
     read = turns([message for message in transcript.messages if not message.inherited])
     captured = [turn for turn in read if (witness := _witness(turn)) and is_captured(witness)]

@@ -23,6 +23,7 @@ _SELECT = (
 )
 _SEQ_OF_ID = "SELECT seq FROM records WHERE scope IN (:own, :global) AND id = :id"
 _ALL_SEQS = "SELECT seq FROM records WHERE scope IN (:own, :global) AND kind = 'note'"
+_WITH_ITS_REPEATS = f"record IN ({_SEQ_OF_ID}) OR (merged_into = :id AND record IN ({_ALL_SEQS}))"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +138,11 @@ class Notes(Tables):
         """Oldest first, superseded ones included."""
         return self._select("ORDER BY epoch, seq")
 
+    def among(self, ids: Iterable[str]) -> set[str]:
+        """Those of the ids that are notes."""
+        chosen = "AND r.id IN (SELECT value FROM json_each(:ids))"
+        return {note.id for note in self._select(chosen, ids=json.dumps(list(ids)))}
+
     def of_session(self, session: str) -> list[Note]:
         """The notes that were made from a session, without those that were merely saved during it."""
         # The plus sign keeps SQLite off the index of sessions, where it would pass over every message.
@@ -165,12 +171,10 @@ class Notes(Tables):
 
     def supersede(self, id: str, *, by: str) -> None:
         """The note's repeats are superseded with it."""
-        chosen = f"record IN ({_SEQ_OF_ID}) OR (merged_into = :id AND record IN ({_ALL_SEQS}))"
-        self._execute(f"UPDATE notes SET superseded_by = :by WHERE {chosen}", id=id, by=by)
+        self._execute(f"UPDATE notes SET superseded_by = :by WHERE {_WITH_ITS_REPEATS}", id=id, by=by)
 
     def merge(self, id: str, *, into: str) -> None:
-        chosen = f"record IN ({_SEQ_OF_ID}) OR (merged_into = :id AND record IN ({_ALL_SEQS}))"
-        self._execute(f"UPDATE notes SET merged_into = :into WHERE {chosen}", id=id, into=into)
+        self._execute(f"UPDATE notes SET merged_into = :into WHERE {_WITH_ITS_REPEATS}", id=id, into=into)
 
     def hide(self, id: str) -> None:
         with self.db.transaction():

@@ -35,7 +35,7 @@ class Briefing:
             self._notes = store.notes.recent(sessions=settings.max_raw_memories_for_global, saved=_MOST_SAVED)
             self._written = store.briefing.lines()
             rows = store.sessions.latest(min(settings.max_raw_memories_for_global, 2 * _SESSIONS_FOR_EVIDENCE))
-            self._cited_notes = {id for line in self._written for id in line.sources if store.notes.get(id)}
+            self._cited_notes = store.notes.among(id for line in self._written for id in line.sources)
         self._current = current_notes(self._notes)
         # What a script or a subagent did says little about how the user works, or where they left off.
         rows = [row for row in rows if not row.scripted] or rows

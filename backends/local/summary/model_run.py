@@ -29,7 +29,7 @@ from afterword.backends.local.summary.digests import Digests
 from afterword.backends.local.summary.map import SessionMap, recipe
 from afterword.backends.local.summary.merge import merge_notes
 from afterword.backends.local.summary.profiles import PROFILES
-from afterword.backends.local.summary.schedule import is_ready, retry_time
+from afterword.backends.local.summary.schedule import is_ready, is_reduce_ready, retry_time
 from afterword.backends.local.summary.write import BriefingWriter, items_from
 
 _REDUCE_CALLS = 2  # at a large window
@@ -151,7 +151,7 @@ class ModelRun:
 
     def _reduce(self) -> None:
         stored, state = self._store.briefing, self._store.briefing.state()
-        if not (self._allowance.is_explicit or (state.is_due and state.retry_at <= time.time())):
+        if not (self._allowance.is_explicit or is_reduce_ready(state)):
             return
         lock = self._run_folder() / f"reduce-{fingerprint(self._store.scope)}.lock"
         with file_lock(lock, wait=0) as won:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from afterword._settings.schema import LocalSettings
 from afterword.backends.local.models.language import LanguageModel
 from afterword.backends.local.store import Store
+from afterword.backends.local.store.briefing import BriefingState
 from afterword.backends.local.store.sessions import SessionRow
 
 IDLE_SECONDS = 30 * 60
@@ -26,10 +27,12 @@ def is_ready(row: SessionRow, model: LanguageModel) -> bool:
     return at is not None and at <= time.time()
 
 
+def is_reduce_ready(state: BriefingState) -> bool:
+    return state.is_due and state.retry_at <= time.time()
+
+
 def has_work(store: Store, model: LanguageModel) -> bool:
-    state = store.briefing.state()
-    is_reduce_due = state.is_due and state.retry_at <= time.time()
-    return is_reduce_due or any(is_ready(row, model) for row in store.sessions.unmapped())
+    return is_reduce_ready(store.briefing.state()) or any(is_ready(row, model) for row in store.sessions.unmapped())
 
 
 def next_work_at(store: Store, model: LanguageModel) -> float | None:
