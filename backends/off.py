@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from afterword._contract import Backend, Query, Record, Selector
+from afterword._backend.contract import Backend, Query, Record, Selector
 from afterword._types import Answer, Hit
 
 

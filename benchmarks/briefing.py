@@ -18,7 +18,7 @@ from harness import afterword, percentile, report, scratch
 from replay import Replay
 
 from afterword import Memory
-from afterword._consolidation import consolidate
+from afterword._transfer.consolidate import consolidate
 from afterword.transcripts import read_transcript
 
 from support import transcripts
@@ -130,7 +130,7 @@ def one_more_turn_by_hooks(data: Path) -> None:
                 transcripts.write(
                     root / "home/run/wanted/long.json", [request | {"session": "long", "transcript": str(path)}]
                 )
-                worker = [sys.executable, "-m", "afterword.integrations._background", root / "home"]
+                worker = [sys.executable, "-m", "afterword.integrations._hooks.worker", root / "home"]
                 costs.append(_cpu_of_children(subprocess.run, worker, check=True))
             report(f"The worker after one more turn at {length:,}", f"{percentile(costs[1:]) * 1000:.0f} ms of CPU")
 

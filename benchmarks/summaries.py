@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import afterword, in_fresh_process, peak_megabytes, percentile, report, scratch, timed
 
-from afterword._redaction import MASK, redact
+from afterword._text.secrets import MASK, redact
 from afterword.transcripts import read_transcript
 
 from support import transcripts

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from afterword._async import AsyncMemory, AsyncSession
-    from afterword._contract import Backend, BackendContext, Query, Record, Selector
+    from afterword._backend.contract import Backend, BackendContext, Query, Record, Selector
     from afterword._errors import (
         AfterwordError,
         BackendError,
@@ -20,7 +20,7 @@ if _TYPE_CHECKING:
         UnavailableError,
     )
     from afterword._memory import Memory
-    from afterword._session import Session
+    from afterword._session.session import Session
     from afterword._types import Answer, Hit, Item, Status, Tool, Turn
 
 __all__ = [
@@ -48,7 +48,7 @@ __all__ = [
     "UnavailableError",
 ]
 
-_LIGHTEST_FIRST = ("_errors", "_types", "_contract", "_memory", "_async")
+_LIGHTEST_FIRST = ("_errors", "_types", "_backend.contract", "_memory", "_async")
 
 
 def __getattr__(name: str) -> object:

@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from afterword._memory import Memory
-from afterword._session import Session
+from afterword._session.session import Session
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,14 +9,14 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from afterword._auto_recall import AutoRecall
 from afterword._errors import InputError
-from afterword._intake import Intake
 from afterword._operations import Operations
-from afterword._runtime import Runtime, log
-from afterword._session import Session
-from afterword._settings.editor import BACKEND
-from afterword._settings.loader import ConfigFile, StrPath
+from afterword._runtime.runtime import Runtime, log
+from afterword._session.recall import AutoRecall
+from afterword._session.session import Session
+from afterword._settings.load import ConfigFile, StrPath
+from afterword._settings.yaml_edit import BACKEND
+from afterword._text.sanitize import Intake
 from afterword._types import Answer, Budget, Hit, Item, Status
 
 
@@ -112,7 +112,7 @@ class Memory:
 
         On any error the old backend stays. config.yml is not changed.
         """
-        from afterword._transfer import switch
+        from afterword._transfer.records import switch
 
         switch(self._runtime, backend, carry=carry)
 

@@ -7,15 +7,15 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import get_args
 
-from afterword import _limits
-from afterword._contract import SUMMARISER, Backend, Query, Record, Selector
+from afterword._backend.contract import SUMMARISER, Backend, Query, Record, Selector
+from afterword._backend.handle import Link
+from afterword._backend.summaries import SummarisingBackend
 from afterword._errors import AfterwordError, InputError, UnavailableError
-from afterword._intake import moment
-from afterword._link import Link
-from afterword._runtime import Runtime
-from afterword._summarising import SummarisingBackend
-from afterword._text import both_ends
-from afterword._threads import Errand
+from afterword._runtime.runtime import Runtime
+from afterword._system import limits
+from afterword._system.threads import Errand
+from afterword._text.sanitize import moment
+from afterword._text.strings import both_ends
 from afterword._types import Answer, Budget, Hit, Status
 
 _LOCK_SECONDS = 60
@@ -78,8 +78,8 @@ class Operations:
         until: datetime | None = None,
     ) -> list[Hit]:
         link = self.runtime.live_link()
-        if not isinstance(limit, int) or not 0 <= limit <= _limits.RECALL_HITS:
-            raise InputError(f"limit must be a whole number from 0 to {_limits.RECALL_HITS:,}.")
+        if not isinstance(limit, int) or not 0 <= limit <= limits.RECALL_HITS:
+            raise InputError(f"limit must be a whole number from 0 to {limits.RECALL_HITS:,}.")
         if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
             raise InputError("max_tokens must be a whole number, 1 or more.")
         request = Query(

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from afterword._redaction import redact
-from afterword._text import fingerprint, slug
+from afterword._text.secrets import redact
+from afterword._text.strings import fingerprint, slug
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from typing import ClassVar
 
 import pytest
 
-from afterword._contract import Record
+from afterword._backend.contract import Record
 from afterword._memory import Memory
-from afterword._transfer import export_lines
+from afterword._transfer.records import export_lines
 from afterword._types import Item
 
 __all__ = ["BackendConformance"]

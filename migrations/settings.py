@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from afterword._errors import ConfigError
-from afterword._settings.document import Document
-from afterword._settings.editor import BACKEND, with_setting
+from afterword._settings.yaml_edit import BACKEND, with_setting
+from afterword._settings.yaml_file import Document
 
 LEGACY_SWITCH = "memories.enabled"
 _BACKEND_FOR = dict.fromkeys(["true", "yes", "on", "1"], "local") | dict.fromkeys(["false", "no", "off", "0"], "off")

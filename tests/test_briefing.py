@@ -3,7 +3,7 @@
 import pytest
 
 from afterword import Item
-from afterword._text import estimate_tokens
+from afterword._text.strings import estimate_tokens
 
 from support import transcripts as t
 from support.helpers import briefing, cli, consolidate, written

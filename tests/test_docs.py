@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from afterword import _limits
+from afterword._system import limits
 
 from support import ROOT
 from support.helpers import cli
@@ -75,4 +75,4 @@ def test_links_lead_somewhere():
 
 def test_every_limit_is_stated():
     page = (ROOT / "docs/limits.md").read_text("utf-8")
-    assert [name for name, value in vars(_limits).items() if name.isupper() and f"{value:,}" not in page] == []
+    assert [name for name, value in vars(limits).items() if name.isupper() and f"{value:,}" not in page] == []

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from afterword import BackendError, ConfigError, Item, RejectedError, UnavailableError
-from afterword._text import estimate_tokens
+from afterword._text.strings import estimate_tokens
 from afterword.backends.hindsight import client
 
 from support import transcripts as t

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from afterword import Item
-from afterword._harness import OWN_REQUEST
-from afterword._text import estimate_tokens
+from afterword._text.injected import OWN_REQUEST
+from afterword._text.strings import estimate_tokens
 
 from support import transcripts as t
 from support.endpoint import endpoint
@@ -24,7 +24,7 @@ hosts = pytest.mark.parametrize("host", ["claude-code", "codex"])
 
 def workers(home):
     listing = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True).stdout
-    return [line for line in listing.splitlines() if "_background" in line and str(home) in line]
+    return [line for line in listing.splitlines() if "_hooks.worker" in line and str(home) in line]
 
 
 @pytest.fixture(autouse=True)

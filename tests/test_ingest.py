@@ -2,7 +2,7 @@
 
 import pytest
 
-from afterword import _consolidation
+from afterword._transfer import consolidate as consolidation
 
 from support import transcripts as t
 from support.helpers import consolidate, stored, written
@@ -60,11 +60,11 @@ def test_a_reset_added_to_a_transcript_takes_its_earlier_turns_away(opened, sess
 
 
 def test_a_newer_reader_reads_an_unchanged_file_again(opened, session_file, monkeypatch):
-    memory, path, read, reads = opened(), session_file([GOAL, "Yes"]), _consolidation.read_transcript, []
+    memory, path, read, reads = opened(), session_file([GOAL, "Yes"]), consolidation.read_transcript, []
     consolidate(memory, path)
-    monkeypatch.setattr(_consolidation, "read_transcript", lambda file: reads.append(file) or read(file))
+    monkeypatch.setattr(consolidation, "read_transcript", lambda file: reads.append(file) or read(file))
     consolidate(memory, path)
     assert reads == []
-    monkeypatch.setattr(_consolidation, "READER_VERSION", _consolidation.READER_VERSION + 1)
+    monkeypatch.setattr(consolidation, "READER_VERSION", consolidation.READER_VERSION + 1)
     consolidate(memory, path)
     assert reads == [path]

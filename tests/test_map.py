@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterword._text import estimate_tokens
+from afterword._text.strings import estimate_tokens
 from afterword.backends.local.store.records import Message
 from afterword.backends.local.summary import chunks, prompts, schedule
 

@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from afterword import Item
-from afterword._redaction import MASK, redact
+from afterword._text.secrets import MASK, redact
 
 from support import transcripts
 from support.helpers import cli, consolidate, files_holding, found

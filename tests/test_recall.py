@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from afterword import Item
-from afterword._text import estimate_tokens
+from afterword._text.strings import estimate_tokens
 from afterword.backends.local.search.when import spans_named
 
 from support.helpers import cli, eventually, found, python

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from afterword._text import estimate_tokens
+from afterword._text.strings import estimate_tokens
 
 from support import transcripts as t
 from support.helpers import briefing, cli, cli_json, consolidate, files_holding, listed, written

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterword import ConfigError, Memory
-from afterword._settings.document import Document
-from afterword._settings.editor import BACKEND, with_setting
-from afterword._settings.loader import ConfigFile
+from afterword._settings.load import ConfigFile
 from afterword._settings.schema import KEYS
+from afterword._settings.yaml_edit import BACKEND, with_setting
+from afterword._settings.yaml_file import Document
 
 from support import ROOT
 from support.helpers import AFTERWORD, cli

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterword._tool_call import Command, ToolCall
+from afterword._backend.tool_call import Command, ToolCall
 from afterword.transcripts import read_transcript, shell
 
 from support import transcripts as t

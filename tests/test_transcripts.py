@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterword import InputError, _json_stream
-from afterword._harness import OWN_REQUEST
-from afterword._json_stream import JsonStream
+from afterword._text.injected import OWN_REQUEST
 from afterword.transcripts import read_transcript
+from afterword.transcripts.jsonl import JsonStream
 
 from support import transcripts as t
 

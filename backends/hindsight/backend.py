@@ -10,11 +10,11 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from afterword._contract import Backend, BackendContext, Query, Record, Selector
+from afterword._backend.contract import Backend, BackendContext, Query, Record, Selector
 from afterword._errors import RejectedError, UnavailableError
-from afterword._intake import now
-from afterword._redaction import redact
-from afterword._text import both_ends, estimate_tokens, one_line, plural, shorten
+from afterword._text.sanitize import now
+from afterword._text.secrets import redact
+from afterword._text.strings import both_ends, estimate_tokens, one_line, plural, shorten
 from afterword._types import Answer, Hit
 from afterword.backends.hindsight import documents
 from afterword.backends.hindsight.banks import Bank, bank_for, project_tags

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from afterword._errors import ConfigError
 from afterword._scope import Scope
 from afterword._settings.schema import Settings
-from afterword._text import fingerprint
+from afterword._text.strings import fingerprint
 
 _LONGEST_ID_BYTES = 192
 

@@ -10,9 +10,9 @@ from typing import Any
 from urllib.parse import quote
 
 from afterword._errors import RejectedError, UnavailableError
-from afterword._http import bounded_request, new_client
-from afterword._redaction import redact
-from afterword._text import one_line, parse_time, shorten
+from afterword._system.http import bounded_request, new_client
+from afterword._text.secrets import redact
+from afterword._text.strings import one_line, parse_time, shorten
 from afterword.backends.hindsight.banks import Bank
 
 log = logging.getLogger("afterword.hindsight")

@@ -10,12 +10,12 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from afterword._contract import Record
-from afterword._intake import now
-from afterword._redaction import redact
+from afterword._backend.contract import Record
 from afterword._scope import Scope
 from afterword._settings.schema import HindsightSettings
-from afterword._text import fingerprint, parse_time
+from afterword._text.sanitize import now
+from afterword._text.secrets import redact
+from afterword._text.strings import fingerprint, parse_time
 from afterword._types import Hit
 
 _PREFIX = "afterword"

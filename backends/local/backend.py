@@ -14,14 +14,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from afterword._contract import BackendContext, Query, Record, Selector
-from afterword._database import Database
+from afterword._backend.contract import BackendContext, Query, Record, Selector
+from afterword._backend.summaries import Allowance, Consolidation, Digest, Estimate, Reading, SummarisingBackend
 from afterword._errors import AfterwordError
-from afterword._harness import OWN_REQUEST
-from afterword._prompt import short_session
 from afterword._scope import Scope
-from afterword._summarising import Allowance, Consolidation, Digest, Estimate, Reading, SummarisingBackend
-from afterword._text import plural
+from afterword._system.sqlite import Database
+from afterword._text.injected import OWN_REQUEST
+from afterword._text.render import short_session
+from afterword._text.strings import plural
 from afterword._types import Answer, Hit
 from afterword.backends.local.models.optional import embedding_model, reranking_model
 from afterword.backends.local.models.spec import language_model
@@ -29,7 +29,7 @@ from afterword.migrations.database import LOCAL_MIGRATIONS
 
 if TYPE_CHECKING:
     from afterword.backends.local.models.budget import BudgetedModel
-    from afterword.backends.local.models.language import LanguageModel
+    from afterword.backends.local.models.llm import LanguageModel
     from afterword.backends.local.search.searcher import Searcher
     from afterword.backends.local.search.vectors import Vectors
     from afterword.backends.local.store import Store

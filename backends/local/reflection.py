@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from afterword._errors import UnavailableError
-from afterword._prompt import evidence_only, in_order_of_time, numbered
-from afterword._text import both_ends
+from afterword._text.render import evidence_only, in_order_of_time, numbered
+from afterword._text.strings import both_ends
 from afterword._types import Answer, Hit
 from afterword.backends.local.models.budget import BudgetedModel
 from afterword.backends.local.prose import split

@@ -10,7 +10,7 @@ def main() -> None:
     # A hook bypasses click, which is slow to import, and exits with 2 on an unknown flag.
     options, words = _split(sys.argv[1:])
     if words[:1] == ["hook"] and not {"--help", "-h"} & set(sys.argv):
-        from afterword.integrations._hooks import run
+        from afterword.integrations._hooks.events import run
 
         # One BLAS thread is plenty for one query, and the others take time to start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -10,16 +10,16 @@ from typing import Literal
 
 import click
 
-from afterword import _repair
+from afterword._backend.summaries import SummarisingBackend
 from afterword._errors import AfterwordError
 from afterword._memory import Memory
-from afterword._redaction import redact
 from afterword._settings.schema import KEYS, Settings
-from afterword._summarising import SummarisingBackend
-from afterword._text import plural
+from afterword._system import sqlite_repair
+from afterword._text.secrets import redact
+from afterword._text.strings import plural
 from afterword.cli import output
 from afterword.cli.invocation import Invocation, command
-from afterword.integrations._hosts import EVENT_TIMEOUTS, HOSTS
+from afterword.integrations._hooks.hosts import EVENT_TIMEOUTS, HOSTS
 from afterword.migrations.database import LOCAL_MIGRATIONS, OUTBOX_MIGRATIONS
 
 _DATABASES = {"outbox.db": OUTBOX_MIGRATIONS, "local.db": LOCAL_MIGRATIONS}
@@ -107,8 +107,8 @@ def _store_checks(home: Path, repair: bool) -> Iterator[Check]:
         yield Check("store", "warning", f"Others can list {home}. Run: chmod 700 {shlex.quote(str(home))}")
     for name, migrations in _DATABASES.items():
         try:
-            if (damage := _repair.damage(home / name)) and repair:
-                kept, saved = _repair.salvage(home / name, migrations)
+            if (damage := sqlite_repair.damage(home / name)) and repair:
+                kept, saved = sqlite_repair.salvage(home / name, migrations)
                 yield Check(name, "warning", f"Salvaged {plural(saved, 'row')}. The damaged file is kept as {kept}.")
             elif damage:
                 yield Check(
@@ -147,7 +147,7 @@ def _backend_checks(memory: Memory, repair: bool) -> Iterator[Check]:
 
 
 def _hook_checks() -> Iterator[Check]:
-    from afterword.integrations._setup import installed_hooks
+    from afterword.integrations._hooks.install import installed_hooks
 
     for name, host in HOSTS.items():
         label, fix = f"{name} hooks", f"Run `afterword setup {name}`."

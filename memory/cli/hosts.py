@@ -4,13 +4,13 @@ from contextlib import suppress
 
 import click
 
+from afterword._backend.summaries import SummarisingBackend
 from afterword._errors import AfterwordError, ConfigError
-from afterword._files import write_atomically
-from afterword._settings.editor import MODEL
-from afterword._summarising import SummarisingBackend
+from afterword._settings.yaml_edit import MODEL
+from afterword._system.files import write_atomically
 from afterword.cli import models, moving, output, transcripts
 from afterword.cli.invocation import Invocation, command
-from afterword.integrations._hosts import HOSTS
+from afterword.integrations._hooks.hosts import HOSTS
 
 _host = click.argument("host", type=click.Choice(list(HOSTS)))
 _NEEDS_MCP = "The MCP server needs Afterword's `mcp` extra."
@@ -23,15 +23,15 @@ _NEEDS_MCP = "The MCP server needs Afterword's `mcp` extra."
 @click.option("--yes", "-y", is_flag=True, help="Turn memory on and read past transcripts. It chooses no model.")
 def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: bool) -> None:
     """Install the hooks and the MCP entry in a host."""
-    from afterword.integrations import _setup
+    from afterword.integrations._hooks import install
 
-    changes = _setup.plan(host, remove=remove, config=invocation.config.absolute() if invocation.config else None)
+    changes = install.plan(host, remove=remove, config=invocation.config.absolute() if invocation.config else None)
     diffs = {str(change.path): change.diff() for change in changes}
     if invocation.json:
         output.as_json({"changes": diffs, "dry_run": dry_run})
     for diff in diffs.values() if not invocation.json else ():
         output.result(diff)
-    if not remove and not _setup.has_mcp():
+    if not remove and not install.has_mcp():
         output.remark(f"Hooks only. {_NEEDS_MCP}")
     if dry_run:
         output.remark("Nothing was changed." if changes else "There is nothing to change.")
@@ -95,7 +95,7 @@ def hook(invocation: Invocation, host: str) -> None:
 
     `afterword setup` has the host run this. It always exits 0.
     """
-    from afterword.integrations._hooks import run
+    from afterword.integrations._hooks.events import run
 
     run(host, {name: str(value) for name, value in vars(invocation).items() if value})
 

@@ -10,9 +10,9 @@ import click
 
 from afterword._errors import AfterwordError
 from afterword._memory import Memory
-from afterword._runtime import Runtime
-from afterword._settings.editor import BACKEND
-from afterword._settings.loader import ConfigFile
+from afterword._runtime.runtime import Runtime
+from afterword._settings.load import ConfigFile
+from afterword._settings.yaml_edit import BACKEND
 from afterword.cli import output
 
 F = TypeVar("F", bound=Callable[..., Any])

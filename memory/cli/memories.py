@@ -7,13 +7,13 @@ from datetime import datetime
 
 import click
 
-from afterword import _limits
 from afterword._errors import AfterwordError, InputError, UnavailableError
-from afterword._files import decode
 from afterword._memory import Memory
-from afterword._prompt import NOTHING_FOUND, short_session
-from afterword._text import one_line, parse_time, plural, shorten
-from afterword._tools import with_sources
+from afterword._session.tools import with_sources
+from afterword._system import limits
+from afterword._system.files import decode
+from afterword._text.render import NOTHING_FOUND, short_session
+from afterword._text.strings import one_line, parse_time, plural, shorten
 from afterword._types import Budget, Hit
 from afterword.cli import output
 from afterword.cli.invocation import Invocation, command, confirm
@@ -74,7 +74,7 @@ def list_memories(invocation: Invocation, session: str | None, limit: int | None
 @click.option("--global", "everywhere", is_flag=True, help="Keep it for every project.")
 def retain(invocation: Invocation, words: Sequence[str], everywhere: bool) -> None:
     """Keep a note, and print its id. A dash reads it from stdin."""
-    text = decode(sys.stdin.buffer.read(4 * _limits.ITEM_CHARS + 4)) if list(words) == ["-"] else _typed(words)
+    text = decode(sys.stdin.buffer.read(4 * limits.ITEM_CHARS + 4)) if list(words) == ["-"] else _typed(words)
     with invocation.memory() as memory:
         note = memory.retain(text, everywhere=everywhere)
         output.as_json({"id": note}) if invocation.json else output.result(note)
@@ -84,7 +84,7 @@ def retain(invocation: Invocation, words: Sequence[str], everywhere: bool) -> No
 @command('recall "how do we deploy?"', "recall flaky test --since 2026-03-01 --json")
 @click.argument("words", metavar="QUERY", nargs=-1, required=True)
 @click.option(
-    "--limit", type=click.IntRange(1, _limits.RECALL_HITS), default=10, show_default=True, help="The most hits to show."
+    "--limit", type=click.IntRange(1, limits.RECALL_HITS), default=10, show_default=True, help="The most hits to show."
 )
 @_budget
 @click.option("--since", metavar="DATE", callback=_date, help="Only from then on.")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
+from afterword._backend.summaries import Estimate, SummarisingBackend
 from afterword._errors import InputError
-from afterword._summarising import Estimate, SummarisingBackend
-from afterword._text import plural
+from afterword._text.strings import plural
 from afterword.cli import output
 from afterword.cli.invocation import Invocation
 

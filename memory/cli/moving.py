@@ -9,11 +9,11 @@ from typing import BinaryIO
 import click
 from click.shell_completion import CompletionItem
 
-from afterword import _transfer
+from afterword._backend.registry import installed_backends
 from afterword._errors import AfterwordError, ConfigError, StorageError
-from afterword._files import write_atomically
-from afterword._registry import installed_backends
-from afterword._text import plural
+from afterword._system.files import write_atomically
+from afterword._text.strings import plural
+from afterword._transfer import records as transfer
 from afterword.cli import models, output
 from afterword.cli.invocation import Invocation, command
 from afterword.cli.memories import deliver
@@ -58,9 +58,7 @@ def choose_backend(invocation: Invocation, name: str, *, carry: bool = False) ->
             memory = stack.enter_context(invocation.memory(needed=False, backend=name))
         runtime = memory._runtime
         with output.progress() as progress:
-            carried = _transfer.switch(
-                runtime, name, carry=carry, progress=lambda count: progress("Carrying", count, 0)
-            )
+            carried = transfer.switch(runtime, name, carry=carry, progress=lambda count: progress("Carrying", count, 0))
             runtime.config.save_backend(memory.backend)
             if runtime.database.path.exists():
                 runtime.ledger.resume() if runtime.link.is_on else runtime.ledger.pause()
@@ -96,7 +94,7 @@ def export(invocation: Invocation, file: Path) -> None:
     with invocation.memory() as memory:
         lines = (
             f"{line}\n"
-            for line in _transfer.export_lines(_transfer.stored_records(memory._runtime, memory._runtime.link))
+            for line in transfer.export_lines(transfer.stored_records(memory._runtime, memory._runtime.link))
         )
         if str(file) == "-":
             sys.stdout.writelines(lines)
@@ -114,7 +112,7 @@ def import_memories(invocation: Invocation, file: BinaryIO) -> None:
     Importing the same file again changes nothing.
     """
     with invocation.memory() as memory:
-        records = _transfer.read_export(file, file.name, memory._runtime.link.intake)
+        records = transfer.read_export(file, file.name, memory._runtime.link.intake)
         memory._runtime.enqueue(lambda link: records)
         with output.progress() as progress:
             progress("Delivering", 0, 0)

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from afterword._text import one_line, printable
+from afterword._text.strings import one_line, printable
 
 if TYPE_CHECKING:
     from rich import progress as bars

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
+from afterword._backend.summaries import Estimate
 from afterword._memory import Memory
-from afterword._summarising import Estimate
-from afterword._text import plural
+from afterword._text.strings import plural
 from afterword.cli import models, output
 from afterword.cli.invocation import Invocation, command
 
@@ -32,7 +32,7 @@ def consolidate(invocation: Invocation, paths: Sequence[Path], model: str | None
 
 
 def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Path]) -> None:
-    from afterword import _consolidation
+    from afterword._transfer import consolidate as consolidation
     from afterword.transcripts.discovery import discover, expand
 
     runtime = memory._runtime
@@ -44,7 +44,7 @@ def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Pa
             return models.approve(estimate)
 
         one_project = bool(invocation.project)
-        report = _consolidation.consolidate(runtime, files, one_project=one_project, progress=progress, approve=approve)
+        report = consolidation.consolidate(runtime, files, one_project=one_project, progress=progress, approve=approve)
 
     if invocation.json:
         fields = ("source", "status", "digest", "project", "engine", "detail")

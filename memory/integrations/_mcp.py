@@ -11,16 +11,16 @@ from mcp.server.stdio import stdio_server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 
 import afterword
-from afterword import _tools
 from afterword._errors import AfterwordError
 from afterword._memory import Memory
-from afterword._prompt import fenced
-from afterword._session import OFF_NOTICE
+from afterword._session import tools as memory_tools
+from afterword._session.session import OFF_NOTICE
+from afterword._text.render import fenced
 
 SUMMARY_URI = "afterword://summary"
 _WATCH_SECONDS = 0.5
 _FIRST_PROTOCOL_WITH_LISTEN = "2026-07-28"
-_FORGET = _tools.define(
+_FORGET = memory_tools.define(
     "forget",
     "Remove one memory for good, when the user asks or it is wrong.",
     id=("string", "The id that recall showed."),
@@ -121,7 +121,7 @@ class _Server:
 
     def _forget(self, arguments: dict[str, Any]) -> str:
         try:
-            forgotten = self._memory.forget(_tools.checked(_FORGET, arguments)["id"])
+            forgotten = self._memory.forget(memory_tools.checked(_FORGET, arguments)["id"])
         except AfterwordError as error:
             return f"Error: {error}"
         return "Forgotten." if forgotten else "Error: no memory has that id. Recall shows ids."

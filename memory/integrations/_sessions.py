@@ -2,7 +2,7 @@
 
 from afterword._async import AsyncMemory, AsyncSession
 from afterword._memory import Memory
-from afterword._session import Session
+from afterword._session.session import Session
 
 Source = Memory | Session | AsyncMemory | AsyncSession
 

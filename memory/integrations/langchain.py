@@ -10,8 +10,8 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.tools import StructuredTool
 from langgraph.config import get_config
 
-from afterword._session import Session
-from afterword._tools import definitions
+from afterword._session.session import Session
+from afterword._session.tools import definitions
 from afterword._types import Tool, Turn
 from afterword.integrations._sessions import Sessions, Source
 

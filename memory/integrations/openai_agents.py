@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from agents import Agent, AgentHooks, FunctionTool, RunContextWrapper
 
-from afterword._tools import definitions
+from afterword._session.tools import definitions
 from afterword._types import Tool, Turn
 from afterword.integrations._sessions import Sessions, Source
 from afterword.transcripts.model import text_of

@@ -10,7 +10,7 @@ from pydantic_ai.messages import ModelRequest, UserPromptPart
 from pydantic_ai.models import ModelRequestContext
 
 from afterword import _types
-from afterword._session import Session
+from afterword._session.session import Session
 from afterword.integrations._sessions import Sessions, Source
 
 __all__ = ["MemoryCapability"]

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from afterword import _limits
 from afterword._errors import InputError
-from afterword._files import text_stream
-from afterword._harness import OWN_REQUEST
-from afterword._json_stream import JsonStream
+from afterword._system import limits
+from afterword._system.files import text_stream
+from afterword._text.injected import OWN_REQUEST
 from afterword.transcripts import claude_code, codex, gemini, messages, pi
+from afterword.transcripts.jsonl import JsonStream
 from afterword.transcripts.model import Json, Transcript
 
 # Raise this when the readers get more out of a file, so that files which were read before are read again.
@@ -31,7 +31,7 @@ def read_transcript(path: Path, *, offset: int = 0) -> Transcript:
                 binary.seek(offset)
                 while (piece := binary.readline(1 << 20)) and not piece.endswith(b"\n"):
                     pass
-            stream = JsonStream(text_stream(binary), string_limit=_limits.ITEM_CHARS, unwanted=_ARCHIVES)
+            stream = JsonStream(text_stream(binary), string_limit=limits.ITEM_CHARS, unwanted=_ARCHIVES)
             transcript = _read(stream)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from error

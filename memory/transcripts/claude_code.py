@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from afterword._text import parse_time
+from afterword._text.strings import parse_time
 from afterword.transcripts.messages import finish_calls, start_calls
 from afterword.transcripts.model import (
     Json,

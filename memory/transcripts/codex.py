@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from urllib.parse import unquote
 
-from afterword._text import parse_time
-from afterword._tool_call import ToolStatus
+from afterword._backend.tool_call import ToolStatus
+from afterword._text.strings import parse_time
 from afterword.transcripts.model import (
     Json,
     Message,

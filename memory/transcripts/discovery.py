@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from afterword._errors import InputError
-from afterword._files import decode
 from afterword._scope import find_repository
+from afterword._system.files import decode
 from afterword.transcripts.model import Transcript
 
 _SUFFIXES = (".jsonl", ".json")

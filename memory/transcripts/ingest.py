@@ -9,10 +9,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from afterword._contract import Record
-from afterword._intake import Intake, turn_id, words_of
-from afterword._text import one_line, shorten
-from afterword._tool_call import ToolCall
+from afterword._backend.contract import Record
+from afterword._backend.tool_call import ToolCall
+from afterword._text.sanitize import Intake, turn_id, words_of
+from afterword._text.strings import one_line, shorten
 from afterword.transcripts.model import Message, Transcript
 
 _MOST_TITLE_CHARS = 200

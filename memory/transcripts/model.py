@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from afterword._harness import users_words, without_injected
-from afterword._text import parse_time
-from afterword._tool_call import ToolCall
+from afterword._backend.tool_call import ToolCall
+from afterword._text.injected import users_words, without_injected
+from afterword._text.strings import parse_time
 
 Role = Literal["user", "assistant", "tool"]
 Json = Mapping[str, Any]

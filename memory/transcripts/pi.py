@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import PureWindowsPath
 
-from afterword._text import parse_time
+from afterword._text.strings import parse_time
 from afterword.transcripts.model import (
     Json,
     Message,

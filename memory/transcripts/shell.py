@@ -9,8 +9,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from afterword._text import shorten
-from afterword._tool_call import Command, ToolStatus
+from afterword._backend.tool_call import Command, ToolStatus
+from afterword._text.strings import shorten
 
 _HEREDOC = re.compile(r"""(?P<cat>"?\$\(cat +)?(?<!<)<<-? ?['"\\]?(?P<end>\w+)['"]?(?P<rest>[^\n]*)\n""")
 _SUBSTITUTION_END = re.compile(r'\s*\)"?')

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from afterword import _limits
+from afterword._backend.tool_call import ToolCall, ToolKind, ToolStatus
 from afterword._errors import InputError
-from afterword._redaction import redact
-from afterword._text import one_line, parse_time, shorten
-from afterword._tool_call import ToolCall, ToolKind, ToolStatus
+from afterword._system import limits
+from afterword._text.secrets import redact
+from afterword._text.strings import one_line, parse_time, shorten
 from afterword.transcripts import shell
 from afterword.transcripts.model import Json, Message, mapping, string, text_of
 
@@ -55,7 +55,7 @@ class ToolCalls:
         if kind in ("edit", "read") and not paths:
             paths = [path for key in _PATH_KEYS if (path := string(fields.get(key)))][:1]
         folder = next((value for key in _FOLDER_KEYS if (value := string(fields.get(key)))), string(folder) or "")
-        script = redact(script[: _limits.SCRIPT_CHARS]) if kind == "command" else ""
+        script = redact(script[: limits.SCRIPT_CHARS]) if kind == "command" else ""
         call = ToolCall(kind=kind, paths=tuple(path[:500] for path in paths[:_MOST_PATHS]))
         message = Message("tool", label, parse_time(at), call=call, call_key=f"{call_id} {label}")
         self._started[str(call_id)] = _Started(message, label, script, shell.parse(script), folder[:500])
@@ -98,7 +98,7 @@ def from_runtime(tool_calls: Iterable[object]) -> list[Message]:
                 'Each of tool_calls must be a dict such as {"name": "bash", "arguments": {"command": "make"}, '
                 '"status": "ok"}, whose status is ok, failed or unknown. The turn was kept without them.'
             )
-        if len(messages) == _limits.TOOL_CALLS:
+        if len(messages) == limits.TOOL_CALLS:
             break
         call, id = mapping(given.get("function")) or given, os.urandom(8).hex()
         output = text_of(given.get("output"))

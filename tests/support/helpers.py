@@ -51,7 +51,7 @@ def found(memory, query, **options):
 
 def consolidate(memory, *paths):
     """What the command does, in this process, so that the model can be a function."""
-    from afterword._consolidation import consolidate
+    from afterword._transfer.consolidate import consolidate
 
     return consolidate(memory._runtime, paths, one_project=True, progress=lambda *_: None)
 

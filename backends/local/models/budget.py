@@ -6,9 +6,9 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TypeVar
 
+from afterword._backend.summaries import Allowance
 from afterword._errors import UnavailableError
-from afterword._summarising import Allowance
-from afterword.backends.local.models.language import LanguageModel, PauseError, Schema
+from afterword.backends.local.models.llm import LanguageModel, PauseError, Schema
 from afterword.backends.local.store.usage import ModelUsage, Pause
 
 T = TypeVar("T")

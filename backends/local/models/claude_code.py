@@ -7,7 +7,7 @@ from typing import Any
 
 from afterword._errors import UnavailableError
 from afterword._settings.schema import LocalSettings
-from afterword.backends.local.models.language import Schema
+from afterword.backends.local.models.llm import Schema
 from afterword.backends.local.models.program import ProgramModel, escape_mentions, unescape_mentions
 
 _DEFAULT_MODEL = "sonnet"

@@ -16,7 +16,7 @@ from typing import Any
 
 from afterword._errors import UnavailableError
 from afterword._settings.schema import LocalSettings
-from afterword.backends.local.models.language import Schema
+from afterword.backends.local.models.llm import Schema
 from afterword.backends.local.models.program import ProgramModel
 
 # Codex cannot be run with no tools at all. Those that remain can change nothing in the read-only sandbox.

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from afterword._errors import StorageError, UnavailableError
-from afterword._files import write_atomically
-from afterword._text import fingerprint, one_line, shorten
+from afterword._system.files import write_atomically
+from afterword._text.strings import fingerprint, one_line, shorten
 
 _RETRY_SECONDS = 600
 

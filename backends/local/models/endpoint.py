@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from afterword._errors import UnavailableError
 from afterword._settings.schema import LocalSettings
-from afterword._text import one_line, parse_time, shorten
-from afterword.backends.local.models.language import LanguageModel, PauseError, Schema, without_thinking
+from afterword._text.strings import one_line, parse_time, shorten
+from afterword.backends.local.models.llm import LanguageModel, PauseError, Schema, without_thinking
 
 _ATTEMPTS = 3
 _LONGEST_WAIT_SECONDS = 60  # A server that asks for more is paused instead.
@@ -90,7 +90,7 @@ class EndpointModel(LanguageModel):
         }
 
     def _post(self, body: Mapping[str, Any]) -> tuple[int, Mapping[str, str], bytes]:
-        from afterword._http import bounded_request, new_client
+        from afterword._system.http import bounded_request, new_client
 
         with new_client(self._url, self._key) as client:
             timeout = self._settings.model_timeout_seconds

@@ -9,7 +9,7 @@ from typing import Any
 
 from afterword._errors import ConfigError
 from afterword._settings.schema import LocalSettings
-from afterword.backends.local.models.language import LanguageModel, Schema
+from afterword.backends.local.models.llm import LanguageModel, Schema
 
 _ALL_LAYERS = -1  # A build without GPU support ignores this.
 

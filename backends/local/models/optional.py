@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from afterword._errors import UnavailableError
-from afterword._text import one_line, shorten
+from afterword._text.strings import one_line, shorten
 from afterword.backends.local.models import downloads
 
 if TYPE_CHECKING:

@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from afterword import _limits
 from afterword._errors import ConfigError, UnavailableError
-from afterword._harness import WORKER_VARIABLE
-from afterword._redaction import redact
 from afterword._settings.schema import LocalSettings
-from afterword._text import one_line, shorten
-from afterword.backends.local.models.language import LanguageModel, PauseError, Schema
+from afterword._system import limits
+from afterword._text.injected import WORKER_VARIABLE
+from afterword._text.secrets import redact
+from afterword._text.strings import one_line, shorten
+from afterword.backends.local.models.llm import LanguageModel, PauseError, Schema
 
 _PAUSE_SECONDS = 3600  # Programs give the end of a limit only in prose, so ask again after an hour.
 _LIMIT = re.compile(
@@ -86,8 +86,8 @@ class ProgramModel(LanguageModel):
             raise UnavailableError(f"The request to {self.name} was interrupted.")
         for pipe in pipes:
             pipe.join(1)
-        if len(stdout) > _limits.REPLY_BYTES:
-            raise UnavailableError(f"{self.name} printed over {_limits.REPLY_BYTES:,} bytes. Check the program.")
+        if len(stdout) > limits.REPLY_BYTES:
+            raise UnavailableError(f"{self.name} printed over {limits.REPLY_BYTES:,} bytes. Check the program.")
         return Finished(child.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
 
     def _failure(self, message: str) -> UnavailableError:
@@ -171,7 +171,7 @@ def _write(pipe: IO[bytes], data: bytes) -> None:
 def _read(pipe: IO[bytes], into: bytearray) -> None:
     """Past the limit the pipe is closed, which ends a program that prints without end."""
     with pipe:
-        while len(into) <= _limits.REPLY_BYTES and (data := os.read(pipe.fileno(), 1 << 16)):
+        while len(into) <= limits.REPLY_BYTES and (data := os.read(pipe.fileno(), 1 << 16)):
             into += data
 
 

@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from afterword._contract import BackendContext
+from afterword._backend.contract import BackendContext
 from afterword._errors import ConfigError
-from afterword._redaction import redact
 from afterword._settings.schema import LocalSettings
+from afterword._text.secrets import redact
 from afterword.backends.local.models import downloads
 from afterword.backends.local.models.endpoint import EndpointModel
-from afterword.backends.local.models.language import FunctionModel, LanguageModel
 from afterword.backends.local.models.llama import LlamaModel
+from afterword.backends.local.models.llm import FunctionModel, LanguageModel
 
 _HUB_FILE = re.compile(r"(?:hf:/{0,2})?([\w.-]+/[\w.-]+)[/:](.+\.gguf)", re.I)
 

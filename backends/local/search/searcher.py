@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from afterword._contract import Query
-from afterword._intake import now
-from afterword._text import both_ends, estimate_tokens
+from afterword._backend.contract import Query
+from afterword._text.sanitize import now
+from afterword._text.strings import both_ends, estimate_tokens
 from afterword._types import Hit
 from afterword.backends.local.models.optional import OptionalModel
 from afterword.backends.local.prose import split

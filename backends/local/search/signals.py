@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from afterword._contract import SUMMARISER, Query
+from afterword._backend.contract import SUMMARISER, Query
 from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions
 from afterword.backends.local.search.when import Span, spans_named
 from afterword.backends.local.words import terms, wholes

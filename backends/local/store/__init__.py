@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from afterword._contract import Record, Selector, record_from_json
-from afterword._database import Database
+from afterword._backend.contract import Record, Selector, record_from_json
 from afterword._scope import Scope
+from afterword._system.sqlite import Database
 from afterword._types import Hit
 from afterword.backends.local.prose import all_sentences
 from afterword.backends.local.store.briefing import StoredBriefing

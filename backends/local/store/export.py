@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from afterword._contract import Record, record_to_json
+from afterword._backend.contract import Record, record_to_json
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note
 from afterword.backends.local.store.sessions import SessionRow

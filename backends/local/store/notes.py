@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from afterword._contract import SUMMARISER, Record
-from afterword._text import fingerprint
+from afterword._backend.contract import SUMMARISER, Record
+from afterword._text.strings import fingerprint
 from afterword.backends.local.store.records import Records
 from afterword.backends.local.store.tables import Tables
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from afterword._contract import Record, Selector
-from afterword._tool_call import ToolCall
+from afterword._backend.contract import Record, Selector
+from afterword._backend.tool_call import ToolCall
 from afterword.backends.local.prose import split
 from afterword.backends.local.store.tables import Tables
 from afterword.backends.local.words import terms

@@ -1,7 +1,7 @@
 """What every part of the store shares: the database, and the project whose rows it may touch."""
 
-from afterword._database import Database
 from afterword._scope import Scope
+from afterword._system.sqlite import Database
 
 
 class Tables:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from afterword._contract import Record
+from afterword._backend.contract import Record
+from afterword._backend.summaries import Reading
 from afterword._scope import Scope
-from afterword._summarising import Reading
-from afterword._text import fingerprint
+from afterword._text.strings import fingerprint
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.records import Message
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from afterword._database import Database
+from afterword._system.sqlite import Database
 
 
 @dataclass(frozen=True)

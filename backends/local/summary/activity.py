@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
-from afterword._text import one_line, plural
+from afterword._text.strings import one_line, plural
 from afterword.backends.local.prose import sentences
 from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.summary.digests import opening_words, title_of

@@ -7,7 +7,7 @@ latest sessions are added in either case.
 from collections.abc import Iterator, Sequence
 
 from afterword._settings.schema import LocalSettings
-from afterword._text import estimate_tokens
+from afterword._text.strings import estimate_tokens
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.briefing import Line
 from afterword.backends.local.store.notes import Note

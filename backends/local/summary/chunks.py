@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from afterword._text import one_line, shorten
-from afterword._tool_call import ToolCall
+from afterword._backend.tool_call import ToolCall
+from afterword._text.strings import one_line, shorten
 from afterword.backends.local.prose import split
 from afterword.backends.local.store.records import Message
 from afterword.backends.local.summary.commands import family, spelling

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from afterword._redaction import MASK
-from afterword._tool_call import Command
+from afterword._backend.tool_call import Command
+from afterword._text.secrets import MASK
 
 # Programs that look around, shuffle files, or mean the same in every project.
 _GENERIC_PROGRAMS = frozenset(

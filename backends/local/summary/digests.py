@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from afterword._files import storage_errors, write_atomically
 from afterword._settings.schema import LocalSettings
-from afterword._text import fingerprint, one_line, shorten, slug
+from afterword._system.files import storage_errors, write_atomically
+from afterword._text.strings import fingerprint, one_line, shorten, slug
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note, derived_note_id
 from afterword.backends.local.store.records import Message

@@ -8,8 +8,8 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
-from afterword._text import one_line, shorten
-from afterword._tool_call import ToolCall
+from afterword._backend.tool_call import ToolCall
+from afterword._text.strings import one_line, shorten
 from afterword.backends.local.store.records import Message
 from afterword.backends.local.summary.commands import CommandUse, spelling
 

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from afterword._contract import SUMMARISER
-from afterword._text import fingerprint, one_line, printable, shorten
+from afterword._backend.contract import SUMMARISER
+from afterword._text.strings import fingerprint, one_line, printable, shorten
 from afterword.backends.local.models.budget import BudgetedModel
-from afterword.backends.local.models.language import LanguageModel
+from afterword.backends.local.models.llm import LanguageModel
 from afterword.backends.local.prose import split
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note, derived_note_id

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from afterword._prompt import short_session
-from afterword._text import one_line, shorten
+from afterword._text.render import short_session
+from afterword._text.strings import one_line, shorten
 from afterword.backends.local.store.notes import Note
 from afterword.backends.local.summary.profiles import EVERYWHERE, HEADINGS, SAVED
 

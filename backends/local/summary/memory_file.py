@@ -11,12 +11,12 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from afterword._contract import Selector
+from afterword._backend.contract import Selector
 from afterword._errors import InputError, StorageError
-from afterword._files import decode, file_lock, storage_errors, write_atomically
-from afterword._intake import Intake
 from afterword._settings.schema import Settings
-from afterword._text import fingerprint, one_line, printable
+from afterword._system.files import decode, file_lock, storage_errors, write_atomically
+from afterword._text.sanitize import Intake
+from afterword._text.strings import fingerprint, one_line, printable
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.editions import Edition
 from afterword.backends.local.store.notes import Note

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from afterword._backend.summaries import Allowance, Estimate
 from afterword._errors import UnavailableError
-from afterword._files import file_lock
 from afterword._settings.schema import LocalSettings
-from afterword._summarising import Allowance, Estimate
-from afterword._text import fingerprint
-from afterword._threads import Errand
+from afterword._system.files import file_lock
+from afterword._system.threads import Errand
+from afterword._text.strings import fingerprint
 from afterword.backends.local.models.budget import OUT_OF_BUDGET, BudgetedModel, StoppedError
-from afterword.backends.local.models.language import LanguageModel
+from afterword.backends.local.models.llm import LanguageModel
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.store.usage import ModelUsage

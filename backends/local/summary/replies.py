@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from afterword._errors import UnavailableError
-from afterword._text import one_line
-from afterword.backends.local.models.language import Schema
+from afterword._text.strings import one_line
+from afterword.backends.local.models.llm import Schema
 
 Entry = TypeVar("Entry", bound=BaseModel)
 _PLACES_TRIED = 8

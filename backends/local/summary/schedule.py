@@ -4,7 +4,7 @@ import time
 from datetime import UTC, datetime
 
 from afterword._settings.schema import LocalSettings
-from afterword.backends.local.models.language import LanguageModel
+from afterword.backends.local.models.llm import LanguageModel
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.briefing import BriefingState
 from afterword.backends.local.store.sessions import SessionRow

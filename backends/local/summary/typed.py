@@ -6,7 +6,7 @@ Both tests lean towards no: a missed rule costs little, and a false one is obeye
 import re
 from collections.abc import Iterator
 
-from afterword._text import one_line
+from afterword._text.strings import one_line
 from afterword.backends.local.prose import all_sentences, any_of
 from afterword.backends.local.summary.profiles import Profile
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from afterword._errors import UnavailableError
-from afterword._text import fingerprint, one_line, printable, shorten
+from afterword._text.strings import fingerprint, one_line, printable, shorten
 from afterword.backends.local.models.budget import BudgetedModel
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.briefing import Line

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from string import Template
 
-from afterword._harness import OWN_REQUEST
+from afterword._text.injected import OWN_REQUEST
 
 _CLOSING_TAG = re.compile(r"<(?=/\s*(?:session|notes|evidence)\s*>)", re.I)
 

@@ -1,0 +1,1 @@
+"""The backend contract, and how the core finds and holds a backend."""

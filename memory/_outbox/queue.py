@@ -1,0 +1,179 @@
+"""The durable queue. A write is acknowledged once it is here, and leaves only when its backend has it."""
+
+import json
+import random
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from afterword._backend.contract import Record, Selector, record_from_json, record_to_json
+from afterword._backend.handle import Destination
+from afterword._scope import Scope
+from afterword._system.sqlite import Database
+
+# A turn waits for its session's next retain, but not for ever: the session may have been killed.
+HOLD_SECONDS = 600
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 600
+_BATCH_CHARS = 2_000_000
+_IN_SCOPE = "destination IN (SELECT key FROM destinations WHERE scope = ?)"
+
+
+@dataclass(frozen=True)
+class Queued:
+    seq: int
+    record: Record
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """A destination with writes waiting, and when to try it."""
+
+    destination: Destination
+    due: float
+    retry_at: float
+    not_before: float
+    needs_fix: bool
+    last_error: str | None
+    last_error_at: float | None
+
+
+class Outbox:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def add(self, destination: Destination, records: Iterable[Record], *, hold: bool = False) -> None:
+        due = time.time() + HOLD_SECONDS if hold else 0
+        rows = [(destination.key, r.id, r.session, json.dumps(record_to_json(r)), due) for r in records]
+        with self._db.transaction() as db:
+            self._register(destination)
+            db.executemany("REPLACE INTO outbox (destination, id, session, record, due) VALUES (?, ?, ?, ?, ?)", rows)
+
+    def release(self, scope: Scope, *, session: str | None = None, sparing: Collection[str] = ()) -> bool:
+        """Make held turns due: one session's, or those of every session but some. True if there were any."""
+        chosen = (
+            f"due > 0 AND {_IN_SCOPE} AND session = coalesce(?, session) AND session NOT IN (SELECT value"
+            " FROM json_each(?))"
+        )
+        parameters = scope.id, session, json.dumps(list(sparing))
+        if found := bool(
+            self._db.value(f"SELECT 1 FROM outbox INDEXED BY outbox_held WHERE {chosen} LIMIT 1", *parameters)
+        ):
+            self._db.rows(f"UPDATE outbox INDEXED BY outbox_held SET due = 0 WHERE {chosen}", *parameters)
+        return found
+
+    def backlogs(self) -> list[Backlog]:
+        rows = self._db.rows(
+            "SELECT *, (SELECT min(due) FROM outbox WHERE destination = key AND refusal IS NULL) AS due"
+            " FROM destinations WHERE due IS NOT NULL"
+        )
+        return [
+            Backlog(
+                Destination.from_json(row["description"]),
+                *(row[name] for name in ("due", "retry_at", "not_before", "needs_fix", "last_error", "last_error_at")),
+            )
+            for row in rows
+        ]
+
+    def backlogs_of(self, scope: Scope) -> list[Backlog]:
+        return [backlog for backlog in self.backlogs() if backlog.destination.scope.id == scope.id]
+
+    def next_batch(self, destination: Destination, size: int) -> list[Queued]:
+        due_now = "destination = ? AND refusal IS NULL AND due"
+        if self._db.value(f"SELECT 1 FROM outbox WHERE {due_now} BETWEEN 1 AND ?", destination.key, time.time()):
+            self._db.rows(f"UPDATE outbox SET due = 0 WHERE {due_now} BETWEEN 1 AND ?", destination.key, time.time())
+        batch, characters = [], 0
+        for seq, record in self._db.rows(
+            f"SELECT seq, record FROM outbox WHERE {due_now} = 0 ORDER BY seq LIMIT ?", destination.key, size
+        ):
+            batch.append(Queued(seq, record_from_json(json.loads(record))))
+            if (characters := characters + len(record)) > _BATCH_CHARS:
+                break
+        return batch
+
+    def delivered(self, destination: Destination, batch: Sequence[Queued]) -> None:
+        with self._db.transaction() as db:
+            db.executemany("DELETE FROM outbox WHERE seq = ?", [(queued.seq,) for queued in batch])
+            db.execute(
+                "UPDATE destinations SET failures = 0, retry_at = 0, not_before = 0, needs_fix = 0, rest_until = 0,"
+                " last_success = ? WHERE key = ?",
+                (time.time(), destination.key),
+            )
+
+    def set_aside(self, destination: Destination, queued: Queued, reason: str) -> None:
+        with self._db.transaction() as db:
+            db.execute("UPDATE outbox SET refusal = ? WHERE seq = ?", (reason, queued.seq))
+            self.note_fault(destination, reason)
+
+    def back_off(self, destination: Destination, reason: str, *, retry_after: float | None, needs_fix: bool) -> None:
+        with self._db.transaction() as db:
+            failures = self._db.value("SELECT failures FROM destinations WHERE key = ?", destination.key) or 0
+            pause = min(_FIRST_RETRY_SECONDS * 2 ** min(failures, 20), _LONGEST_RETRY_SECONDS) * random.uniform(
+                0.8, 1.2
+            )
+            not_before = time.time() + (retry_after or 0)
+            db.execute(
+                "UPDATE destinations SET failures = failures + 1, retry_at = ?, not_before = ?, needs_fix ="
+                " ? WHERE key = ?",
+                (max(time.time() + pause, not_before), not_before, needs_fix, destination.key),
+            )
+            self.note_fault(destination, reason)
+
+    def note_fault(self, destination: Destination, reason: str, *, rest: float = 0) -> None:
+        """`rest` is how long automatic recall should leave the backend alone."""
+        with self._db.transaction() as db:
+            self._register(destination)
+            db.execute(
+                "UPDATE destinations SET last_error = ?1, last_error_at = ?2, rest_until = max(rest_until,"
+                " ?3) WHERE key = ?4",
+                (reason, time.time(), time.time() + rest if rest else 0, destination.key),
+            )
+
+    def is_resting(self, destination: Destination) -> bool:
+        return bool(
+            self._db.value("SELECT rest_until > ? FROM destinations WHERE key = ?", time.time(), destination.key)
+        )
+
+    def history(self, destination: Destination) -> tuple[float | None, str | None, float | None]:
+        """The last success, the last error, and the time of that error."""
+        rows = self._db.rows(
+            "SELECT last_success, last_error, last_error_at FROM destinations WHERE key = ?", destination.key
+        )
+        return tuple(rows[0]) if rows else (None, None, None)
+
+    def counts(self, scope: Scope) -> tuple[int, int]:
+        """How many writes wait, and how many of those are held."""
+        query = f"SELECT count(*), total(due > 0) FROM outbox WHERE refusal IS NULL AND {_IN_SCOPE}"
+        queued, held = self._db.rows(query, scope.id)[0]
+        return queued, int(held)
+
+    def refusals(self, scope: Scope) -> list[str]:
+        query = f"SELECT id || ': ' || refusal FROM outbox WHERE refusal IS NOT NULL AND {_IN_SCOPE} ORDER BY seq"
+        return [row[0] for row in self._db.rows(query, scope.id)]
+
+    def retry_refused(self, scope: Scope) -> None:
+        self._db.rows(f"UPDATE outbox SET refusal = NULL WHERE refusal IS NOT NULL AND {_IN_SCOPE}", scope.id)
+
+    def redirect(self, destination: Destination) -> None:
+        """Readdress all that this scope has queued, as after correcting a mistyped URL."""
+        with self._db.transaction() as db:
+            self._register(destination)
+            db.execute(
+                f"UPDATE OR REPLACE outbox SET destination = ?, refusal = NULL WHERE {_IN_SCOPE}",
+                (destination.key, destination.scope.id),
+            )
+
+    def withdraw(self, destination: Destination, selector: Selector) -> list[str]:
+        """Take writes out of the queue, and return their ids. One named by its id goes wherever it was addressed."""
+        with self._db.transaction() as db:
+            query = f"SELECT seq, record FROM outbox WHERE {_IN_SCOPE} AND (destination = ? OR id = ?)"
+            rows = db.execute(query, (destination.scope.id, destination.key, selector.id)).fetchall()
+            queued = (Queued(seq, record_from_json(json.loads(record))) for seq, record in rows)
+            chosen = [entry for entry in queued if selector.matches(entry.record)]
+            db.executemany("DELETE FROM outbox WHERE seq = ?", [(entry.seq,) for entry in chosen])
+        return [entry.record.id for entry in chosen if entry.record.kind in ("note", "turn", "tool")]
+
+    def _register(self, destination: Destination) -> None:
+        self._db.rows(
+            "INSERT OR IGNORE INTO destinations (key, scope, description) VALUES (?, ?, ?)",
+            *(destination.key, destination.scope.id, destination.to_json()),
+        )

@@ -1,0 +1,128 @@
+"""config.yml as it was written: each value as text, with its place in the file.
+
+Values stay text until the schema gives them a type, so that `backend: off` is not read as False.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from afterword._errors import ConfigError
+from afterword._system import limits
+from afterword._system.files import decode
+
+_MAX_ENTRIES = 100_000  # Aliases can multiply a small file.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`name` is dotted, whether or not the file nests it."""
+
+    name: str
+    key: yaml.Node
+    node: yaml.Node
+    parent: yaml.MappingNode
+
+    @property
+    def line(self) -> int:
+        return self.key.start_mark.line + 1
+
+    @property
+    def value(self) -> Any:
+        """Text, a list of texts, or None when blank. A mapping gives `{}`: its members are entries of their own."""
+        if isinstance(self.node, yaml.SequenceNode):
+            return [item.value if isinstance(item, yaml.ScalarNode) else None for item in self.node.value]
+        if isinstance(self.node, yaml.MappingNode):
+            return {}
+        return None if self.node.tag.endswith(":null") else self.node.value.strip() or None
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "Document":
+        """A missing file is an empty one."""
+        try:
+            with path.open("rb") as file:
+                data = file.read(limits.CONFIG_BYTES + 1)
+        except (FileNotFoundError, NotADirectoryError):
+            data = b""
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot read {path}: {error.strerror}. Point to a YAML file that you can read."
+            ) from error
+        if len(data) > limits.CONFIG_BYTES:
+            raise ConfigError(f"{path} is over {limits.CONFIG_BYTES:,} bytes. Check that it is the right file.")
+        return cls(path, decode(data))
+
+    @cached_property
+    def root(self) -> yaml.MappingNode | None:
+        try:
+            self._check_limits()
+            documents = yaml.compose_all(self._spaced, yaml.SafeLoader)
+            roots = [node for node in documents if not node.tag.endswith(":null")]
+        except yaml.YAMLError as error:
+            raise ConfigError(self._explain(error)) from None  # PyYAML's own text quotes the line, token and all.
+        root = roots[0] if roots else None
+        if len(roots) > 1 or not isinstance(root, yaml.MappingNode | None):
+            raise ConfigError(f"{self.path}: expected one mapping of sections, such as `memory:` and its settings.")
+        return root
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Where a name stands twice, the later one wins."""
+        entries = {}
+        for count, entry in enumerate(self._walk(self.root, "", 0) if self.root else ()):
+            if count > _MAX_ENTRIES:
+                raise ConfigError(f"{self.path}: its aliases expand to over {_MAX_ENTRIES:,} keys. Use fewer aliases.")
+            entries[entry.name] = entry
+        return entries
+
+    def origin(self, entry: Entry) -> str:
+        return f"{self.path}:{entry.line}"
+
+    @property
+    def _spaced(self) -> str:
+        """Text pasted from a web page may be indented with no-break spaces."""
+        return self.text.replace("\xa0", " ")
+
+    def _walk(self, mapping: yaml.MappingNode, prefix: str, depth: int) -> Iterator[Entry]:
+        if depth > limits.CONFIG_DEPTH:
+            raise ConfigError(f"{self.path}:{mapping.start_mark.line + 1}: an alias refers to itself. Remove it.")
+        for key, node in sorted(mapping.value, key=lambda pair: not pair[0].tag.endswith(":merge")):
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.tag.endswith(":merge"):
+                for base in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
+                    yield Entry("<<", key, base, mapping)  # counted, so that empty merges cannot multiply unseen
+                    if isinstance(base, yaml.MappingNode):
+                        yield from self._walk(base, prefix, depth + 1)
+                continue
+            yield Entry(prefix + key.value, key, node, mapping)
+            if isinstance(node, yaml.MappingNode):
+                yield from self._walk(node, f"{prefix}{key.value}.", depth + 1)
+
+    def _check_limits(self) -> None:
+        depth = aliases = 0
+        for event in yaml.parse(self._spaced, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if depth > limits.CONFIG_DEPTH:
+                raise ConfigError(f"{self.path} nests deeper than {limits.CONFIG_DEPTH} levels. Flatten it.")
+            if aliases > limits.CONFIG_ALIASES:
+                raise ConfigError(f"{self.path} has over {limits.CONFIG_ALIASES} aliases. Use fewer.")
+
+    def _explain(self, error: yaml.YAMLError) -> str:
+        if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+            return f"{self.path} holds characters that YAML does not allow. Save it as plain UTF-8 text."
+        fix = (
+            "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the indents, colons and quotes."
+        )
+        return f"{self.path}:{error.problem_mark.line + 1}: not valid YAML ({error.problem}). {fix}"

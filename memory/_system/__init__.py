@@ -1,0 +1,1 @@
+"""Files, SQLite, HTTP, threads and size limits. Nothing here knows about memories."""

@@ -1,0 +1,50 @@
+"""HTTP with a bound on time and size, and a token that goes to one host only."""
+
+import time
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from afterword._errors import UnavailableError
+from afterword._system import limits
+
+_CONNECT_SECONDS = 5
+
+
+def new_client(url: str, token: str | None) -> httpx.Client:
+    """Redirects are never followed, and a proxy is never used for this machine's own servers."""
+    parts = urlsplit(url)
+    is_loopback = parts.hostname in ("localhost", "::1") or (parts.hostname or "").startswith("127.")
+    # Compression is refused because a small reply could unpack to any size.
+    headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
+    plain_loopback = is_loopback and parts.scheme == "http"  # No certificates to load, which saves a hook 100 ms.
+    return httpx.Client(
+        headers=headers, follow_redirects=False, trust_env=not plain_loopback, verify=not plain_loopback
+    )
+
+
+def bounded_request(
+    client: httpx.Client, method: str, url: str, timeout: float, peer: str, **options: Any
+) -> tuple[httpx.Response, bytes]:
+    """`timeout` covers the whole exchange, even with a server that drips its reply. `peer` names it in errors."""
+    deadline = time.monotonic() + timeout
+    content = bytearray()
+    timeouts = httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
+    try:
+        with client.stream(method, url, timeout=timeouts, **options) as response:
+            for chunk in response.iter_bytes():
+                content += chunk
+                if len(content) > limits.REPLY_BYTES:
+                    raise UnavailableError(f"{peer} sent a reply of over {limits.REPLY_BYTES:,} bytes. Check its URL.")
+                if time.monotonic() > deadline:
+                    raise httpx.ReadTimeout("the reply was too slow")
+    # The cause is dropped because it holds the request, and so the token.
+    except httpx.TimeoutException:
+        raise UnavailableError(
+            f"{peer} did not answer within {timeout:g} s. Check the server, or raise the timeout."
+        ) from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        cause = str(error) if isinstance(error, httpx.NetworkError) else type(error).__name__
+        raise UnavailableError(f"{peer} cannot be reached ({cause}). Check that it is running, and its URL.") from None
+    return response, bytes(content)

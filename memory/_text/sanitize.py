@@ -1,0 +1,129 @@
+"""Outside text becomes a record or a query only here: checked, stripped of injected text, and redacted."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from typing import Any
+
+from afterword._backend.contract import Kind, Record
+from afterword._errors import InputError
+from afterword._system import limits
+from afterword._text.injected import without_injected
+from afterword._text.secrets import redact
+from afterword._text.strings import both_ends, fingerprint, one_line, parse_time
+from afterword._types import Item
+
+
+@dataclass(frozen=True)
+class Intake:
+    secrets: tuple[str, ...] = ()
+
+    def clean(self, text: str) -> str:
+        return redact(without_injected(text), self.secrets).strip()
+
+    def message(self, text: str) -> str:
+        """A turn is never refused for its size, since nobody is there to shorten it."""
+        return both_ends(self.clean(text), limits.ITEM_CHARS)
+
+    def query(self, text: object) -> str:
+        return self.clean(_sized(text, "The query", limits.QUERY_CHARS))
+
+    def label(self, value: object, what: str) -> str | None:
+        """A name stays as it is unless it holds a secret; two such names must not become one."""
+        if value is None or value == "":
+            return None
+        text = _sized(str(value) if isinstance(value, int) else value, what, limits.LABEL_CHARS)
+        safe = redact(text, self.secrets).replace("\n", " ")
+        return safe if safe == text else f"{safe}-{fingerprint(text, length=8)}"
+
+    def note(self, text: str, *, session: str | None = None, everywhere: bool = False, **details: str | None) -> Record:
+        """The same words are the same note, so saying them again only makes it newer."""
+        text = self.text(text)
+        identity = fingerprint("note", everywhere, one_line(text))
+        given = self.note_details(details)
+        return Record(id=identity, text=text, at=now(), session=session, everywhere=everywhere, details=given)
+
+    def note_details(self, details: object) -> dict[str, Any]:
+        """The details that a note may have, checked and redacted like its text. Any others are dropped."""
+        if not isinstance(details, Mapping):
+            raise InputError("`details` must be a JSON object.")
+        if details.get("author") not in (None, "", "user", "agent", "model", "extracted"):
+            raise InputError("`author` must be user, agent or model.")
+        sources = details.get("sources") or []
+        if not isinstance(sources, list | tuple) or len(sources) > limits.NOTE_SOURCES:
+            raise InputError(f"`sources` must be a list of at most {limits.NOTE_SOURCES:,} ids.")
+        labels = ("author", "kind", "replaces", "superseded_by", "merged_into")
+        cleaned = {
+            **{name: self.label(details.get(name), f"`{name}`") for name in labels},
+            "quote": self.clean(_sized(details.get("quote") or "", "`quote`", limits.LABEL_CHARS)),
+            **{name: str(details.get(name)).lower() == "true" for name in ("by_user", "hidden")},
+            "sources": [id for source in sources if (id := self.label(source, "A source"))],
+        }
+        return {name: value for name, value in cleaned.items() if value}
+
+    def items(self, items: Iterable[Item]) -> list[Record]:
+        records = []
+        repeats: Counter[str] = Counter()
+        for item in items:
+            if not isinstance(item, Item):
+                raise InputError(f"Expected an Item, not {type(item).__name__}. Wrap text as Item(text=...).")
+            if item == Item(item.text):
+                records.append(self.note(item.text))
+                continue
+            text, at = self.text(item.text), moment(item.at, "Item.at")
+            speaker, session, ref = (
+                self.label(getattr(item, name), f"Item.{name}") for name in ("speaker", "session", "ref")
+            )
+            kind: Kind = "turn" if speaker or session else "note"
+            # With neither a time nor a ref, the same words may well have been said twice.
+            words = fingerprint(text, speaker, session, ref, at or ref or now())
+            repeats[words] += 1
+            identity = fingerprint(words, ref or repeats[words])
+            records.append(
+                Record(id=identity, text=text, at=at or now(), kind=kind, speaker=speaker, session=session, ref=ref)
+            )
+        return records
+
+    def text(self, text: object) -> str:
+        if cleaned := self.clean(_sized(text, "The text", limits.ITEM_CHARS)):
+            return cleaned
+        raise InputError("There is nothing to remember: the text is empty, or is only recalled memory.")
+
+
+def words_of(session: str, speaker: str, text: str) -> str:
+    """With `turn_id`, gives a turn the same id whether captured live, read from a transcript or imported."""
+    return fingerprint(session, speaker, one_line(text))
+
+
+def turn_id(words: str, occurrence: int) -> str:
+    return fingerprint(words, occurrence)
+
+
+def session_record(session: str, facts: Mapping[str, Any]) -> Record:
+    """News of a session for a backend that summarises: that it has ended, or its title, host and branch."""
+    id = fingerprint(session, sorted(facts.items()))
+    return Record(id=id, text="", at=now(), kind="session", session=session, details=facts)
+
+
+def now() -> datetime:
+    """With the local offset, which tells a reader what "this evening" meant."""
+    return datetime.now(UTC).astimezone()
+
+
+def moment(value: object, what: str) -> datetime | None:
+    if value is None:
+        return None
+    if isinstance(value, datetime) and value.utcoffset() is None:
+        raise InputError(f"{what} has no time zone. Give an aware datetime, such as datetime.now(UTC).")
+    if isinstance(value, date) and (parsed := parse_time(value.isoformat())):
+        return parsed
+    raise InputError(f"{what} must be an aware datetime between the years 2 and 9998.")
+
+
+def _sized(text: object, what: str, limit: int) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be a string, not {type(text).__name__}.")
+    if len(text) > limit:
+        raise InputError(f"{what} has {len(text):,} characters, and the limit is {limit:,}. Shorten or split it.")
+    return text
