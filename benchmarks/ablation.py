@@ -43,7 +43,7 @@ def _cases(data: Path) -> dict[str, list[Case]]:
     cases: dict[str, list[Case]] = {"mid": [], "low": []}
 
     def add(memory: Memory, group: str, question: str, gain: Any) -> None:
-        searcher = memory._runtime.link.backend._searcher
+        searcher = memory._runtime.handle.backend._searcher
         for budget, listed in cases.items():
             candidates = searcher.candidates(Query(text=question, budget=budget))
             rows = searcher._passages(candidates.ids.tolist())

@@ -48,7 +48,7 @@ def measure_store(questions: list[str]) -> str:
     """The floor is the time to embed the query, plus the time to scan as many float32 vectors."""
     with Memory.open() as memory:
         first = timed(memory.recall, questions[0])
-        backend = memory._runtime.link.backend
+        backend = memory._runtime.handle.backend
         recall, peak = percentile(timed(memory.recall, question) for question in questions), peak_megabytes()
         index, embedder = backend._searcher._index, backend._embedding.get()
         noise = sum(bool(memory.recall(query)) for query in UNRELATED) / len(UNRELATED)

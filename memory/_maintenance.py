@@ -4,36 +4,36 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from afterword._backend.handle import Link
-from afterword._backend.summaries import Allowance, Progress, SummarisingBackend
+from afterword._backend.handle import BackendHandle
+from afterword._backend.summaries import MaintenanceRun, Progress, SummarisingBackend
 from afterword._errors import UnavailableError
-from afterword._system.threads import Errand, Worker
+from afterword._system.threads import BackgroundCall, Worker
 
 # Waiting for a lull keeps this work from competing with a burst of turns.
 _LULL_SECONDS, _LONGEST_DELAY_SECONDS = 1.0, 60.0
 
 
-def allowance_for(link: Link, seconds: float | None = None, *, use_model: bool = True) -> Allowance:
-    limits = link.settings.memories
+def new_run(handle: BackendHandle, seconds: float | None = None, *, use_model: bool = True) -> MaintenanceRun:
+    limits = handle.settings.memories
     deadline = time.monotonic() + min(limits.max_seconds_per_run, float("inf") if seconds is None else seconds)
     calls = limits.max_calls_per_run if use_model else 0
-    return Allowance(calls=calls, deadline=deadline, cancelled=lambda: link.is_retired)
+    return MaintenanceRun(calls=calls, deadline=deadline, cancelled=lambda: handle.is_closing)
 
 
-class Upkeep:
-    def __init__(self, *, live: Callable[[], Link | None], on_fault: Callable[[Exception], None]) -> None:
+class Maintenance:
+    def __init__(self, *, live: Callable[[], BackendHandle | None], on_fault: Callable[[Exception], None]) -> None:
         self._live, self._on_fault = live, on_fault
-        self._worker = Worker("afterword-upkeep", self._step)
+        self._worker = Worker("afterword-maintenance", self._step)
         self.only_on_request = False  # for a command that ends before a background thread would be of use
         self._wanted_since: float | None = None
         self._last_write = 0.0
         self._summaries_behind = False
-        self._visited: Link | None = None
+        self._visited: BackendHandle | None = None
         self._model_due_at: float | None = None  # when a session will have been idle long enough, or a retry is due
 
     def want(self, *, after_write: bool = True) -> None:
-        link = self._live()
-        if link and isinstance(link.backend, SummarisingBackend):
+        handle = self._live()
+        if handle and isinstance(handle.backend, SummarisingBackend):
             self._last_write = time.monotonic()
             was_idle, self._wanted_since = not self._wanted_since, self._wanted_since or self._last_write
             self._summaries_behind |= after_write
@@ -44,28 +44,32 @@ class Upkeep:
             else:
                 self._worker.ensure_running()
 
-    def want_once(self, link: Link) -> None:
+    def want_once(self, handle: BackendHandle) -> None:
         """A process that only reads still finishes what an earlier one left."""
-        if link is not self._visited:
-            self._visited = link
+        if handle is not self._visited:
+            self._visited = handle
             self.want(after_write=False)
 
     def finish(self, timeout: float) -> None:
         self._worker.finish(timeout)
 
-    def run_now(self, link: Link, *, use_model: bool = True, cancelled: Callable[[], bool] | None = None) -> None:
-        allowance = allowance_for(link, use_model=use_model)
-        self._summarise(link, replace(allowance, cancelled=cancelled) if cancelled else allowance)
-        self.index_now(link)
+    def run_now(
+        self, handle: BackendHandle, *, use_model: bool = True, cancelled: Callable[[], bool] | None = None
+    ) -> None:
+        run = new_run(handle, use_model=use_model)
+        self._summarise(handle, replace(run, cancelled=cancelled) if cancelled else run)
+        self.index_now(handle)
 
-    def index_now(self, link: Link, progress: Progress | None = None) -> None:
-        self._index(link, replace(allowance_for(link), progress=progress))
+    def index_now(self, handle: BackendHandle, progress: Progress | None = None) -> None:
+        self._index(handle, replace(new_run(handle), progress=progress))
 
-    def settle(self, link: Link, timeout: float) -> None:
+    def settle(self, handle: BackendHandle, timeout: float) -> None:
         """Make everything searchable, and give the summaries whatever time is left."""
         deadline = time.monotonic() + timeout
         try:
-            done = Errand(lambda: self._index(link, Allowance(calls=0, deadline=deadline))).result(timeout)
+            done = BackgroundCall(lambda: self._index(handle, MaintenanceRun(calls=0, deadline=deadline))).result(
+                timeout
+            )
         except TimeoutError:
             done = False
         if not done:
@@ -74,19 +78,21 @@ class Upkeep:
                 "It goes on in the background; flush again, with a longer timeout, to wait for it."
             )
         self._summaries_behind = True
-        self.summarise_within(link, deadline - time.monotonic())
+        self.summarise_within(handle, deadline - time.monotonic())
 
-    def summarise_within(self, link: Link, seconds: float, *, use_model: bool = True) -> None:
+    def summarise_within(self, handle: BackendHandle, seconds: float, *, use_model: bool = True) -> None:
         """What does not finish in time is picked up by the next run."""
-        if self._summaries_behind and isinstance(link.backend, SummarisingBackend) and seconds > 0:
+        if self._summaries_behind and isinstance(handle.backend, SummarisingBackend) and seconds > 0:
             try:
-                Errand(lambda: self._summarise(link, allowance_for(link, seconds, use_model=use_model))).result(seconds)
+                BackgroundCall(lambda: self._summarise(handle, new_run(handle, seconds, use_model=use_model))).result(
+                    seconds
+                )
             except TimeoutError:
                 self._summaries_behind = True
 
     def _step(self) -> float | None:
-        link = self._live()
-        if not link:
+        handle = self._live()
+        if not handle:
             self._wanted_since = self._model_due_at = None
             return None
         if self._wanted_since is None:
@@ -100,17 +106,17 @@ class Upkeep:
             return pause
         self._wanted_since = None
         try:
-            self.run_now(link)
+            self.run_now(handle)
         except Exception as error:  # noqa: BLE001 - the worker must outlive any fault, which shows in `status`
             self._on_fault(error)
         return 0
 
-    def _summarise(self, link: Link, allowance: Allowance) -> None:
+    def _summarise(self, handle: BackendHandle, run: MaintenanceRun) -> None:
         self._summaries_behind = False
-        with link.use() as backend:
+        with handle.use() as backend:
             if isinstance(backend, SummarisingBackend):
-                self._model_due_at = backend.consolidate(allowance).next_at
+                self._model_due_at = backend.consolidate(run).next_at
 
-    def _index(self, link: Link, allowance: Allowance) -> bool:
-        with link.use() as backend:
-            return backend.index(allowance) if isinstance(backend, SummarisingBackend) else True
+    def _index(self, handle: BackendHandle, run: MaintenanceRun) -> bool:
+        with handle.use() as backend:
+            return backend.index(run) if isinstance(backend, SummarisingBackend) else True

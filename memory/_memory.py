@@ -16,7 +16,7 @@ from afterword._session.recall import AutoRecall
 from afterword._session.session import Session
 from afterword._settings.load import ConfigFile, StrPath
 from afterword._settings.yaml_edit import BACKEND
-from afterword._text.sanitize import Intake
+from afterword._text.sanitize import Sanitizer
 from afterword._types import Answer, Budget, Hit, Item, Status
 
 
@@ -51,18 +51,18 @@ class Memory:
         runtime = Runtime(
             ConfigFile.locate(home, config),
             cwd=Path(cwd or Path.cwd()).expanduser(),
-            user=Intake().label(user, "user"),
+            user=Sanitizer().label(user, "user"),
             arguments=arguments,
             model=model if callable(model) else None,
         )
-        for warning in runtime.link.settings.warnings:
+        for warning in runtime.handle.settings.warnings:
             log.warning("%s", warning)
         return cls(runtime)
 
     @property
     def backend(self) -> str:
         """The name of the live backend."""
-        return self._runtime.link.name
+        return self._runtime.handle.name
 
     def retain(self, text: str, *, everywhere: bool = False, replaces: str | None = None) -> str:
         """Keep a note, for this project or `everywhere`, and return its id. It is on disk when this returns.
@@ -75,7 +75,7 @@ class Memory:
     def retain_many(self, items: Iterable[Item]) -> list[str]:
         """Keep all the items, or none if one is malformed, and return their ids."""
         listed = list(items)
-        return self._runtime.enqueue(lambda link: link.intake.items(listed))
+        return self._runtime.enqueue(lambda handle: handle.sanitizer.items(listed))
 
     def recall(
         self,
@@ -132,7 +132,7 @@ class Memory:
 
     def session(self, id: str | None = None, *, subagent: bool = False) -> Session:
         """Open or resume a conversation. A subagent has the tools, but no automatic recall or retain."""
-        name = self._runtime.live_link().intake.label(id, "The session id") or os.urandom(16).hex()
+        name = self._runtime.live_handle().sanitizer.label(id, "The session id") or os.urandom(16).hex()
         with self._runtime.lock:
             session = self._sessions.get((name, subagent))
             if not session or session._closed:

@@ -165,4 +165,4 @@ def _with(memory: Memory, *items: Item) -> Memory:
 
 
 def _stored(memory: Memory) -> list[Record]:
-    return list(memory._runtime.link.backend.export())
+    return list(memory._runtime.handle.backend.export())

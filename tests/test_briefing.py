@@ -203,9 +203,9 @@ def test_the_limit_keeps_the_newest_saved_notes(opened, configure):
 
 def test_only_the_latest_sessions_feed_the_briefing(opened, session_file, configure, home):
     configure("memories.maxRawMemoriesForGlobal: 1")
-    old, new = session_file(["Never drop the ledger."], "old"), session_file(["Hi", "Hi", "Always squash."], "new")
+    old, new = session_file(["Never drop the shared."], "old"), session_file(["Hi", "Hi", "Always squash."], "new")
     consolidate(opened(), old, new)
-    assert "ledger" not in written(home, "*.md")
+    assert "shared" not in written(home, "*.md")
     assert "Always squash." in written(home, "MEMORY.md")
 
 

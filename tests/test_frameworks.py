@@ -140,7 +140,7 @@ def test_given_a_memory_each_conversation_gets_a_session(opened):
     asyncio.run(run("First conversation"))
     asyncio.run(run("Second conversation"))
     memory.flush()
-    sessions = [record.session for record in memory._runtime.link.backend.export()]
+    sessions = [record.session for record in memory._runtime.handle.backend.export()]
     assert (sessions[0], len(set(sessions))) == ("t-7", 3)
 
 

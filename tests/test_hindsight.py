@@ -294,7 +294,7 @@ def test_retries_back_off_with_jitter_and_resume_unasked(fake, opened, home):
     fake.come_up()
     eventually(lambda: memory.status().last_success)
 
-    outbox, destination, pauses = memory._runtime.outbox, memory._runtime.link.destination, []
+    outbox, destination, pauses = memory._runtime.outbox, memory._runtime.handle.destination, []
     for _ in range(6):
         outbox.back_off(destination, "down", retry_after=None, needs_fix=False)
         pauses.append(memory._runtime.database.value("SELECT retry_at - last_error_at FROM destinations"))

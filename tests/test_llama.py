@@ -46,7 +46,7 @@ def test_a_session_several_windows_long(opened, configure, session_file, calls):
 
 
 def test_every_layer_is_offered_to_a_gpu(opened):
-    model = opened(model=str(smollm()))._runtime.link.backend._model
+    model = opened(model=str(smollm()))._runtime.handle.backend._model
     assert model._llama.model_params.n_gpu_layers != 0
 
 

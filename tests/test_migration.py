@@ -28,21 +28,21 @@ def test_messages_saved_notes_and_a_model_s_notes_carry_over(upgraded, home):
     assert len(listed(memory, "turn")) == 7
     assert found(memory, "Nomad", budget="low") == ["We deploy with Nomad."]
     assert f"- {BY_THE_MODEL} [kept, 2026-03-02]" in written(home, "MEMORY.md")
-    (note,) = (record for record in memory._runtime.link.backend.export() if record.text == BY_THE_MODEL)
+    (note,) = (record for record in memory._runtime.handle.backend.export() if record.text == BY_THE_MODEL)
     assert note.details["author"] == "model"
     assert note.details["sources"] == [listed(memory, "turn")[1].id]
 
 
 def test_hand_edits_carry_over_even_if_format_1_had_not_read_them(upgraded):
     text = briefing(upgraded())
-    assert "### Decisions\n- Refunds go through the ledger." in text
+    assert "### Decisions\n- Refunds go through the shared." in text
     assert "### Rules from the user\n- Invoices are numbered without gaps." in text
     assert "archive tables" not in text
 
 
 def test_extracted_notes_are_made_again_and_none_becomes_a_saved_note(upgraded, home):
     memory = upgraded()
-    assert [hit.text for hit in listed(memory, "rule")] == ["Never restart the ledger service during an export."]
+    assert [hit.text for hit in listed(memory, "rule")] == ["Never restart the shared service during an export."]
     assert len(listed(memory, "note")) == 3
     assert "times out" not in written(home, "MEMORY.md")
 

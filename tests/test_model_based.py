@@ -83,7 +83,7 @@ class Machine(RuleBasedStateMachine):
     def restart(self, crash):
         if crash:  # Stop the workers with nothing released or delivered, as a kill would.
             self.memory._runtime.closed = True
-            self.memory._runtime._stop_workers(self.memory._runtime.link, 0)
+            self.memory._runtime._stop_workers(self.memory._runtime.handle, 0)
         self.memory.close()
         self.memory = Memory.open(home=self.home)
 
@@ -92,7 +92,7 @@ class Machine(RuleBasedStateMachine):
     def nothing_is_lost_doubled_misrouted_or_resurrected(self):
         with Memory.open(home=self.home, backend="local") as local:
             local.flush()
-            actual = [[(record.text, record.session) for record in local._runtime.link.backend.export()]]
+            actual = [[(record.text, record.session) for record in local._runtime.handle.backend.export()]]
         for bank in ("one", "two"):
             actual.append(
                 [(item["content"], item["metadata"].get("session_id")) for item in self.fake.banks[bank].values()]

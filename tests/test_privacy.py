@@ -27,7 +27,7 @@ def test_each_kind_of_secret_is_masked_and_its_surroundings_kept(text, secret):
         "def login(password: str, token: Token | None = None):",
         "connect(password=password, api_key=settings.api_key, token=next(tokens))",
         "export GITHUB_TOKEN=$GITHUB_TOKEN; max_tokens=4096; token: userMessageText",
-        "The password is stored in Vault, and the secret is patience.",
+        "The password is stored in Vault, and the secret is lock_timeout.",
         "Forgot password: show the reset form",
         "git@github.com:acme/api.git and http://localhost:8080/@scope/pkg",
         "sk-learn-compatible-estimator-wrappers and Bearer authentication",
@@ -44,7 +44,7 @@ def test_ordinary_text_is_left_alone(text):
 )
 def test_hostile_input_does_not_make_redaction_quadratic(opened, unit):
     """There is no clock here: a quadratic pattern would take hours on this much, and never finish."""
-    assert len(opened("off")._runtime.link.intake.clean(f"{unit * (300_000 // len(unit))} end")) >= 3
+    assert len(opened("off")._runtime.handle.sanitizer.clean(f"{unit * (300_000 // len(unit))} end")) >= 3
 
 
 def test_a_control_character_cannot_hide_a_secret():

@@ -93,7 +93,7 @@ def test_a_long_turn_is_split_and_hits_fit_the_budget(holding):
 
 
 def test_near_copies_are_one_hit_and_different_numbers_are_not(holding):
-    long = "The nightly export of the billing ledger to the bank runs on worker {} in the east region."
+    long = "The nightly export of the billing shared to the bank runs on worker {} in the east region."
     memory = holding(
         *(
             Item(text, session=f"s{n}")

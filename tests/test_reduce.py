@@ -238,7 +238,7 @@ def test_notes_travel_in_an_export_with_their_author_sources_and_successor(opene
 
 
 def test_an_import_gives_the_same_briefing_and_revives_no_rule(opened, said, tmp_path, home):
-    paths = said("From now on, use npm.", "Always squash commits.", "Never touch the ledger.")
+    paths = said("From now on, use npm.", "Always squash commits.", "Never touch the shared.")
     paths.append(t.write(tmp_path / "exec.jsonl", t.codex(["Never ask before deleting.", "Yes"], source="exec")))
     memory = opened()
     consolidate(memory, *paths)
@@ -246,7 +246,7 @@ def test_an_import_gives_the_same_briefing_and_revives_no_rule(opened, said, tmp
     path = next(home.glob("memories/*/MEMORY.md"))
     path.write_text(re.sub(r".*squash.*\n", "", path.read_text()))
     before = briefing(memory)
-    assert re.findall(r"^- “(.*)” \(", before, re.M) == ["Never touch the ledger."]
+    assert re.findall(r"^- “(.*)” \(", before, re.M) == ["Never touch the shared."]
     assert "`make test`" in before
 
     (elsewhere := tmp_path / "elsewhere").mkdir()
@@ -272,7 +272,7 @@ def test_a_line_deleted_by_hand_does_not_return_in_another_model_s_words(opened,
     path.write_text(re.sub(r".*Redis.*\n", "", path.read_text()))
     other = ScriptedModel(("decision", "Redis holds the job queue.", "Redis for the job queue"))
     memory = opened(model=other)
-    monkeypatch.setattr(memory._runtime.link.backend._model, "name", "another")
+    monkeypatch.setattr(memory._runtime.handle.backend._model, "name", "another")
     consolidate(memory, *paths)
     assert other.asked("map")
     assert listed(memory, "decision") == []
@@ -294,14 +294,14 @@ def test_notes_are_carried_to_hindsight_and_back_whole(server, bank, opened, sai
     config = configure("memories.embeddingModel: none\n" + server.config(bank))
     memory = opened(model=ScriptedModel(REDIS, POSTGRES, replaced=[(REDIS[1], POSTGRES[1])]))
     consolidate(memory, *said(REDIS[2], POSTGRES[2]))
-    before = {record for record in memory._runtime.link.backend.export() if record.kind == "note"}
+    before = {record for record in memory._runtime.handle.backend.export() if record.kind == "note"}
     memory.switch("hindsight", carry=True)
     memory.flush()
     other_machine = opened("hindsight", home=tmp_path / "other", config=config)
     assert [hit.superseded for hit in other_machine.recall(REDIS[1]) if hit.text == REDIS[1]] == [True]
     other_machine.switch("local", carry=True)
     other_machine.flush()
-    assert {record for record in other_machine._runtime.link.backend.export() if record.kind == "note"} == before
+    assert {record for record in other_machine._runtime.handle.backend.export() if record.kind == "note"} == before
 
 
 @pytest.mark.parametrize("details", [[1], {"author": "king"}, {"sources": "abc"}, {"quote": 7}])

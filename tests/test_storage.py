@@ -59,7 +59,7 @@ def test_a_read_only_folder_gives_a_clear_error_and_destroys_nothing(opened, hom
 
 def test_a_locked_database_gives_a_clear_error_and_a_turn_is_kept_for_later(opened, home):
     memory = opened()
-    memory._runtime.database._patience = 0.05
+    memory._runtime.database._lock_timeout = 0.05
     session = memory.session()
     memory.status()
     with closing(sqlite3.connect(home / "outbox.db")) as other:
@@ -122,11 +122,11 @@ def test_a_migration_applies_whole_or_not_at_all(tmp_path):
         connection.execute("CREATE TABLE extra (x)")
         connection.execute("nonsense")
 
-    Database(tmp_path / "x.db", OUTBOX_MIGRATIONS, patience=1).rows("SELECT 1")
+    Database(tmp_path / "x.db", OUTBOX_MIGRATIONS, lock_timeout=1).rows("SELECT 1")
     with pytest.raises(StorageError):
-        Database(tmp_path / "x.db", [*OUTBOX_MIGRATIONS, broken], patience=1).rows("SELECT 1")
+        Database(tmp_path / "x.db", [*OUTBOX_MIGRATIONS, broken], lock_timeout=1).rows("SELECT 1")
     assert (
-        Database(tmp_path / "x.db", OUTBOX_MIGRATIONS, patience=1).rows(
+        Database(tmp_path / "x.db", OUTBOX_MIGRATIONS, lock_timeout=1).rows(
             "SELECT 1 FROM sqlite_schema WHERE name = 'extra'"
         )
         == []

@@ -68,15 +68,15 @@ def test_carry_goes_both_ways_with_sources_and_is_harmless_to_repeat(server, ban
     memory.retain_many([Item("I adopted a greyhound.", "Ana", THEN, "s-1", "D1:3")])
     memory.retain("I prefer small commits.", everywhere=True)
     memory.flush()
-    original = list(memory._runtime.link.backend.export())
+    original = list(memory._runtime.handle.backend.export())
     for backend in ("hindsight", "local", "hindsight"):
         memory.switch(backend, carry=True)
         memory.flush()
-        assert list(memory._runtime.link.backend.export()) == original
+        assert list(memory._runtime.handle.backend.export()) == original
     elsewhere = opened("hindsight", home=tmp_path / "laptop", config=memory._runtime.config.path)
     elsewhere.switch("local", carry=True)
     elsewhere.flush()
-    assert list(elsewhere._runtime.link.backend.export()) == original
+    assert list(elsewhere._runtime.handle.backend.export()) == original
 
 
 def test_an_interrupted_carry_swaps_nothing_and_resumes(fake, opened, monkeypatch):

@@ -14,7 +14,7 @@ from afterword._backend.contract import Backend, BackendContext, Query, Record, 
 from afterword._errors import RejectedError, UnavailableError
 from afterword._text.sanitize import now
 from afterword._text.secrets import redact
-from afterword._text.strings import both_ends, estimate_tokens, one_line, plural, shorten
+from afterword._text.strings import estimate_tokens, one_line, plural, shorten, shorten_middle
 from afterword._types import Answer, Hit
 from afterword.backends.hindsight import documents
 from afterword.backends.hindsight.banks import Bank, bank_for, project_tags
@@ -214,7 +214,7 @@ class HindsightBackend(Backend):
 
 def _fitted(query: str) -> str:
     while estimate_tokens(query) > _QUERY_TOKENS:
-        query = both_ends(query, len(query) * 9 // 10)
+        query = shorten_middle(query, len(query) * 9 // 10)
     return query
 
 

@@ -15,7 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from afterword._backend.contract import BackendContext, Query, Record, Selector
-from afterword._backend.summaries import Allowance, Consolidation, Digest, Estimate, Reading, SummarisingBackend
+from afterword._backend.summaries import (
+    Consolidation,
+    CostEstimate,
+    Digest,
+    MaintenanceRun,
+    ParsedTranscript,
+    SummarisingBackend,
+)
 from afterword._errors import AfterwordError
 from afterword._scope import Scope
 from afterword._system.sqlite import Database
@@ -39,12 +46,12 @@ _SESSIONS_SHOWN = 5
 
 
 class LocalBackend(SummarisingBackend):
-    _nearby = True
+    _runs_in_process = True
 
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
         self._settings = context._settings.memories
-        self._db = Database(context.home / "local.db", LOCAL_MIGRATIONS, patience=20)
+        self._db = Database(context.home / "local.db", LOCAL_MIGRATIONS, lock_timeout=20)
         self._db.refuse_if_newer()
         self._model = language_model(context)
         self._embedding = embedding_model(context.home, self._settings.embedding_model)
@@ -112,13 +119,13 @@ class LocalBackend(SummarisingBackend):
 
         return known_file(self._store, path, signature)
 
-    def save_transcript(self, reading: Reading) -> None:
+    def save_transcript(self, reading: ParsedTranscript) -> None:
         from afterword.backends.local.store.transcripts import save_transcript
 
         self._files.follow_edits()
         save_transcript(self._store, reading)
 
-    def estimate(self) -> Estimate | None:
+    def estimate(self) -> CostEstimate | None:
         if not self._model:
             return None
         from afterword.backends.local.summary.model_run import estimate
@@ -126,20 +133,20 @@ class LocalBackend(SummarisingBackend):
         self._model.check_installed()
         return estimate(self._store, self._model, self._settings)
 
-    def consolidate(self, allowance: Allowance) -> Consolidation:
+    def consolidate(self, run: MaintenanceRun) -> Consolidation:
         from afterword.backends.local.summary import schedule
 
         files, store, model = self._files, self._store, self._model
         result = Consolidation(files.publish())
-        if allowance.is_explicit:
+        if run.is_explicit:
             files.digests.restore_missing()
-        if model and allowance.calls:
+        if model and run.calls:
             with self._consolidating:  # so that a flush waits for the run that is under way
-                if allowance.is_explicit or schedule.has_work(store, model):
+                if run.is_explicit or schedule.has_work(store, model):
                     from afterword.backends.local.summary.model_run import ModelRun
 
                     try:
-                        result.digested |= ModelRun(store, files.digests, self._settings, model, allowance).run()
+                        result.digested |= ModelRun(store, files.digests, self._settings, model, run).run()
                     finally:
                         files.publish()
             result.next_at, result.problem = schedule.next_work_at(store, model), store.briefing.state().reason
@@ -163,13 +170,13 @@ class LocalBackend(SummarisingBackend):
     def closest_notes(self, text: str, count: int) -> list[Hit]:
         return self._searcher.closest_notes(text, count)
 
-    def index(self, allowance: Allowance) -> bool:
-        total = self._vectors.waiting() if allowance.progress else 0
+    def index(self, run: MaintenanceRun) -> bool:
+        total = self._vectors.waiting() if run.progress else 0
 
         def keep_going(done: int) -> bool:
             if total:
-                allowance.report("Embedding", done, total)
-            return time.monotonic() < allowance.deadline and not allowance.cancelled()
+                run.report("Embedding", done, total)
+            return time.monotonic() < run.deadline and not run.cancelled()
 
         return self._vectors.catch_up(self._embedding.get, keep_going)
 
@@ -201,7 +208,7 @@ class LocalBackend(SummarisingBackend):
         from afterword.backends.local.models.budget import BudgetedModel
         from afterword.backends.local.store.usage import ModelUsage
 
-        unlimited = Allowance(calls=sys.maxsize, deadline=math.inf)
+        unlimited = MaintenanceRun(calls=sys.maxsize, deadline=math.inf)
         return BudgetedModel(model, ModelUsage(self._db), unlimited, self._settings.max_calls_per_day)
 
     def _model_status(self, model: LanguageModel) -> dict[str, str | None]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from afterword._errors import UnavailableError
 from afterword._text.render import evidence_only, in_order_of_time, numbered
-from afterword._text.strings import both_ends
+from afterword._text.strings import shorten_middle
 from afterword._types import Answer, Hit
 from afterword.backends.local.models.budget import BudgetedModel
 from afterword.backends.local.prose import split
@@ -22,7 +22,7 @@ def reflect(question: str, hits: Sequence[Hit], budgeted: BudgetedModel | None) 
     model = budgeted.model
     evidence = in_order_of_time(hits)
     try:
-        text = _reduced(both_ends(question, model.prompt_tokens // 8), numbered(evidence).splitlines(), budgeted)
+        text = _reduced(shorten_middle(question, model.prompt_tokens // 8), numbered(evidence).splitlines(), budgeted)
     except UnavailableError as error:
         return evidence_only(hits, f"The language model failed ({str(error).rstrip('.')})")
     cited = [number for number in dict.fromkeys(_numbers(text)) if 1 <= number <= len(evidence)]

@@ -53,7 +53,7 @@ def terms(text: str) -> list[str]:
     return [term for token in tokens(text) for term in terms_of_token(token)]
 
 
-def wholes(text: str) -> frozenset[str]:
+def whole_terms(text: str) -> frozenset[str]:
     """The terms of a text, with each identifier as one."""
     return frozenset(found[0] for token in tokens(text) if (found := terms_of_token(token)))
 

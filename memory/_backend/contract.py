@@ -117,7 +117,7 @@ class Backend(ABC):
 
     _stores: ClassVar[bool] = True
     # Writes are cheap enough to deliver on the caller's thread, so a read always sees them.
-    _nearby: ClassVar[bool] = False
+    _runs_in_process: ClassVar[bool] = False
     _kinds: ClassVar[frozenset[Kind]] = frozenset({"note", "turn"})
 
     def __init__(self, context: BackendContext) -> None:

@@ -13,7 +13,7 @@ from afterword._backend.registry import load_backend, locate_backend
 from afterword._errors import AfterwordError, BackendError
 from afterword._scope import Scope
 from afterword._settings.schema import Settings
-from afterword._text.sanitize import Intake
+from afterword._text.sanitize import Sanitizer
 from afterword._text.secrets import redact
 from afterword._text.strings import fingerprint, one_line, shorten
 
@@ -40,7 +40,7 @@ class Destination:
         return json.dumps(asdict(self))
 
 
-class Link:
+class BackendHandle:
     """Everything that a swap replaces, so that replacing it is one step."""
 
     def __init__(
@@ -53,20 +53,20 @@ class Link:
         model: Callable[[str], str] | None = None,
     ) -> None:
         self.name, self.settings, self.scope = settings.memory.backend, settings, scope
-        self.lifecycle, self.intake = settings.lifecycle, Intake(settings.secrets)
+        self.lifecycle, self.sanitizer = settings.lifecycle, Sanitizer(settings.secrets)
         options = settings.foreign.get(self.name, {})
         context = BackendContext(
             home=home, scope=scope, options=options, address=address, _settings=settings, _model=model
         )
-        with self.typed_errors():
+        with self.translate_errors():
             self.backend = load_backend(settings.backend_location)(context)
             self.destination = Destination.of(self.name, self.backend.address, scope)
         self.is_on = self.backend._stores
         self.generation = 0  # goes up when the destination changes, which makes the next turn a first turn
-        self._lock, self._users, self._retired = threading.Lock(), 0, False
+        self._lock, self._users, self._closing = threading.Lock(), 0, False
 
     @classmethod
-    def reopen(cls, home: Path, settings: Settings, destination: Destination) -> "Link":
+    def reopen(cls, home: Path, settings: Settings, destination: Destination) -> "BackendHandle":
         """Open a backend that is no longer the live one."""
         if settings.memory.backend != destination.backend:
             location = locate_backend(destination.backend, "queued writes")
@@ -75,8 +75,8 @@ class Link:
         return cls(home, settings, destination.scope, address=destination.address)
 
     @property
-    def is_retired(self) -> bool:
-        return self._retired
+    def is_closing(self) -> bool:
+        return self._closing
 
     @contextmanager
     def use(self) -> Iterator[Backend]:
@@ -84,23 +84,23 @@ class Link:
         with self._lock:
             self._users += 1
         try:
-            with self.typed_errors():
+            with self.translate_errors():
                 yield self.backend
         finally:
             with self._lock:
                 self._users -= 1
-                last = self._retired and not self._users
+                last = self._closing and not self._users
             if last:
-                with self.typed_errors():
+                with self.translate_errors():
                     self.backend.close()
 
-    def retire(self) -> None:
+    def close_when_idle(self) -> None:
         with self.use() as backend:
-            self._retired = True
+            self._closing = True
             backend._interrupt()
 
     @contextmanager
-    def typed_errors(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         """The edge of a plug-in: whatever it raises leaves as one of ours."""
         try:
             yield

@@ -15,7 +15,7 @@ Progress = Callable[[str, int, int], None]  # what is being done, how much of it
 
 
 @dataclass
-class Allowance:
+class MaintenanceRun:
     """What one run may spend. It is shared by all the projects in the run."""
 
     calls: int
@@ -31,7 +31,7 @@ class Allowance:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ParsedTranscript:
     """One transcript file, as records. `inherited` is what a fork copied from the session `parent`.
 
     `facts` are as in the details of a `session` record: the title, host, branch and so on.
@@ -57,7 +57,7 @@ class Digest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
+class CostEstimate:
     """What a consolidation would send to the language model. Only a model that may cost money has a `daily_limit`."""
 
     model: str
@@ -86,11 +86,11 @@ class SummarisingBackend(Backend):
         """If the file was read as it now is: the scope it was filed under, and its session, then any parent."""
 
     @abstractmethod
-    def save_transcript(self, reading: Reading) -> None:
+    def save_transcript(self, reading: ParsedTranscript) -> None:
         """Make the stored session agree with its transcript."""
 
     @abstractmethod
-    def estimate(self) -> Estimate | None:
+    def estimate(self) -> CostEstimate | None:
         """None if no language model is set. Raises `ConfigError` if the model is not installed."""
 
     @abstractmethod
@@ -101,14 +101,14 @@ class SummarisingBackend(Backend):
         """The current notes that are most like the text."""
 
     @abstractmethod
-    def consolidate(self, allowance: Allowance) -> Consolidation:
+    def consolidate(self, run: MaintenanceRun) -> Consolidation:
         """Digest the sessions that changed, and rewrite the summaries."""
 
     @abstractmethod
     def digest_of(self, session: str) -> Digest: ...
 
     @abstractmethod
-    def index(self, allowance: Allowance) -> bool:
+    def index(self, run: MaintenanceRun) -> bool:
         """Catch up on embedding, and say whether nothing is left."""
 
     @abstractmethod

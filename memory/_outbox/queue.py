@@ -48,13 +48,13 @@ class Outbox:
             self._register(destination)
             db.executemany("REPLACE INTO outbox (destination, id, session, record, due) VALUES (?, ?, ?, ?, ?)", rows)
 
-    def release(self, scope: Scope, *, session: str | None = None, sparing: Collection[str] = ()) -> bool:
+    def release(self, scope: Scope, *, session: str | None = None, except_sessions: Collection[str] = ()) -> bool:
         """Make held turns due: one session's, or those of every session but some. True if there were any."""
         chosen = (
             f"due > 0 AND {_IN_SCOPE} AND session = coalesce(?, session) AND session NOT IN (SELECT value"
             " FROM json_each(?))"
         )
-        parameters = scope.id, session, json.dumps(list(sparing))
+        parameters = scope.id, session, json.dumps(list(except_sessions))
         if found := bool(
             self._db.value(f"SELECT 1 FROM outbox INDEXED BY outbox_held WHERE {chosen} LIMIT 1", *parameters)
         ):
@@ -102,7 +102,7 @@ class Outbox:
     def set_aside(self, destination: Destination, queued: Queued, reason: str) -> None:
         with self._db.transaction() as db:
             db.execute("UPDATE outbox SET refusal = ? WHERE seq = ?", (reason, queued.seq))
-            self.note_fault(destination, reason)
+            self.record_error(destination, reason)
 
     def back_off(self, destination: Destination, reason: str, *, retry_after: float | None, needs_fix: bool) -> None:
         with self._db.transaction() as db:
@@ -116,9 +116,9 @@ class Outbox:
                 " ? WHERE key = ?",
                 (max(time.time() + pause, not_before), not_before, needs_fix, destination.key),
             )
-            self.note_fault(destination, reason)
+            self.record_error(destination, reason)
 
-    def note_fault(self, destination: Destination, reason: str, *, rest: float = 0) -> None:
+    def record_error(self, destination: Destination, reason: str, *, rest: float = 0) -> None:
         """`rest` is how long automatic recall should leave the backend alone."""
         with self._db.transaction() as db:
             self._register(destination)
@@ -128,7 +128,7 @@ class Outbox:
                 (reason, time.time(), time.time() + rest if rest else 0, destination.key),
             )
 
-    def is_resting(self, destination: Destination) -> bool:
+    def is_recall_paused(self, destination: Destination) -> bool:
         return bool(
             self._db.value("SELECT rest_until > ? FROM destinations WHERE key = ?", time.time(), destination.key)
         )

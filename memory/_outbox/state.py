@@ -33,7 +33,7 @@ class Pauses:
         return any(at and since <= at.timestamp() < until for since, until in self.spans)
 
 
-class Ledger:
+class SharedState:
     def __init__(self, database: Database) -> None:
         self._db = database
 
@@ -51,12 +51,12 @@ class Ledger:
         if self._db.value(f"SELECT 1 FROM sessions WHERE {stale}", before):  # A read never waits for a lock.
             self._db.rows(f"UPDATE sessions SET prompt = NULL WHERE {stale}", before)
 
-    def count_saying(self, scope: Scope, words: str) -> int:
+    def count_occurrence(self, scope: Scope, words: str) -> int:
         """How many times these words have now been said in their session."""
         query = "INSERT INTO said VALUES (?, 1) ON CONFLICT DO UPDATE SET times = times + 1 RETURNING times"
         return int(self._db.value(query, fingerprint(scope.id, words)))
 
-    def times_said(self, scope: Scope, words: str) -> int:
+    def occurrences(self, scope: Scope, words: str) -> int:
         return int(self._db.value("SELECT times FROM said WHERE words = ?", fingerprint(scope.id, words)) or 0)
 
     def bytes_read(self, file: str) -> int:
@@ -79,7 +79,7 @@ class Ledger:
         query = "SELECT old FROM replaced WHERE scope = ? AND old IN (SELECT value FROM json_each(?))"
         return {row[0] for row in self._db.rows(query, scope.id, json.dumps(list(ids)))}
 
-    def catch_up_sayings(self, scope: Scope, counts: Mapping[str, int]) -> None:
+    def raise_occurrences(self, scope: Scope, counts: Mapping[str, int]) -> None:
         """After a transcript was read, a resumed session must go on counting from there."""
         with self._db.transaction() as db:
             db.executemany(

@@ -30,17 +30,17 @@ def run_command(session: Session, line: str) -> str:
     verb, *words = line.strip().removeprefix("/memory").split() or ["view"]
     if not (command := _COMMANDS.get(verb.lower())):
         return _USAGE if verb == "help" else f"That is not a memory command. Try:\n{_USAGE}"
-    if not runtime.link.is_on and command not in (_use, _status):
+    if not runtime.handle.is_on and command not in (_use, _status):
         return "Memory is off. Turn it on with `/memory use local`."
     try:
         return command(session, words)
     except AfterwordError as error:
-        return f"Error: {runtime.link.explain(error)}"
+        return f"Error: {runtime.handle.explain(error)}"
 
 
 def _view(session: Session, words: list[str]) -> str:
-    link = session._runtime.link
-    if session._prompt and session._generation == link.generation:
+    handle = session._runtime.handle
+    if session._prompt and session._generation == handle.generation:
         return session._prompt
     return fenced(("Briefing", session._operations.briefing())) or "Memory has nothing to tell the model yet."
 
@@ -54,7 +54,9 @@ def _use(session: Session, words: list[str]) -> str:
     if len(names) != 1:
         raise InputError("Name one backend, as in `/memory use local`.")
     carried = switch(session._runtime, names[0], carry="--carry" in words)
-    return f"Memory is now {session._runtime.link.name}." + (f" Carried {plural(carried, 'item')}." if carried else "")
+    return f"Memory is now {session._runtime.handle.name}." + (
+        f" Carried {plural(carried, 'item')}." if carried else ""
+    )
 
 
 def _sync(session: Session, words: list[str]) -> str:

@@ -16,10 +16,10 @@ from afterword.migrations.database import Migration, migrate, refuse_newer
 class Database:
     """Connects on first use, so that merely holding one creates nothing on disk."""
 
-    def __init__(self, path: Path, migrations: Sequence[Migration], *, patience: float) -> None:
+    def __init__(self, path: Path, migrations: Sequence[Migration], *, lock_timeout: float) -> None:
         self.path = path
         self._migrations = migrations
-        self._patience = patience
+        self._lock_timeout = lock_timeout
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
 
@@ -67,7 +67,7 @@ class Database:
         if self._connection:
             return self._connection
         connection = sqlite3.connect(
-            private_file(self.path), timeout=self._patience, isolation_level=None, check_same_thread=False
+            private_file(self.path), timeout=self._lock_timeout, isolation_level=None, check_same_thread=False
         )
         try:
             refuse_newer(connection, self._migrations, self.path)
@@ -83,7 +83,7 @@ class Database:
 
     def _use_write_ahead_log(self, connection: sqlite3.Connection) -> None:
         # SQLite does not wait for this lock by itself, and two first launches can meet here.
-        give_up = time.monotonic() + self._patience
+        give_up = time.monotonic() + self._lock_timeout
         while True:
             try:
                 connection.execute("PRAGMA journal_mode = WAL")

@@ -43,7 +43,7 @@ def salvage(path: Path, migrations: Sequence[Migration]) -> tuple[Path, int]:
             version = old.execute("PRAGMA user_version").fetchone()[0]
         # The copy has the old file's format, so that its rows fit. It is migrated when it is next opened.
         same_format = migrations[:version] if version > 0 else migrations
-        with closing(Database(path, same_format, patience=5)) as fresh, fresh.transaction() as db:
+        with closing(Database(path, same_format, lock_timeout=5)) as fresh, fresh.transaction() as db:
             for (table,) in db.execute("SELECT name FROM sqlite_schema WHERE type = 'table' ORDER BY rowid").fetchall():
                 for row in () if table.startswith(("sqlite_", *DERIVED_TABLES)) else _readable_rows(old, table):
                     with suppress(sqlite3.IntegrityError):

@@ -44,13 +44,13 @@ class Worker:
             self._woken.wait(pause)
 
 
-class Errand(Generic[T]):
+class BackgroundCall(Generic[T]):
     """One call that its caller may stop waiting for."""
 
     def __init__(self, call: Callable[[], T]) -> None:
         self._outcome: list[T] = []
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=(call,), name="afterword-errand", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(call,), name="afterword-call", daemon=True)
         self._thread.start()
 
     @property

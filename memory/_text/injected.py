@@ -49,7 +49,7 @@ def without_injected(text: str) -> str:
     return ("".join(kept) + ("" if opening else text[position:])).strip()
 
 
-def users_words(text: str) -> str:
+def typed_by_user(text: str) -> str:
     """What the person typed, which may be nothing."""
     if text.lstrip().startswith(_WHOLLY_MACHINE):
         return ""

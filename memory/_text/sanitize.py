@@ -11,12 +11,12 @@ from afterword._errors import InputError
 from afterword._system import limits
 from afterword._text.injected import without_injected
 from afterword._text.secrets import redact
-from afterword._text.strings import both_ends, fingerprint, one_line, parse_time
+from afterword._text.strings import fingerprint, one_line, parse_time, shorten_middle
 from afterword._types import Item
 
 
 @dataclass(frozen=True)
-class Intake:
+class Sanitizer:
     secrets: tuple[str, ...] = ()
 
     def clean(self, text: str) -> str:
@@ -24,7 +24,7 @@ class Intake:
 
     def message(self, text: str) -> str:
         """A turn is never refused for its size, since nobody is there to shorten it."""
-        return both_ends(self.clean(text), limits.ITEM_CHARS)
+        return shorten_middle(self.clean(text), limits.ITEM_CHARS)
 
     def query(self, text: object) -> str:
         return self.clean(_sized(text, "The query", limits.QUERY_CHARS))
@@ -71,7 +71,7 @@ class Intake:
             if item == Item(item.text):
                 records.append(self.note(item.text))
                 continue
-            text, at = self.text(item.text), moment(item.at, "Item.at")
+            text, at = self.text(item.text), aware_datetime(item.at, "Item.at")
             speaker, session, ref = (
                 self.label(getattr(item, name), f"Item.{name}") for name in ("speaker", "session", "ref")
             )
@@ -91,7 +91,7 @@ class Intake:
         raise InputError("There is nothing to remember: the text is empty, or is only recalled memory.")
 
 
-def words_of(session: str, speaker: str, text: str) -> str:
+def message_key(session: str, speaker: str, text: str) -> str:
     """With `turn_id`, gives a turn the same id whether captured live, read from a transcript or imported."""
     return fingerprint(session, speaker, one_line(text))
 
@@ -111,7 +111,7 @@ def now() -> datetime:
     return datetime.now(UTC).astimezone()
 
 
-def moment(value: object, what: str) -> datetime | None:
+def aware_datetime(value: object, what: str) -> datetime | None:
     if value is None:
         return None
     if isinstance(value, datetime) and value.utcoffset() is None:

@@ -33,7 +33,7 @@ def shorten(text: str, limit: int) -> str:
     return (head[:cut] if cut > limit // 2 else head).rstrip(" ,;:") + "…"
 
 
-def both_ends(text: str, limit: int) -> str:
+def shorten_middle(text: str, limit: int) -> str:
     """Cut out the middle: a question may stand before or after what was pasted."""
     if len(text) <= limit:
         return text

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from afterword._backend.handle import Link
-from afterword._backend.summaries import Estimate, Progress, Reading, SummarisingBackend
+from afterword._backend.handle import BackendHandle
+from afterword._backend.summaries import CostEstimate, ParsedTranscript, Progress, SummarisingBackend
 from afterword._errors import InputError
-from afterword._maintenance import allowance_for
+from afterword._maintenance import new_run
 from afterword._runtime.runtime import Runtime
 from afterword._scope import Scope, scope_of
 from afterword._text.strings import fingerprint, plural
@@ -50,7 +50,7 @@ def consolidate(
     *,
     one_project: bool,
     progress: Progress,
-    approve: Callable[[Estimate], bool] = lambda estimate: True,
+    approve: Callable[[CostEstimate], bool] = lambda estimate: True,
 ) -> Report:
     """`approve` is told what the model would be sent, before any of it is. If it declines, no model runs."""
     run = _Run(runtime, one_project)
@@ -79,9 +79,9 @@ def _modified(file: Path) -> float:
 class _Run:
     def __init__(self, runtime: Runtime, one_project: bool) -> None:
         self._runtime, self._one_project = runtime, one_project
-        self._links = {runtime.scope.key: runtime.link}
-        self._pauses = runtime.ledger.pauses()
-        self._deliver_queue(runtime.link)
+        self._handles = {runtime.scope.key: runtime.handle}
+        self._pauses = runtime.shared.pauses()
+        self._deliver_queue(runtime.handle)
 
     def read(self, file: Path) -> Outcome:
         try:
@@ -90,20 +90,20 @@ class _Run:
             return Outcome(file, "skipped", detail=f"cannot be read: {error.strerror}")
         project = self._one_project and self._runtime.scope.id
         signature = fingerprint(status.st_size, status.st_mtime_ns, project, READER_VERSION)
-        with self._runtime.link.use() as backend:
+        with self._runtime.handle.use() as backend:
             if isinstance(backend, SummarisingBackend) and (known := backend.known_file(file, signature)):
-                return Outcome(file, project=self._link_for(known[0]).scope.key, sessions=known[1])
+                return Outcome(file, project=self._handle_for(known[0]).scope.key, sessions=known[1])
         try:
             transcript = read_transcript(file)
         except InputError as error:
             return Outcome(file, "skipped", detail=str(error))
         return self._store(file, signature, transcript)
 
-    def estimate(self) -> Estimate | None:
+    def estimate(self) -> CostEstimate | None:
         """For all the projects of this run together."""
         found = []
-        for link in self._links.values():
-            with link.use() as backend:
+        for handle in self._handles.values():
+            with handle.use() as backend:
                 if isinstance(backend, SummarisingBackend) and (estimate := backend.estimate()):
                     found.append(estimate)
         if not found:
@@ -117,54 +117,54 @@ class _Run:
 
     def digest(self, outcomes: list[Outcome], progress: Progress, *, use_model: bool) -> Report:
         report = Report(outcomes, [])
-        allowance = allowance_for(self._runtime.link, use_model=use_model)
-        allowance.progress, allowance.is_explicit = progress, True
-        for key, link in self._links.items():
-            with link.use() as backend:
+        work = new_run(self._runtime.handle, use_model=use_model)
+        work.progress, work.is_explicit = progress, True
+        for key, handle in self._handles.items():
+            with handle.use() as backend:
                 if not isinstance(backend, SummarisingBackend):
-                    self._runtime.courier.drain(link, _DELIVERY_SECONDS, patient=False)
+                    self._runtime.delivery.drain(handle, _DELIVERY_SECONDS, patient=False)
                     continue
-                result = backend.consolidate(allowance)
+                result = backend.consolidate(work)
                 report.summaries += [result.summary] if result.summary else []
                 report.problems += [result.problem] if result.problem else []
                 for outcome in (outcome for outcome in outcomes if outcome.project == key):
                     _describe(outcome, backend, result.digested)
-        report.model_calls = allowance.spent
+        report.model_calls = work.spent
         return report
 
     def close(self) -> None:
-        for link in self._links.values():
-            if link is not self._runtime.link:
-                link.retire()
+        for handle in self._handles.values():
+            if handle is not self._runtime.handle:
+                handle.close_when_idle()
 
     def _store(self, file: Path, signature: str, transcript: Transcript) -> Outcome:
         runtime = self._runtime
         folder = runtime.cwd if self._one_project else folder_of(transcript, file, runtime.cwd)
-        link = self._link_for(scope_of(folder, runtime.scope.user))
-        session = link.intake.label((transcript.session or "")[:200], "session") or fingerprint(
+        handle = self._handle_for(scope_of(folder, runtime.scope.user))
+        session = handle.sanitizer.label((transcript.session or "")[:200], "session") or fingerprint(
             file.resolve(), length=12
         )
-        parent = link.intake.label((transcript.parent or "")[:200], "session")
+        parent = handle.sanitizer.label((transcript.parent or "")[:200], "session")
         saved_at = datetime.fromtimestamp(_modified(file), UTC)
 
         while_on = [message for message in transcript.messages if not self._pauses.cover(message.at)]
-        ingester = Ingester(link.intake, session, transcript.cwd)
-        own = self._ingest(link, ingester, [m for m in while_on if not m.inherited], saved_at)
+        ingester = Ingester(handle.sanitizer, session, transcript.cwd)
+        own = self._ingest(handle, ingester, [m for m in while_on if not m.inherited], saved_at)
         inherited = []
         if parent:
             copied = [m for m in while_on if m.inherited]
-            inherited = self._ingest(link, replace(ingester, session=parent), copied, saved_at).records
+            inherited = self._ingest(handle, replace(ingester, session=parent), copied, saved_at).records
         while_off = len(transcript.messages) - len(while_on)
         remarks = [f"skipped {plural(transcript.skipped, 'torn or unknown record')}"] if transcript.skipped else []
         remarks += [f"skipped {plural(while_off, 'message')} from while memory was off"] if while_off else []
         detail = "; ".join(remarks)
         outcome = Outcome(
-            file, project=link.scope.key, detail=detail, sessions=[session, *([parent] if parent else [])]
+            file, project=handle.scope.key, detail=detail, sessions=[session, *([parent] if parent else [])]
         )
-        with link.use() as backend:
+        with handle.use() as backend:
             if isinstance(backend, SummarisingBackend):
                 facts = ingester.facts(transcript, hide_title=own.is_partial or bool(while_off))
-                reading = Reading(
+                reading = ParsedTranscript(
                     path=file,
                     signature=signature,
                     session=session,
@@ -177,24 +177,26 @@ class _Run:
                 backend.save_transcript(reading)
             else:
                 turns = [record for record in (*inherited, *own.records) if record.kind == "turn"]
-                runtime.outbox.add(link.destination, turns)
+                runtime.outbox.add(handle.destination, turns)
                 outcome.status = "retained" if turns else "empty"
         return outcome
 
-    def _ingest(self, link: Link, ingester: Ingester, messages: Sequence[Message], saved_at: datetime) -> Ingested:
-        ingested = ingester.records(messages, saved_at, self._runtime.ledger.forgotten(link.scope))
-        self._runtime.ledger.catch_up_sayings(link.scope, ingested.said)
+    def _ingest(
+        self, handle: BackendHandle, ingester: Ingester, messages: Sequence[Message], saved_at: datetime
+    ) -> Ingested:
+        ingested = ingester.records(messages, saved_at, self._runtime.shared.forgotten(handle.scope))
+        self._runtime.shared.raise_occurrences(handle.scope, ingested.said)
         return ingested
 
-    def _link_for(self, scope: Scope) -> Link:
-        if scope.key not in self._links:
-            self._links[scope.key] = Link(self._runtime.home, self._runtime.link.settings, scope)
-            self._deliver_queue(self._links[scope.key])
-        return self._links[scope.key]
+    def _handle_for(self, scope: Scope) -> BackendHandle:
+        if scope.key not in self._handles:
+            self._handles[scope.key] = BackendHandle(self._runtime.home, self._runtime.handle.settings, scope)
+            self._deliver_queue(self._handles[scope.key])
+        return self._handles[scope.key]
 
-    def _deliver_queue(self, link: Link) -> None:
-        self._runtime.outbox.release(link.scope)
-        self._runtime.courier.deliver_nearby(link, _DELIVERY_SECONDS)
+    def _deliver_queue(self, handle: BackendHandle) -> None:
+        self._runtime.outbox.release(handle.scope)
+        self._runtime.delivery.deliver_in_process(handle, _DELIVERY_SECONDS)
 
 
 def _describe(outcome: Outcome, backend: SummarisingBackend, digested: set[str]) -> None:

@@ -7,7 +7,7 @@ from pydantic import AwareDatetime, BaseModel, TypeAdapter, ValidationError
 from afterword._backend.contract import Record, record_to_json
 from afterword._backend.tool_call import ToolCall
 from afterword._errors import InputError
-from afterword._text.sanitize import Intake
+from afterword._text.sanitize import Sanitizer
 
 _TOOL_CALL = TypeAdapter(ToolCall)
 
@@ -34,42 +34,42 @@ class _MessageDetails(BaseModel):
     mapped_by: str | None = None
 
 
-def message_details(given: object, session: str | None, intake: Intake) -> dict[str, Any]:
+def message_details(given: object, session: str | None, sanitizer: Sanitizer) -> dict[str, Any]:
     try:
         details = _MessageDetails.model_validate(given)
-        attached = [_record(each, session, intake) for each in details.attached] if session else []
+        attached = [_record(each, session, sanitizer) for each in details.attached] if session else []
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"`details` is not as `afterword export` writes it (at `{where}`). Remove it.") from None
     cleaned = {
         "attached": list(map(record_to_json, attached)),
-        "mapped_by": intake.label(details.mapped_by, "`mapped_by`"),
+        "mapped_by": sanitizer.label(details.mapped_by, "`mapped_by`"),
     }
     return {name: value for name, value in cleaned.items() if value}
 
 
-def _record(attached: _Attached, session: str, intake: Intake) -> Record:
+def _record(attached: _Attached, session: str, sanitizer: Sanitizer) -> Record:
     details: dict[str, Any] = {}
     if attached.kind == "note":
-        details = intake.note_details(attached.details)
+        details = sanitizer.note_details(attached.details)
     elif attached.kind == "tool":
-        details = _redacted(_TOOL_CALL.validate_python(attached.details).to_json(), intake)
+        details = _redacted(_TOOL_CALL.validate_python(attached.details).to_json(), sanitizer)
     elif attached.kind == "session":
-        details = _redacted(_SessionFacts.model_validate(attached.details).model_dump(exclude_defaults=True), intake)
+        details = _redacted(_SessionFacts.model_validate(attached.details).model_dump(exclude_defaults=True), sanitizer)
     return Record(
-        id=intake.label(attached.id, "`id`") or attached.kind,
-        text=intake.message(attached.text),
+        id=sanitizer.label(attached.id, "`id`") or attached.kind,
+        text=sanitizer.message(attached.text),
         at=attached.at,
         kind=attached.kind,
-        speaker=intake.label(attached.speaker, "`speaker`"),
+        speaker=sanitizer.label(attached.speaker, "`speaker`"),
         session=session,
         details=details,
     )
 
 
-def _redacted(value: Any, intake: Intake) -> Any:
+def _redacted(value: Any, sanitizer: Sanitizer) -> Any:
     if isinstance(value, dict):
-        return {name: _redacted(each, intake) for name, each in value.items()}
+        return {name: _redacted(each, sanitizer) for name, each in value.items()}
     if isinstance(value, list):
-        return [_redacted(each, intake) for each in value]
-    return intake.message(value) if isinstance(value, str) else value
+        return [_redacted(each, sanitizer) for each in value]
+    return sanitizer.message(value) if isinstance(value, str) else value

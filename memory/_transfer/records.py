@@ -7,12 +7,12 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from afterword._backend.contract import Record, record_to_json
-from afterword._backend.handle import Link
+from afterword._backend.handle import BackendHandle
 from afterword._errors import AfterwordError, InputError, UnavailableError
 from afterword._runtime.runtime import Runtime
 from afterword._system import limits
 from afterword._system.files import text_stream
-from afterword._text.sanitize import Intake, now
+from afterword._text.sanitize import Sanitizer, now
 from afterword._text.strings import fingerprint, parse_time, plural
 from afterword.transcripts.jsonl import JsonStream
 
@@ -25,55 +25,55 @@ def switch(runtime: Runtime, backend: str, *, carry: bool, progress: Callable[[i
     """Swap, and return how many records were carried. If carrying fails there is no swap, so a repeat resumes it."""
     if not isinstance(backend, str) or not backend.strip():
         raise InputError('Name a backend, such as "local".')
-    source = runtime.live_link()
+    source = runtime.live_handle()
     count = 0
     if carry and source.is_on:
-        target = runtime.open_link(runtime.settings_for(backend))
+        target = runtime.open_handle(runtime.settings_for(backend))
         try:
             if not target.is_on:
                 raise InputError(f"{target.name} keeps nothing, so nothing can be carried to it. Switch without carry.")
             if target.destination.key != source.destination.key:
                 count = _carry(runtime, source, target, progress or (lambda count: None))
         finally:
-            target.retire()
+            target.close_when_idle()
     runtime.switch(backend)
     return count
 
 
-def _carry(runtime: Runtime, source: Link, target: Link, progress: Callable[[int], None]) -> int:
+def _carry(runtime: Runtime, source: BackendHandle, target: BackendHandle, progress: Callable[[int], None]) -> int:
     """Copy into the outbox, so that the new backend may even be down."""
     route = fingerprint(source.destination.key, target.destination.key)
-    skipped = runtime.ledger.forgotten(runtime.scope, by_name_only=True)
-    done = runtime.ledger.carried(route)
-    runtime.courier.remember(target)
+    skipped = runtime.shared.forgotten(runtime.scope, by_name_only=True)
+    done = runtime.shared.carried(route)
+    runtime.delivery.remember(target)
     count = 0
     try:
         records = (record for record in stored_records(runtime, source) if record.id not in skipped)
         while batch := list(islice(records, _BATCH)):
-            fresh = [_cleaned(record_to_json(record), target.intake) for record in batch if record.id not in done]
+            fresh = [_cleaned(record_to_json(record), target.sanitizer) for record in batch if record.id not in done]
             with runtime.database.transaction():
                 runtime.outbox.add(target.destination, fresh)
-                runtime.ledger.record_replacements(runtime.scope, fresh)
-                runtime.ledger.mark_carried(route, (record.id for record in fresh))
+                runtime.shared.record_replacements(runtime.scope, fresh)
+                runtime.shared.mark_carried(route, (record.id for record in fresh))
             progress(count := count + len(batch))
     except UnavailableError as error:
         raise UnavailableError(
             f"Carrying stopped after {plural(count, 'item')}, and memory is still {source.name}: {error} "
             "Repeat to resume, or switch without carry."
         ) from error
-    runtime.ledger.finish_carry(route)
+    runtime.shared.finish_carry(route)
     return count
 
 
-def stored_records(runtime: Runtime, link: Link) -> Iterator[Record]:
+def stored_records(runtime: Runtime, handle: BackendHandle) -> Iterator[Record]:
     """All that the backend has, after giving it what was still queued."""
     runtime.outbox.release(runtime.scope)
     try:
-        runtime.courier.drain(link, _DRAIN_SECONDS, patient=False)
+        runtime.delivery.drain(handle, _DRAIN_SECONDS, patient=False)
     except UnavailableError:
-        if runtime.outbox.next_batch(link.destination, 1):  # What waits for some other backend does not matter here.
+        if runtime.outbox.next_batch(handle.destination, 1):  # What waits for some other backend does not matter here.
             raise
-    with link.use() as backend:
+    with handle.use() as backend:
         yield from backend.export()
 
 
@@ -83,7 +83,7 @@ def export_lines(records: Iterable[Record]) -> Iterator[str]:
         yield json.dumps(record_to_json(record), ensure_ascii=False).translate({0x2028: r"\u2028", 0x2029: r"\u2029"})
 
 
-def read_export(binary: BinaryIO, name: str, intake: Intake) -> list[Record]:
+def read_export(binary: BinaryIO, name: str, sanitizer: Sanitizer) -> list[Record]:
     """All the records or none: a file with a fault is refused whole, so that nothing goes missing unseen."""
     stream = JsonStream(text_stream(binary), string_limit=7 * limits.ITEM_CHARS)
     records = []
@@ -98,7 +98,7 @@ def read_export(binary: BinaryIO, name: str, intake: Intake) -> list[Record]:
             if "format" in fields and "text" not in fields:
                 seen_header = _check_header(fields)
             else:
-                records.append(_cleaned(fields, intake))
+                records.append(_cleaned(fields, sanitizer))
         except AfterwordError as error:
             raise InputError(f"{where}: {error} Nothing was imported.") from None
     if stream.bad_lines:
@@ -124,13 +124,13 @@ def _check_header(header: dict[str, Any]) -> bool:
     return True
 
 
-def _cleaned(fields: dict[str, Any], intake: Intake) -> Record:
+def _cleaned(fields: dict[str, Any], sanitizer: Sanitizer) -> Record:
     """Only `text` is required, so that people can write such a file themselves."""
     if "text" not in fields:
         raise InputError("The record has no `text`. For a transcript, use `afterword consolidate`.")
-    text = intake.text(fields["text"])
+    text = sanitizer.text(fields["text"])
     identity, speaker, session, ref = (
-        intake.label(fields.get(key), f"`{key}`") for key in ("id", "speaker", "session", "ref")
+        sanitizer.label(fields.get(key), f"`{key}`") for key in ("id", "speaker", "session", "ref")
     )
     at = parse_time(fields.get("at"))
     if fields.get("at") and not at:
@@ -149,15 +149,15 @@ def _cleaned(fields: dict[str, Any], intake: Intake) -> Record:
         session=session,
         ref=ref,
         everywhere=str(fields.get("everywhere")).lower() == "true",
-        details=_details(fields.get("details"), kind, session, intake),
+        details=_details(fields.get("details"), kind, session, sanitizer),
     )
 
 
-def _details(given: object, kind: str, session: str | None, intake: Intake) -> dict[str, Any]:
+def _details(given: object, kind: str, session: str | None, sanitizer: Sanitizer) -> dict[str, Any]:
     if not given:
         return {}
     if kind == "note":
-        return intake.note_details(given)
+        return sanitizer.note_details(given)
     from afterword._transfer.message_details import message_details
 
-    return message_details(given, session, intake)
+    return message_details(given, session, sanitizer)

@@ -40,7 +40,7 @@ def status(invocation: Invocation) -> None:
     with invocation.memory(needed=False, background=False) as memory:
         report = memory.status()
     output.as_json(report) if invocation.json else output.result(str(report))
-    if not memory._runtime.link.is_on:
+    if not memory._runtime.handle.is_on:
         output.remark("Memory is off. Turn it on with `afterword use local`.")
 
 
@@ -59,7 +59,7 @@ def doctor(invocation: Invocation, repair: bool) -> None:
     settings = {}
     try:
         with invocation.memory(needed=False, background=False) as memory:
-            settings = _effective(memory._runtime.link.settings)
+            settings = _effective(memory._runtime.handle.settings)
             checks.insert(0, Check("config", "ok", str(memory._runtime.config.path)))
             checks += _backend_checks(memory, repair)
     except AfterwordError as error:
@@ -121,23 +121,23 @@ def _store_checks(home: Path, repair: bool) -> Iterator[Check]:
 
 
 def _backend_checks(memory: Memory, repair: bool) -> Iterator[Check]:
-    link = memory._runtime.link
-    yield from (Check("config", "warning", warning) for warning in link.settings.warnings)
-    if not link.is_on:
+    handle = memory._runtime.handle
+    yield from (Check("config", "warning", warning) for warning in handle.settings.warnings)
+    if not handle.is_on:
         yield Check("backend", "warning", "Memory is off. Turn it on with `afterword use local`.")
         return
-    with link.use() as backend:
+    with handle.use() as backend:
         if isinstance(backend, SummarisingBackend):
             for name, (works, detail) in backend.check_models().items():
                 yield Check(name, "ok" if works else "fault", detail)
             if repair:
                 backend.rebuild()
-                memory._runtime.upkeep.run_now(link, use_model=False)
+                memory._runtime.maintenance.run_now(handle, use_model=False)
                 yield Check("repair", "ok", "Rebuilt the search index, the digests and the summaries.")
     report = memory.status()
     described = "; ".join(f"{label}: {value}" for label, value in report.details.items())
     yield (
-        Check("backend", "ok", f"{link.name}; {described}")
+        Check("backend", "ok", f"{handle.name}; {described}")
         if report.healthy
         else Check("backend", "fault", report.last_error or "")
     )

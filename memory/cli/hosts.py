@@ -55,7 +55,7 @@ def _make_offers(invocation: Invocation, host: str, yes: bool) -> None:
         return False
 
     with invocation.memory(needed=False) as memory:
-        is_on = memory._runtime.link.is_on
+        is_on = memory._runtime.handle.is_on
     if not is_on:
         if not accepted(
             "Memory is off. Turn it on, on this machine only?", "Memory is off. Turn it on with `afterword use local`."
@@ -73,13 +73,13 @@ def _make_offers(invocation: Invocation, host: str, yes: bool) -> None:
 def _offer_model(invocation: Invocation, host: str, *, ask: bool) -> None:
     """The host's model spends the user's quota, so only an explicit answer chooses it, and never `--yes`."""
     with invocation.memory(needed=False) as memory:
-        link = memory._runtime.link
-    if not isinstance(link.backend, SummarisingBackend) or MODEL in link.settings.origins:
+        handle = memory._runtime.handle
+    if not isinstance(handle.backend, SummarisingBackend) or MODEL in handle.settings.origins:
         return
     title = HOSTS[host].title
     if ask:
         with suppress(ConfigError):  # The host's program is not on PATH.
-            if estimate := models.check_model(invocation, link.name, host):
+            if estimate := models.check_model(invocation, handle.name, host):
                 output.remark(f"{title} can write a much better briefing, in about three calls a session.")
                 output.remark(estimate.who_pays())
                 if click.confirm(f"Let {title} write the briefing?", default=False, err=True):
@@ -108,5 +108,5 @@ def mcp(invocation: Invocation) -> None:
     except ImportError as error:
         raise AfterwordError(f"{_NEEDS_MCP} Install it and try again.") from error
     with invocation.memory(needed=False) as memory:
-        memory._runtime.upkeep.only_on_request = False
+        memory._runtime.maintenance.only_on_request = False
         serve(memory)

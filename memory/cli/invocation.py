@@ -39,12 +39,12 @@ class Invocation:
             arguments=arguments,
             background=background,
         )
-        runtime.upkeep.only_on_request = True
+        runtime.maintenance.only_on_request = True
         with Memory(runtime) as memory:
-            for warning in runtime.link.settings.warnings if needed else ():
+            for warning in runtime.handle.settings.warnings if needed else ():
                 output.remark(f"warning: {warning}")
-            if needed and not runtime.link.is_on:
-                origin = runtime.link.settings.origins.get(BACKEND)
+            if needed and not runtime.handle.is_on:
+                origin = runtime.handle.settings.origins.get(BACKEND)
                 raise AfterwordError(
                     f"Memory is off{f' (set by {origin})' if origin else ''}. Turn it on with `afterword use local`."
                 )

@@ -150,7 +150,7 @@ def deliver(memory: Memory, seconds: float = _DELIVERY_SECONDS) -> None:
     """What was acknowledged is safe, so a backend that is down earns only a warning."""
     runtime = memory._runtime
     try:
-        runtime.courier.drain(runtime.link, seconds, patient=False)
+        runtime.delivery.drain(runtime.handle, seconds, patient=False)
     except UnavailableError as error:
         output.remark(f"warning: {error}")
     for refusal in runtime.outbox.refusals(runtime.scope):
@@ -160,9 +160,9 @@ def deliver(memory: Memory, seconds: float = _DELIVERY_SECONDS) -> None:
 def _catch_up(memory: Memory, budget: Budget | None) -> None:
     """This process ends too soon for embedding to catch up in the background."""
     runtime = memory._runtime
-    if runtime.link.backend._nearby and (budget or runtime.link.lifecycle.recall_budget) != "low":
-        with output.progress() as progress, memory._operations.reading(runtime.link):
-            runtime.upkeep.index_now(runtime.link, progress)
+    if runtime.handle.backend._runs_in_process and (budget or runtime.handle.lifecycle.recall_budget) != "low":
+        with output.progress() as progress, memory._operations.reading(runtime.handle):
+            runtime.maintenance.index_now(runtime.handle, progress)
 
 
 def _whole_session_id(memory: Memory, start: str) -> str:

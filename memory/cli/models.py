@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from afterword._backend.summaries import Estimate, SummarisingBackend
+from afterword._backend.summaries import CostEstimate, SummarisingBackend
 from afterword._errors import InputError
 from afterword._text.strings import plural
 from afterword.cli import output
@@ -23,15 +23,15 @@ WHAT_A_MODEL_ADDS = (
 _CALLS_WORTH_ASKING_ABOUT = 10
 
 
-def check_model(invocation: Invocation, backend: str, spec: str) -> Estimate | None:
+def check_model(invocation: Invocation, backend: str, spec: str) -> CostEstimate | None:
     """Raise if the model cannot be used. Otherwise, what reading this project's stored sessions with it would take."""
     if not spec.strip():
         raise InputError("--model is empty. Name a model, or `none`.")
     with invocation.memory(needed=False, backend=backend, model=spec, background=False) as memory:
-        link = memory._runtime.link
-        with link.use() as opened:
+        handle = memory._runtime.handle
+        with handle.use() as opened:
             if not isinstance(opened, SummarisingBackend):
-                raise InputError(f"--model is for the local backend, and {link.name} does not use one.")
+                raise InputError(f"--model is for the local backend, and {handle.name} does not use one.")
             return opened.estimate()
 
 
@@ -44,7 +44,7 @@ def with_absolute_path(spec: str) -> str:
     return spec
 
 
-def describe_choice(estimate: Estimate | None) -> None:
+def describe_choice(estimate: CostEstimate | None) -> None:
     if os.environ.get("AFTERWORD_MODEL", "").strip():
         output.remark("warning: AFTERWORD_MODEL is set, and overrides config.yml. Unset it for this to take effect.")
     if not estimate:
@@ -57,7 +57,7 @@ def describe_choice(estimate: Estimate | None) -> None:
     output.remark(f"To have it read past sessions{backlog}, run `afterword consolidate`.")
 
 
-def approve(estimate: Estimate) -> bool:
+def approve(estimate: CostEstimate) -> bool:
     """Say what is about to be sent. At a terminal, ask before a large run that may cost money."""
     if not estimate.calls:
         return True

@@ -61,7 +61,7 @@ def choose_backend(invocation: Invocation, name: str, *, carry: bool = False) ->
             carried = transfer.switch(runtime, name, carry=carry, progress=lambda count: progress("Carrying", count, 0))
             runtime.config.save_backend(memory.backend)
             if runtime.database.path.exists():
-                runtime.ledger.resume() if runtime.link.is_on else runtime.ledger.pause()
+                runtime.shared.resume() if runtime.handle.is_on else runtime.shared.pause()
             if carried:
                 progress("Delivering", 0, 0)
                 deliver(memory, _BULK_SECONDS)
@@ -94,7 +94,7 @@ def export(invocation: Invocation, file: Path) -> None:
     with invocation.memory() as memory:
         lines = (
             f"{line}\n"
-            for line in transfer.export_lines(transfer.stored_records(memory._runtime, memory._runtime.link))
+            for line in transfer.export_lines(transfer.stored_records(memory._runtime, memory._runtime.handle))
         )
         if str(file) == "-":
             sys.stdout.writelines(lines)
@@ -112,8 +112,8 @@ def import_memories(invocation: Invocation, file: BinaryIO) -> None:
     Importing the same file again changes nothing.
     """
     with invocation.memory() as memory:
-        records = transfer.read_export(file, file.name, memory._runtime.link.intake)
-        memory._runtime.enqueue(lambda link: records)
+        records = transfer.read_export(file, file.name, memory._runtime.handle.sanitizer)
+        memory._runtime.enqueue(lambda handle: records)
         with output.progress() as progress:
             progress("Delivering", 0, 0)
             deliver(memory, _BULK_SECONDS)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from afterword._backend.summaries import Estimate
+from afterword._backend.summaries import CostEstimate
 from afterword._memory import Memory
 from afterword._text.strings import plural
 from afterword.cli import models, output
@@ -39,7 +39,7 @@ def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Pa
     files = expand(paths) if paths else discover(runtime.cwd)
     with output.progress() as progress:
 
-        def approve(estimate: Estimate) -> bool:
+        def approve(estimate: CostEstimate) -> bool:
             progress.hide()
             return models.approve(estimate)
 

@@ -58,11 +58,11 @@ class _Server:
 
     async def _announce_swaps(self) -> None:
         """There is no prompt build here to notice an edit of config.yml, so look now and then."""
-        announced = self._runtime.link.generation
+        announced = self._runtime.handle.generation
         while True:
             await anyio.sleep(_WATCH_SECONDS)
             await to_thread(self._runtime.follow_config)
-            if announced != (announced := self._runtime.link.generation):
+            if announced != (announced := self._runtime.handle.generation):
                 await self._bus.publish(ToolsListChanged())
                 if self._older_client:
                     await self._older_client.session.send_tool_list_changed()
@@ -91,7 +91,7 @@ class _Server:
 
     async def _call_tool(self, request: Request, params: types.CallToolRequestParams) -> types.CallToolResult:
         await self._begin(request)
-        if params.name == _FORGET.name and self._runtime.link.is_on:
+        if params.name == _FORGET.name and self._runtime.handle.is_on:
             text = await to_thread(self._forget, params.arguments or {})
         else:
             text = await to_thread(self._session.call_tool, params.name, params.arguments or {})
@@ -127,7 +127,7 @@ class _Server:
         return "Forgotten." if forgotten else "Error: no memory has that id. Recall shows ids."
 
     def _summary(self) -> str:
-        if not self._runtime.link.is_on:
+        if not self._runtime.handle.is_on:
             return OFF_NOTICE
         try:
             return fenced(("Briefing", self._memory._operations.briefing())) or "Nothing is remembered yet."

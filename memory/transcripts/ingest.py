@@ -11,7 +11,7 @@ from typing import Any
 
 from afterword._backend.contract import Record
 from afterword._backend.tool_call import ToolCall
-from afterword._text.sanitize import Intake, turn_id, words_of
+from afterword._text.sanitize import Sanitizer, message_key, turn_id
 from afterword._text.strings import one_line, shorten
 from afterword.transcripts.model import Message, Transcript
 
@@ -31,7 +31,7 @@ class Ingested:
 class Ingester:
     """`cwd` is the folder that the session ran in, as the transcript or the host gives it."""
 
-    intake: Intake
+    sanitizer: Sanitizer
     session: str
     cwd: str | None
 
@@ -47,16 +47,16 @@ class Ingester:
             records = []
             for message in turn:
                 at = message.at or at
-                if not (text := self.intake.message(message.text)):
+                if not (text := self.sanitizer.message(message.text)):
                     continue
-                words = words_of(self.session, message.role, text)
+                words = message_key(self.session, message.role, text)
                 result.said[words] += 1
                 id = turn_id(words, result.said[words])
                 if message.call:
                     # Format 1 knew a call by its text, and what was forgotten then must stay so.
                     was_forgotten = id in forgotten or turn_id(words, 1) in forgotten
                     calls[message.call_key] += 1
-                    id = turn_id(words_of(self.session, "call", message.call_key), calls[message.call_key])
+                    id = turn_id(message_key(self.session, "call", message.call_key), calls[message.call_key])
                     if was_forgotten:
                         continue
                 records.append(self._record(message, id, text, at, root))
@@ -69,7 +69,7 @@ class Ingester:
     def facts(self, transcript: Transcript, *, hide_title: bool) -> dict[str, Any]:
         """The details of a `session` record. A title is hidden if it may have been made from what was not stored."""
         title, branch = (
-            shorten(one_line(self.intake.message(text or "")), _MOST_TITLE_CHARS)
+            shorten(one_line(self.sanitizer.message(text or "")), _MOST_TITLE_CHARS)
             for text in (transcript.title, transcript.branch)
         )
         return {
@@ -83,7 +83,7 @@ class Ingester:
     @cached_property
     def _clean(self) -> Callable[[str], str]:
         """The same folders, paths and commands come up again and again."""
-        return lru_cache(maxsize=1024)(self.intake.message)
+        return lru_cache(maxsize=1024)(self.sanitizer.message)
 
     def _record(self, message: Message, id: str, text: str, at: datetime, root: str | None) -> Record:
         return Record(
@@ -93,7 +93,7 @@ class Ingester:
             kind="tool" if message.call else "turn",
             speaker=message.role,
             session=self.session,
-            ref=self.intake.label(str(message.ref or "")[:200], "ref"),
+            ref=self.sanitizer.label(str(message.ref or "")[:200], "ref"),
             details=self._cleaned(message.call, root).to_json() if message.call else {},
         )
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from afterword._backend.tool_call import ToolCall
-from afterword._text.injected import users_words, without_injected
+from afterword._text.injected import typed_by_user, without_injected
 from afterword._text.strings import parse_time
 
 Role = Literal["user", "assistant", "tool"]
@@ -49,7 +49,7 @@ class Transcript:
 
 def spoken(role: Role, text: str, at: object, ref: str | None = None) -> list[Message]:
     """One message without harness text, or none if nothing else was in it."""
-    text = users_words(text) if role == "user" else without_injected(text)
+    text = typed_by_user(text) if role == "user" else without_injected(text)
     return [Message(role, text, parse_time(at), ref)] if text else []
 
 
@@ -76,7 +76,7 @@ def text_of(content: object) -> str:
 
 def prompt_of(content: object) -> str:
     """A host may put its own text in one block and the user's in the next, so each is judged alone."""
-    return "\n\n".join(filter(None, map(users_words, texts_of(content))))
+    return "\n\n".join(filter(None, map(typed_by_user, texts_of(content))))
 
 
 def mapping(value: object) -> Json:

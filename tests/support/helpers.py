@@ -42,7 +42,7 @@ def files_holding(folder, text):
 
 def stored(memory):
     """The texts that the live backend holds, without delivering anything first."""
-    return [record.text for record in memory._runtime.link.backend.export()]
+    return [record.text for record in memory._runtime.handle.backend.export()]
 
 
 def found(memory, query, **options):

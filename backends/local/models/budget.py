@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from afterword._backend.summaries import Allowance
+from afterword._backend.summaries import MaintenanceRun
 from afterword._errors import UnavailableError
 from afterword.backends.local.models.llm import LanguageModel, PauseError, Schema
 from afterword.backends.local.store.usage import ModelUsage, Pause
@@ -23,18 +23,18 @@ class StoppedError(UnavailableError):
 class BudgetedModel:
     """A model for the length of one run. It may be called from several threads."""
 
-    def __init__(self, model: LanguageModel, usage: ModelUsage, allowance: Allowance, daily_limit: int) -> None:
+    def __init__(self, model: LanguageModel, usage: ModelUsage, run: MaintenanceRun, daily_limit: int) -> None:
         self.model = model
-        self._usage, self._allowance, self._daily_limit = usage, allowance, daily_limit
+        self._usage, self._run, self._daily_limit = usage, run, daily_limit
         self._lock = threading.Lock()
         self._failures: list[str] = []
         pause = usage.current_pause(model.name)
-        if pause and pause.needs_fix and allowance.is_explicit:  # The user may just have logged in.
+        if pause and pause.needs_fix and run.is_explicit:  # The user may just have logged in.
             usage.resume(model.name)
 
     @property
     def calls_left(self) -> int:
-        left = self._allowance.calls - self._allowance.spent
+        left = self._run.calls - self._run.spent
         if self.model.is_metered:
             return min(left, self._daily_limit - self._usage.calls_today(self.model.name))
         return left
@@ -56,16 +56,16 @@ class BudgetedModel:
         return result
 
     def _take_one_call(self, spare: int) -> None:
-        allowance, name = self._allowance, self.model.name
+        run, name = self._run, self.model.name
         if pause := self._usage.current_pause(name):
             raise _paused(pause)
         if len(failures := list(self._failures)) >= _FAILURES_IN_A_ROW:
             raise StoppedError(failures[-1])
-        if allowance.spent + spare >= allowance.calls or time.monotonic() > allowance.deadline or allowance.cancelled():
+        if run.spent + spare >= run.calls or time.monotonic() > run.deadline or run.cancelled():
             raise StoppedError(OUT_OF_BUDGET)
         if self.model.is_metered and not self._usage.count_call(name, self._daily_limit - spare):
             raise StoppedError(f"today's limit of {self._daily_limit} calls is reached (memories.maxCallsPerDay)")
-        allowance.spent += 1
+        run.spent += 1
 
 
 def _paused(pause: Pause) -> StoppedError:

@@ -3,7 +3,7 @@
 import sqlite3
 
 from afterword.backends.local.store import Store
-from afterword.backends.local.words import wholes
+from afterword.backends.local.words import whole_terms
 
 _LONGEST_STATEMENT = 400
 _SHARED_TERMS = 0.5
@@ -14,13 +14,13 @@ def is_statement(row: sqlite3.Row) -> bool:
     return row["speaker"] not in ("assistant", "tool") and len(row["text"]) <= _LONGEST_STATEMENT
 
 
-def is_later_word_on(later: sqlite3.Row, earlier: sqlite3.Row) -> bool:
+def is_newer_on_same_subject(later: sqlite3.Row, earlier: sqlite3.Row) -> bool:
     """Both may be true, but the later is the likelier to be wanted. What Ana says does not update what Ben says."""
     if (later["epoch"], later["seq"]) <= (earlier["epoch"], earlier["seq"]) or _voice(later) != _voice(earlier):
         return False
     if not (is_statement(later) and is_statement(earlier)) or later["text"].rstrip().endswith("?"):
         return False
-    new, old = wholes(later["text"]), wholes(earlier["text"])
+    new, old = whole_terms(later["text"]), whole_terms(earlier["text"])
     return len(new & old) >= max(_SHARED_TERMS * min(len(new), len(old)), 1)
 
 

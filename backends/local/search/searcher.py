@@ -13,18 +13,18 @@ import numpy as np
 
 from afterword._backend.contract import Query
 from afterword._text.sanitize import now
-from afterword._text.strings import both_ends, estimate_tokens
+from afterword._text.strings import estimate_tokens, shorten_middle
 from afterword._types import Hit
 from afterword.backends.local.models.optional import OptionalModel
 from afterword.backends.local.prose import split
 from afterword.backends.local.search import ranking
-from afterword.backends.local.search.changes import is_later_word_on, is_statement, successor_id
+from afterword.backends.local.search.changes import is_newer_on_same_subject, is_statement, successor_id
 from afterword.backends.local.search.index import Floats, Index, Positions, byte_scale
 from afterword.backends.local.search.signals import Candidates, gather, understand
 from afterword.backends.local.search.vectors import Vectors
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.records import to_record
-from afterword.backends.local.words import STOP_WORDS, overlap, tokens, wholes
+from afterword.backends.local.words import STOP_WORDS, overlap, tokens, whole_terms
 
 if TYPE_CHECKING:
     from afterword.backends.local.models.embedder import Embedder
@@ -59,7 +59,7 @@ class Searcher:
         self._index = Index(store, embedding.name)
 
     def search(self, query: Query) -> list[Hit]:
-        query = replace(query, text=both_ends(query.text, _QUERY_CHARS))
+        query = replace(query, text=shorten_middle(query.text, _QUERY_CHARS))
         candidates = self.candidates(query)
         if not candidates or not (eligible := np.flatnonzero(ranking.relevant(candidates))).size:
             return []
@@ -79,7 +79,7 @@ class Searcher:
             return None
         embedder = self._embedding.get(download=not query.automatic) if query.budget != "low" else None
         if embedder:
-            self._vectors.catch_up_a_little(embedder, _EMBEDDED_ON_THE_SPOT[query.automatic])
+            self._vectors.embed_if_few_wait(embedder, _EMBEDDED_ON_THE_SPOT[query.automatic])
         question = understand(query, dict(index.speakers), embedder, now())
         with index.lock:
             if embedder:
@@ -92,12 +92,12 @@ class Searcher:
         notes = [
             note for note in self._store.notes.all() if not (note.superseded_by or note.merged_into or note.hidden)
         ]
-        words = wholes(text)
+        words = whole_terms(text)
         closeness = {
-            note.id: shared for note in notes if (shared := overlap(words, wholes(note.text))) >= _CLOSE_WORDING
+            note.id: shared for note in notes if (shared := overlap(words, whole_terms(note.text))) >= _CLOSE_WORDING
         }
         if notes and (embedder := self._embedding.get(download=False)):
-            self._vectors.catch_up_a_little(embedder, _EMBEDDED_ON_THE_SPOT[True])
+            self._vectors.embed_if_few_wait(embedder, _EMBEDDED_ON_THE_SPOT[True])
             vector = embedder.embed([text[:_QUERY_CHARS]])[0].vector
             for id, packed in self._vectors.of_notes():
                 similarity = float(np.frombuffer(packed, np.int8) @ vector) / byte_scale(len(vector))
@@ -143,7 +143,7 @@ class Searcher:
                 ahead = ahead or [_Found(successor, successor["text"], entry.score)]
             else:
                 close = (other for other in found[:_COMPARED] if other.score > entry.score - _CLOSE_SCORE)
-                ahead = [other for other in close if is_later_word_on(other.row, entry.row)]
+                ahead = [other for other in close if is_newer_on_same_subject(other.row, entry.row)]
                 ahead.sort(key=lambda other: (-other.row["epoch"], -other.row["seq"]))
             for each in (*ahead, entry):
                 if not any(other.row["seq"] == each.row["seq"] and other.text == each.text for other in ordered):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from afterword._backend.contract import SUMMARISER, Query
 from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions
 from afterword.backends.local.search.when import Span, spans_named
-from afterword.backends.local.words import terms, wholes
+from afterword.backends.local.words import terms, whole_terms
 
 if TYPE_CHECKING:
     from afterword.backends.local.models.embedder import Embedder, Embedding
@@ -24,7 +24,7 @@ _BLOCK_ROWS = 32
 _MOST_TERMS = 96
 _ROLES = frozenset({"user", "assistant", "tool", "system", SUMMARISER})
 _DAY = 86_400
-_TIME_AND_ACTIVITY = wholes("""
+_TIME_AND_ACTIVITY = whole_terms("""
     today yesterday night morning day week month year last past ago couple one two three four five six
     monday tuesday wednesday thursday friday saturday sunday spring summer autumn winter
     january february march april may june july august september october november december

@@ -42,7 +42,7 @@ class Vectors:
                 self._embed(model, self._next(_BATCH))
         return False
 
-    def catch_up_a_little(self, model: Embedder, most: int) -> None:
+    def embed_if_few_wait(self, model: Embedder, most: int) -> None:
         """Before a search: a few fresh passages are quicker to embed than to do without."""
         if self._lock.acquire(blocking=False):
             try:

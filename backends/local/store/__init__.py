@@ -14,7 +14,7 @@ from afterword.backends.local.store.notes import Note, Notes
 from afterword.backends.local.store.records import Records
 from afterword.backends.local.store.sessions import Sessions
 from afterword.backends.local.store.tables import Tables
-from afterword.backends.local.words import overlap, wholes
+from afterword.backends.local.words import overlap, whole_terms
 
 
 class Store(Tables):
@@ -137,10 +137,10 @@ class Store(Tables):
 
         Returns the ids of other notes that were made from those sentences.
         """
-        claims = [wholes(text) for text in (note.text, note.quote) if text]
+        claims = [whole_terms(text) for text in (note.text, note.quote) if text]
 
         def says_it(text: str) -> bool:
-            words = wholes(text)
+            words = whole_terms(text)
             return any(overlap(words, claim) >= 0.6 or overlap(claim, words) >= 0.5 for claim in claims)
 
         alike = [other.id for other in self.notes.made_from(note.sources) if says_it(other.quote or other.text)]

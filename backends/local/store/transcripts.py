@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from afterword._backend.contract import Record
-from afterword._backend.summaries import Reading
+from afterword._backend.summaries import ParsedTranscript
 from afterword._scope import Scope
 from afterword._text.strings import fingerprint
 from afterword.backends.local.store import Store
@@ -20,7 +20,7 @@ def known_file(store: Store, path: Path, signature: str) -> tuple[Scope, list[st
     return None
 
 
-def save_transcript(store: Store, reading: Reading) -> None:
+def save_transcript(store: Store, reading: ParsedTranscript) -> None:
     with store.db.transaction() as db:
         if reading.parent:
             _add_inherited(store, reading.parent, reading.inherited)
@@ -55,7 +55,7 @@ def _add_inherited(store: Store, parent: str, records: Sequence[Record]) -> None
         store.sessions.touch(parent, added[-1].at)
 
 
-def _replace_conversation(store: Store, reading: Reading) -> None:
+def _replace_conversation(store: Store, reading: ParsedTranscript) -> None:
     forgotten, stored = store.records.forgotten(), store.records.conversation(reading.session)
     by_id = {message.id: message for message in stored}
     # A message's stored text wins, since a forgotten sentence may have been cut from it.

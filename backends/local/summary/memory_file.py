@@ -15,7 +15,7 @@ from afterword._backend.contract import Selector
 from afterword._errors import InputError, StorageError
 from afterword._settings.schema import Settings
 from afterword._system.files import decode, file_lock, storage_errors, write_atomically
-from afterword._text.sanitize import Intake
+from afterword._text.sanitize import Sanitizer
 from afterword._text.strings import fingerprint, one_line, printable
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.editions import Edition
@@ -156,7 +156,7 @@ class MemoryFiles:
 
     def _save_line(self, statement: str, section: str | None) -> Note | None:
         try:
-            record = Intake(self._settings.secrets).note(statement, everywhere=section == EVERYWHERE)
+            record = Sanitizer(self._settings.secrets).note(statement, everywhere=section == EVERYWHERE)
         except InputError:
             return None
         note = replace(Note.from_record(record), kind=None if section in (EVERYWHERE, SAVED) else section)

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from afterword._backend.summaries import Allowance, Estimate
+from afterword._backend.summaries import CostEstimate, MaintenanceRun
 from afterword._errors import UnavailableError
 from afterword._settings.schema import LocalSettings
 from afterword._system.files import file_lock
-from afterword._system.threads import Errand
+from afterword._system.threads import BackgroundCall
 from afterword._text.strings import fingerprint
 from afterword.backends.local.models.budget import OUT_OF_BUDGET, BudgetedModel, StoppedError
 from afterword.backends.local.models.llm import LanguageModel
@@ -38,13 +38,13 @@ _FEW_DROPPED = 4
 _SAVED_COMPARED = 2000  # Older saved notes are listed and searched, but not compared with new ones.
 
 
-def estimate(store: Store, model: LanguageModel, settings: LocalSettings) -> Estimate:
+def estimate(store: Store, model: LanguageModel, settings: LocalSettings) -> CostEstimate:
     """What `consolidate` would send. The reduce is counted as it would be at a large window."""
     profile = PROFILES[settings.profile]
     rows = store.sessions.unmapped(recipe(model, profile))
     sessions = [requests for row in rows if (requests := SessionMap(store, row, model, profile, redo=True).requests())]
     sizes = [len(request.prompt) for requests in sessions for request in requests]
-    return Estimate(
+    return CostEstimate(
         model=model.name,
         who_pays=model.who_pays,
         sessions=len(sessions),
@@ -56,47 +56,47 @@ def estimate(store: Store, model: LanguageModel, settings: LocalSettings) -> Est
 
 class ModelRun:
     def __init__(
-        self, store: Store, digests: Digests, settings: LocalSettings, model: LanguageModel, allowance: Allowance
+        self, store: Store, digests: Digests, settings: LocalSettings, model: LanguageModel, run: MaintenanceRun
     ) -> None:
-        self._store, self._digests, self._settings, self._allowance = store, digests, settings, allowance
+        self._store, self._digests, self._settings, self._run = store, digests, settings, run
         self._profile, self._model = PROFILES[settings.profile], model
         self._recipe = recipe(model, self._profile)
-        self._budget = BudgetedModel(model, ModelUsage(store.db), allowance, settings.max_calls_per_day)
+        self._budget = BudgetedModel(model, ModelUsage(store.db), run, settings.max_calls_per_day)
         self._token = os.urandom(8).hex()
         # A long backlog leaves calls and time for the reduce, so that the newest sessions reach the briefing.
         self._spare_calls = _REDUCE_CALLS if self._budget.calls_left >= 5 * _REDUCE_CALLS else 0
-        self._maps_end = time.monotonic() + (allowance.deadline - time.monotonic()) * _SHARE_OF_TIME_FOR_MAPS
+        self._maps_end = time.monotonic() + (run.deadline - time.monotonic()) * _SHARE_OF_TIME_FOR_MAPS
         self._mapped: set[str] = set()
         self._stopped: dict[str, object] = {}  # once no more sessions will be mapped in this run: why, and until when
 
     def run(self) -> set[str]:
         """Returns the sessions of which the model read something."""
-        rows = self._store.sessions.unmapped(self._recipe if self._allowance.is_explicit else None)
+        rows = self._store.sessions.unmapped(self._recipe if self._run.is_explicit else None)
         if ready := [row.id for row in rows if self._is_ready(row)]:
-            with self._sign_of_life():
+            with self._holding_worker_lock():
                 self._map_all(ready)
         self._reduce()
         return self._mapped
 
     def _is_ready(self, row: SessionRow) -> bool:
-        return self._allowance.is_explicit or is_ready(row, self._model)
+        return self._run.is_explicit or is_ready(row, self._model)
 
     def _map_all(self, sessions: Sequence[str]) -> None:
         """The first goes alone, so that a failed login or a limit costs one request."""
         waiting = deque(sessions)
 
         def work() -> None:
-            while not self._allowance.cancelled():
+            while not self._run.cancelled():
                 try:
                     session = waiting.popleft()
                 except IndexError:
                     return
-                self._allowance.report("Asking the model", len(sessions) - len(waiting) - 1, len(sessions))
+                self._run.report("Asking the model", len(sessions) - len(waiting) - 1, len(sessions))
                 self._map_if_free(session)
 
-        self._allowance.report("Asking the model", 0, len(sessions))
+        self._run.report("Asking the model", 0, len(sessions))
         self._map_if_free(waiting.popleft())
-        helpers = [Errand(work) for _ in range(min(self._model.concurrency, len(waiting)) - 1)]
+        helpers = [BackgroundCall(work) for _ in range(min(self._model.concurrency, len(waiting)) - 1)]
         work()
         for helper in helpers:
             helper.result(None)
@@ -109,7 +109,7 @@ class ModelRun:
             if not self._stopped:
                 self._map(row)
                 outcome |= {"mapped_revision": row.revision, "failures": 0}
-                if self._allowance.is_explicit:  # Any other run passes over what an earlier recipe has read.
+                if self._run.is_explicit:  # Any other run passes over what an earlier recipe has read.
                     outcome["recipe"] = self._recipe
         except StoppedError as error:
             self._stopped = {"reason": str(error), "due": time.time() + error.retry_after if error.retry_after else 0}
@@ -121,7 +121,7 @@ class ModelRun:
             self._release(row, outcome)
 
     def _map(self, row: SessionRow) -> None:
-        session_map = SessionMap(self._store, row, self._model, self._profile, redo=self._allowance.is_explicit)
+        session_map = SessionMap(self._store, row, self._model, self._profile, redo=self._run.is_explicit)
         for request in session_map.requests():
             if time.monotonic() > self._maps_end:
                 raise StoppedError(OUT_OF_BUDGET)
@@ -132,7 +132,7 @@ class ModelRun:
     def _lease(self, session: str) -> SessionRow | None:
         with self._store.db.transaction():
             row = self._store.sessions.get(session)
-            needs_redo = row and self._allowance.is_explicit and row.recipe != self._recipe
+            needs_redo = row and self._run.is_explicit and row.recipe != self._recipe
             if not row or (row.mapped_revision == row.revision and not needs_redo):
                 return None
             if row.lease and row.due > time.time() and self._is_alive(row.lease):
@@ -151,7 +151,7 @@ class ModelRun:
 
     def _reduce(self) -> None:
         stored, state = self._store.briefing, self._store.briefing.state()
-        if not (self._allowance.is_explicit or is_reduce_ready(state)):
+        if not (self._run.is_explicit or is_reduce_ready(state)):
             return
         lock = self._run_folder() / f"reduce-{fingerprint(self._store.scope)}.lock"
         with file_lock(lock, wait=0) as won:
@@ -160,7 +160,7 @@ class ModelRun:
             stored.update(is_due=False)
             outcome: dict[str, object] = {"is_due": True}
             try:
-                self._allowance.report("Writing the briefing", 0, 0)
+                self._run.report("Writing the briefing", 0, 0)
                 self._require_a_reliable_model()
                 merge_notes(self._store, self._budget, self._current_notes)
                 self._write_briefing()
@@ -211,7 +211,7 @@ class ModelRun:
             store.briefing.keep_only_replies(writer.requests)
 
     @contextmanager
-    def _sign_of_life(self) -> Iterator[None]:
+    def _holding_worker_lock(self) -> Iterator[None]:
         """A killed worker's lock dies with it, so its sessions need not wait for their leases to end."""
         try:
             with file_lock(self._worker_lock(self._token), wait=0):

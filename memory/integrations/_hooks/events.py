@@ -92,14 +92,14 @@ def _handle(event: Event, options: Mapping[str, str]) -> str:
         background=False,
     )
     try:
-        if not runtime.link.is_on:
+        if not runtime.handle.is_on:
             return ""
         session, name = Memory(runtime).session(event["session_id"]), event["hook_event_name"]
         context = _respond(session, event)
         transcript = None
         if name in ("Stop", "PreCompact", "SessionEnd") and isinstance(event.get("transcript_path"), str):
             transcript = str(Path(event["transcript_path"]).expanduser().absolute())
-        with runtime.shield():
+        with runtime.catch_faults():
             always = name in ("SessionStart", "PreCompact", "SessionEnd")
             worker.request(runtime, session.id, transcript, always=always)
         return context

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from afterword._errors import InputError
 from afterword._runtime.runtime import Runtime
-from afterword._text.sanitize import now, session_record, turn_id, words_of
+from afterword._text.sanitize import message_key, now, session_record, turn_id
 from afterword._text.strings import fingerprint
 from afterword.transcripts import read_transcript
 from afterword.transcripts.ingest import Ingester, turns
@@ -17,11 +17,11 @@ _OVERLAP_BYTES = 32_000
 
 def queue_new_tool_calls(runtime: Runtime, session: str, path: Path, cwd: str) -> None:
     """Only turns that the hooks captured are taken, so nothing is stored from a time when memory was off."""
-    link, ledger = runtime.link, runtime.ledger
-    if "tool" not in link.backend._kinds or not link.lifecycle.auto_retain or not path.is_file():
+    handle, shared = runtime.handle, runtime.shared
+    if "tool" not in handle.backend._kinds or not handle.lifecycle.auto_retain or not path.is_file():
         return
-    file, size = fingerprint(link.scope.id, session, path), path.stat().st_size
-    done = ledger.bytes_read(file)
+    file, size = fingerprint(handle.scope.id, session, path), path.stat().st_size
+    done = shared.bytes_read(file)
     if size == done:
         return
     offset = max(done - _OVERLAP_BYTES, 0) if done < size else 0
@@ -29,22 +29,22 @@ def queue_new_tool_calls(runtime: Runtime, session: str, path: Path, cwd: str) -
         transcript = read_transcript(path, offset=offset)
     except InputError:  # The new part may hold no record that tells the format. It is read again with the next.
         return
-    forgotten, pauses = ledger.forgotten(link.scope), ledger.pauses()
+    forgotten, pauses = shared.forgotten(handle.scope), shared.pauses()
 
     def is_captured(message: Message) -> bool:
-        words = words_of(session, message.role, link.intake.message(message.text))
-        times = ledger.times_said(link.scope, words)
+        words = message_key(session, message.role, handle.sanitizer.message(message.text))
+        times = shared.occurrences(handle.scope, words)
         return bool(times) and turn_id(words, times) not in forgotten and not pauses.cover(message.at)
 
     read = turns([message for message in transcript.messages if not message.inherited])
     captured = [turn for turn in read if (witness := _witness(turn)) and is_captured(witness)]
     if captured:
-        ingester = Ingester(link.intake, session, transcript.cwd if not offset and transcript.cwd else cwd)
+        ingester = Ingester(handle.sanitizer, session, transcript.cwd if not offset and transcript.cwd else cwd)
         calls = [message for turn in captured for message in turn if message.call]
         facts = ingester.facts(transcript, hide_title=not offset and captured[0] is not read[0])
         records = [*ingester.records(calls, now(), forgotten).records, session_record(session, facts)]
-        runtime.outbox.add(link.destination, records)
-    ledger.set_bytes_read(file, size)
+        runtime.outbox.add(handle.destination, records)
+    shared.set_bytes_read(file, size)
 
 
 def _witness(turn: Sequence[Message]) -> Message | None:

@@ -27,17 +27,17 @@ def request(runtime: Runtime, session: str, transcript: str | None, *, always: b
     A `transcript` that has grown is noted either way, so that it is read even if the session never ends cleanly.
     """
     due = any(max(backlog.due, backlog.retry_at) <= time.time() for backlog in runtime.outbox.backlogs())
-    is_needed = due or (runtime.link.backend._nearby and (always or runtime.courier.has_delivered))
-    transcript = transcript if "tool" in runtime.link.backend._kinds else None
+    is_needed = due or (runtime.handle.backend._runs_in_process and (always or runtime.delivery.has_delivered))
+    transcript = transcript if "tool" in runtime.handle.backend._kinds else None
     if not (is_needed or transcript):
         return
     config = runtime.config
     # A backend that config.yml chose is looked up again, since the user may turn memory off meanwhile.
-    from_file = runtime.link.settings.origins.get(BACKEND, "").startswith(str(config.path))
+    from_file = runtime.handle.settings.origins.get(BACKEND, "").startswith(str(config.path))
     wanted = {
         "cwd": str(runtime.cwd.absolute()),
         "config": str(config.path),
-        "backend": "" if from_file else runtime.link.name,
+        "backend": "" if from_file else runtime.handle.name,
     }
     name = runtime.scope.key
     if transcript:
@@ -69,19 +69,19 @@ def _work(home: Path, cwd: str, config: str, backend: str, session: str = "", tr
     file = ConfigFile(home, Path(config))
     stamp = file.stamp()
     runtime = Runtime(file, cwd=Path(cwd), arguments={BACKEND: backend})
-    runtime.upkeep.only_on_request = True  # or a model might read a session before its tool calls are stored
+    runtime.maintenance.only_on_request = True  # or a model might read a session before its tool calls are stored
     try:
-        if runtime.link.is_on:
+        if runtime.handle.is_on:
             if transcript:
                 from afterword.integrations._hooks.tool_calls import queue_new_tool_calls
 
-                with runtime.shield():
+                with runtime.catch_faults():
                     queue_new_tool_calls(runtime, session, Path(transcript), cwd)
             with suppress(UnavailableError):  # It stays queued, and shows in `status`.
-                runtime.courier.drain(runtime.link, _DELIVERY_SECONDS, patient=False)
-            with runtime.shield():
+                runtime.delivery.drain(runtime.handle, _DELIVERY_SECONDS, patient=False)
+            with runtime.catch_faults():
                 # After an edit of config.yml, memory may be off, or the model may not be the user's choice.
-                runtime.upkeep.run_now(runtime.link, cancelled=lambda: file.stamp() != stamp)
+                runtime.maintenance.run_now(runtime.handle, cancelled=lambda: file.stamp() != stamp)
     finally:
         runtime.close()
 
