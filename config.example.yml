@@ -33,7 +33,7 @@ memories:
   digestMaxChars: 8000
   summaryInjectionTokenLimit: 2800  # the size of the briefing; about 8,000 characters
   embeddingModel: Xenova/all-MiniLM-L6-v2  # a hub name, a folder, or none [AFTERWORD_EMBEDDING_MODEL]
-  rerankModel: cross-encoder/ms-marco-MiniLM-L6-v2  # for the high budget: a hub name, a folder, or none
+  rerankModel: none  # has no effect; it is accepted so that older files still load
 
 hindsight:
   apiUrl: http://localhost:8888  # [HINDSIGHT_API_URL]
@@ -55,7 +55,7 @@ hindsight:
   retainTimeoutMs: 60000      # [HINDSIGHT_RETAIN_TIMEOUT_MS]
   reflectTimeoutMs: 120000    # [HINDSIGHT_REFLECT_TIMEOUT_MS]
   debug: false                # log each request's route, status and time, never its content [HINDSIGHT_DEBUG]
-  # While hindsight is live, each of these overrides its namesake under `memory`.
+  # While hindsight is live, each of these overrides the setting of the same name under `memory`.
   autoRecall:                 # [HINDSIGHT_AUTO_RECALL]
   autoRetain:                 # [HINDSIGHT_AUTO_RETAIN]
   retainEveryNTurns:          # [HINDSIGHT_RETAIN_EVERY_N_TURNS]

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from afterword._backend.contract import Backend, Query, Record, Selector
+from afterword._backend.contract import Backend
+from afterword._records import Query, Record, Selector
 from afterword._types import Answer, Hit
 
 
 class OffBackend(Backend):
     """While this one is live, the core opens no store and starts no thread either."""
 
-    _stores = False
+    stores_memories = False
 
     def retain(self, records: Sequence[Record]) -> None:
         pass

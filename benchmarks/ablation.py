@@ -46,7 +46,7 @@ def _cases(data: Path) -> dict[str, list[Case]]:
         searcher = memory._runtime.handle.backend._searcher
         for budget, listed in cases.items():
             candidates = searcher.candidates(Query(text=question, budget=budget))
-            rows = searcher._passages(candidates.ids.tolist())
+            rows = searcher._store.passages.by_id(candidates.ids.tolist())
             listed.append(
                 Case(group, candidates.signals, np.array([gain(rows[each]) for each in candidates.ids], float))
             )
@@ -60,14 +60,14 @@ def _cases(data: Path) -> dict[str, list[Case]]:
                     memory,
                     GROUPS[number >= 5],
                     text,
-                    lambda row, evidence=evidence: (row["ref"] in evidence) / len(evidence),
+                    lambda passage, evidence=evidence: (passage.record.ref in evidence) / len(evidence),
                 )
     for path, facts in coding_sessions(data):
         with scratch(), Memory.open() as memory:
             afterword("--project", ".", "consolidate", path)
             memory.flush(600)
             for fact in facts:
-                add(memory, "coding", fact["question"], lambda row, fact=fact: holds(fact, [row["passage"]]))
+                add(memory, "coding", fact["question"], lambda passage, fact=fact: holds(fact, [passage.text]))
     return cases
 
 

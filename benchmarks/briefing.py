@@ -18,7 +18,6 @@ from harness import afterword, percentile, report, scratch
 from replay import Replay
 
 from afterword import Memory
-from afterword._transfer.consolidate import consolidate
 from afterword.transcripts import read_transcript
 
 from support import transcripts
@@ -55,7 +54,7 @@ def changed_facts(data: Path) -> None:
             afterword("--project", folder, "import", transcripts.write(folder / "notes.jsonl", lines))
             with Memory.open(cwd=folder, model=model) as memory:
                 _consolidate(memory, [])
-                marked.append(memory._operations.listing()[0][1].superseded)
+                marked.append(memory.list()[0].superseded)
     if not _is_waiting("Changed facts", model):
         for label, replaced in (("Changes found", True), ("False alarms", False)):
             verdicts = [mark for mark, pair in zip(marked, pairs, strict=True) if pair["replaced"] == replaced]
@@ -208,11 +207,11 @@ def _dropped(name: str) -> Iterator[None]:
 
 
 def _consolidate(memory: Memory, files: Sequence[Path]) -> Any:
-    return consolidate(memory._runtime, files, one_project=True, progress=lambda *_: None)
+    return memory.consolidate(files, one_project=True)
 
 
 def _notes_kept(result: Any) -> str:
-    engines = " ".join({outcome.digest: outcome.engine or "" for outcome in result.outcomes}.values())
+    engines = " ".join({outcome.digest: outcome.engine or "" for outcome in result.sessions}.values())
     counts = re.findall(r"(\d+) kept, (\d+) dropped", engines)
     return f"{sum(int(kept) for kept, _ in counts)} notes kept and {sum(int(lost) for _, lost in counts)} dropped"
 

@@ -50,7 +50,7 @@ def measure_store(questions: list[str]) -> str:
         first = timed(memory.recall, questions[0])
         backend = memory._runtime.handle.backend
         recall, peak = percentile(timed(memory.recall, question) for question in questions), peak_megabytes()
-        index, embedder = backend._searcher._index, backend._embedding.get()
+        index, embedder = backend._searcher._index, backend._embedder.get()
         noise = sum(bool(memory.recall(query)) for query in UNRELATED) / len(UNRELATED)
         # Timed apart, since together their threads would slow each other and flatter us.
         embedding = percentile(timed(embedder.embed, [question]) for question in questions)

@@ -1,7 +1,7 @@
 """Long-term memory for AI agents, with a backend you can change at any moment.
 
-The names here, `afterword.testing` and `afterword.integrations` are the public interface. They load on first use,
-because a hook may have only a second to live.
+The names here, `afterword.testing` and `afterword.integrations` are the public interface. Each is imported on first
+use, because a hook may have only a second to run.
 """
 
 from importlib import import_module as _import_module
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from afterword._async import AsyncMemory, AsyncSession
-    from afterword._backend.contract import Backend, BackendContext, Query, Record, Selector
+    from afterword._backend.arguments import BackendContext, MaintenanceRun, ParsedTranscript
+    from afterword._backend.contract import Backend
     from afterword._errors import (
         AfterwordError,
         BackendError,
@@ -20,8 +21,21 @@ if _TYPE_CHECKING:
         UnavailableError,
     )
     from afterword._memory import Memory
+    from afterword._records import Query, Record, Selector
     from afterword._session.session import Session
-    from afterword._types import Answer, Hit, Item, Status, Tool, Turn
+    from afterword._types import (
+        Answer,
+        Check,
+        ConsolidationReport,
+        CostEstimate,
+        Entry,
+        Hit,
+        Item,
+        SessionResult,
+        Status,
+        Tool,
+        Turn,
+    )
 
 __all__ = [
     "AfterwordError",
@@ -31,16 +45,23 @@ __all__ = [
     "Backend",
     "BackendContext",
     "BackendError",
+    "Check",
     "ConfigError",
+    "ConsolidationReport",
+    "CostEstimate",
+    "Entry",
     "Hit",
     "InputError",
     "Item",
+    "MaintenanceRun",
     "Memory",
+    "ParsedTranscript",
     "Query",
     "Record",
     "RejectedError",
     "Selector",
     "Session",
+    "SessionResult",
     "Status",
     "StorageError",
     "Tool",
@@ -48,16 +69,18 @@ __all__ = [
     "UnavailableError",
 ]
 
-_LIGHTEST_FIRST = ("_errors", "_types", "_backend.contract", "_memory", "_async")
+# The modules that are searched for a name, from the quickest to import to the slowest.
+_MODULES = ("_errors", "_types", "_records", "_backend.arguments", "_backend.contract", "_memory", "_async")
 
 
 def __getattr__(name: str) -> object:
     if name == "__version__":
         return _import_module("importlib.metadata").version("afterword")
-    for module in _LIGHTEST_FIRST if name in __all__ else ():
-        if value := getattr(_import_module(f"afterword.{module}"), name, None):
-            globals()[name] = value
-            return value
+    if name in __all__:
+        for module in _MODULES:
+            if value := getattr(_import_module(f"afterword.{module}"), name, None):
+                globals()[name] = value
+                return value
     raise AttributeError(f"module 'afterword' has no attribute {name!r}")
 
 

@@ -1,122 +1,125 @@
-"""Keeps a summarising backend's embeddings and summaries current, while the agent is quiet."""
+"""Has a backend update its summaries and its search index, at times when the agent is quiet."""
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
+from afterword._backend.arguments import MaintenanceRun
 from afterword._backend.handle import BackendHandle
-from afterword._backend.summaries import MaintenanceRun, Progress, SummarisingBackend
 from afterword._errors import UnavailableError
 from afterword._system.threads import BackgroundCall, Worker
 
-# Waiting for a lull keeps this work from competing with a burst of turns.
-_LULL_SECONDS, _LONGEST_DELAY_SECONDS = 1.0, 60.0
-
-
-def new_run(handle: BackendHandle, seconds: float | None = None, *, use_model: bool = True) -> MaintenanceRun:
-    limits = handle.settings.memories
-    deadline = time.monotonic() + min(limits.max_seconds_per_run, float("inf") if seconds is None else seconds)
-    calls = limits.max_calls_per_run if use_model else 0
-    return MaintenanceRun(calls=calls, deadline=deadline, cancelled=lambda: handle.is_closing)
+# The work starts once there has been no write for a moment, so that it does not compete with a burst of turns.
+_QUIET_SECONDS = 1.0
+_LONGEST_DELAY_SECONDS = 60.0
 
 
 class Maintenance:
-    def __init__(self, *, live: Callable[[], BackendHandle | None], on_fault: Callable[[Exception], None]) -> None:
-        self._live, self._on_fault = live, on_fault
+    """`live` gives the live handle, or None when memory is off or closed. Only `background` starts a thread."""
+
+    def __init__(
+        self, *, live: Callable[[], BackendHandle | None], on_fault: Callable[[Exception], None], background: bool
+    ) -> None:
+        self._live, self._on_fault, self._background = live, on_fault, background
         self._worker = Worker("afterword-maintenance", self._step)
-        self.only_on_request = False  # for a command that ends before a background thread would be of use
-        self._wanted_since: float | None = None
+        self._requested_at: float | None = None
         self._last_write = 0.0
-        self._summaries_behind = False
-        self._visited: BackendHandle | None = None
-        self._model_due_at: float | None = None  # when a session will have been idle long enough, or a retry is due
+        self._summaries_are_stale = False
+        self._requested_once_for: BackendHandle | None = None
+        self._next_work_at: float | None = None
 
-    def want(self, *, after_write: bool = True) -> None:
+    @property
+    def is_requested(self) -> bool:
+        return self._requested_at is not None
+
+    def request(self, *, after_write: bool = True) -> None:
         handle = self._live()
-        if handle and isinstance(handle.backend, SummarisingBackend):
-            self._last_write = time.monotonic()
-            was_idle, self._wanted_since = not self._wanted_since, self._wanted_since or self._last_write
-            self._summaries_behind |= after_write
-            if self.only_on_request:
-                return
-            if was_idle:  # The worker may be asleep until the model is next due.
-                self._worker.wake()
-            else:
-                self._worker.ensure_running()
+        if not (handle and handle.backend.needs_maintenance):
+            return
+        self._last_write = time.monotonic()
+        if after_write:
+            self._summaries_are_stale = True
+        was_requested = self.is_requested
+        self._requested_at = self._requested_at or self._last_write
+        if self._background and was_requested:
+            self._worker.ensure_running()
+        elif self._background:
+            self._worker.wake()
 
-    def want_once(self, handle: BackendHandle) -> None:
-        """A process that only reads still finishes what an earlier one left."""
-        if handle is not self._visited:
-            self._visited = handle
-            self.want(after_write=False)
+    def request_once(self, handle: BackendHandle) -> None:
+        """This lets a process that only reads finish the work that an earlier process left."""
+        if handle is not self._requested_once_for:
+            self._requested_once_for = handle
+            self.request(after_write=False)
 
     def finish(self, timeout: float) -> None:
         self._worker.finish(timeout)
 
-    def run_now(
-        self, handle: BackendHandle, *, use_model: bool = True, cancelled: Callable[[], bool] | None = None
-    ) -> None:
-        run = new_run(handle, use_model=use_model)
-        self._summarise(handle, replace(run, cancelled=cancelled) if cancelled else run)
-        self.index_now(handle)
+    def run(self, handle: BackendHandle, run: MaintenanceRun) -> None:
+        """Do all that is due, on this thread."""
+        self._requested_at = None
+        self._update_summaries(handle, run)
+        with handle.use() as backend:
+            backend.update_index(run)
 
-    def index_now(self, handle: BackendHandle, progress: Progress | None = None) -> None:
-        self._index(handle, replace(new_run(handle), progress=progress))
-
-    def settle(self, handle: BackendHandle, timeout: float) -> None:
+    def flush(self, handle: BackendHandle, timeout: float) -> None:
         """Make everything searchable, and give the summaries whatever time is left."""
-        deadline = time.monotonic() + timeout
+        run = _run_of(handle, timeout)
+
+        def update_index() -> bool:
+            with handle.use() as backend:
+                return backend.update_index(run)
+
         try:
-            done = BackgroundCall(lambda: self._index(handle, MaintenanceRun(calls=0, deadline=deadline))).result(
-                timeout
-            )
+            is_done = BackgroundCall(update_index).result(timeout)
         except TimeoutError:
-            done = False
-        if not done:
+            is_done = False
+        if not is_done:
             raise UnavailableError(
                 f"Everything is stored and findable by keyword, but embedding took over {timeout:g} s. "
                 "It goes on in the background; flush again, with a longer timeout, to wait for it."
             )
-        self._summaries_behind = True
-        self.summarise_within(handle, deadline - time.monotonic())
+        self._summaries_are_stale = True
+        self.update_stale_summaries(handle, run.deadline - time.monotonic())
 
-    def summarise_within(self, handle: BackendHandle, seconds: float, *, use_model: bool = True) -> None:
-        """What does not finish in time is picked up by the next run."""
-        if self._summaries_behind and isinstance(handle.backend, SummarisingBackend) and seconds > 0:
+    def update_stale_summaries(self, handle: BackendHandle, timeout: float, *, use_model: bool = True) -> None:
+        """What does not finish in time is left for the next run."""
+        if self._summaries_are_stale and handle.backend.needs_maintenance and timeout > 0:
+            run = _run_of(handle, timeout, use_model=use_model)
             try:
-                BackgroundCall(lambda: self._summarise(handle, new_run(handle, seconds, use_model=use_model))).result(
-                    seconds
-                )
+                BackgroundCall(lambda: self._update_summaries(handle, run)).result(timeout)
             except TimeoutError:
-                self._summaries_behind = True
+                self._summaries_are_stale = True
 
     def _step(self) -> float | None:
+        """One step of the worker. Returns the seconds until the next, or None if there is nothing to wait for."""
         handle = self._live()
         if not handle:
-            self._wanted_since = self._model_due_at = None
+            self._requested_at = self._next_work_at = None
             return None
-        if self._wanted_since is None:
-            if self._model_due_at is None:
+        requested_at = self._requested_at
+        if requested_at is None:
+            if self._next_work_at is None:
                 return None
-            if self._model_due_at > time.time():
-                return min(self._model_due_at - time.time(), _LONGEST_DELAY_SECONDS)
-            self._wanted_since, self._model_due_at = time.monotonic(), None
-        start = min(self._last_write + _LULL_SECONDS, self._wanted_since + _LONGEST_DELAY_SECONDS)
-        if (pause := start - time.monotonic()) > 0:
-            return pause
-        self._wanted_since = None
+            if self._next_work_at > time.time():
+                return min(self._next_work_at - time.time(), _LONGEST_DELAY_SECONDS)
+            self._next_work_at = None
+            requested_at = self._requested_at = time.monotonic()
+        start = min(self._last_write + _QUIET_SECONDS, requested_at + _LONGEST_DELAY_SECONDS)
+        if start > time.monotonic():
+            return start - time.monotonic()
         try:
-            self.run_now(handle)
+            self.run(handle, MaintenanceRun(is_cancelled=lambda: handle.is_closing))
         except Exception as error:  # noqa: BLE001 - the worker must outlive any fault, which shows in `status`
             self._on_fault(error)
         return 0
 
-    def _summarise(self, handle: BackendHandle, run: MaintenanceRun) -> None:
-        self._summaries_behind = False
+    def _update_summaries(self, handle: BackendHandle, run: MaintenanceRun) -> None:
+        self._summaries_are_stale = False
         with handle.use() as backend:
-            if isinstance(backend, SummarisingBackend):
-                self._model_due_at = backend.consolidate(run).next_at
+            backend.update_summaries(run, [])
+        self._next_work_at = run.next_work_at
 
-    def _index(self, handle: BackendHandle, run: MaintenanceRun) -> bool:
-        with handle.use() as backend:
-            return backend.index(run) if isinstance(backend, SummarisingBackend) else True
+
+def _run_of(handle: BackendHandle, seconds: float, *, use_model: bool = True) -> MaintenanceRun:
+    deadline = time.monotonic() + seconds
+    return MaintenanceRun(deadline=deadline, use_model=use_model, is_cancelled=lambda: handle.is_closing)

@@ -1,23 +1,44 @@
-"""`Memory`: the one interface in front of every backend."""
+"""`Memory`: the one interface in front of every backend. Its calls raise an `AfterwordError` when they fail."""
 
+from __future__ import annotations
+
+import builtins
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from types import TracebackType
-from typing import Self
+from typing import IO, Self, get_args
 
-from afterword._errors import InputError
-from afterword._operations import Operations
-from afterword._runtime.runtime import Runtime, log
+from afterword._backend.arguments import MaintenanceRun
+from afterword._backend.handle import BackendHandle
+from afterword._errors import InputError, UnavailableError
+from afterword._records import Query, Selector
+from afterword._runtime.notes import mark_replaced, save_note
+from afterword._runtime.runtime import WAIT_SECONDS, Runtime, log
+from afterword._scope import Scope
 from afterword._session.recall import AutoRecall
 from afterword._session.session import Session
 from afterword._settings.load import ConfigFile, StrPath
-from afterword._settings.yaml_edit import BACKEND
-from afterword._text.sanitize import Sanitizer
-from afterword._types import Answer, Budget, Hit, Item, Status
+from afterword._system import limits
+from afterword._text.sanitize import Sanitizer, aware_datetime
+from afterword._types import (
+    Answer,
+    Budget,
+    Check,
+    ConsolidationReport,
+    CostEstimate,
+    Entry,
+    Hit,
+    Item,
+    Progress,
+    Status,
+)
+
+_TOKENS_PER_HIT = 400
+_HITS_TO_REFLECT_ON = {"low": 8, "mid": 16, "high": 40}
 
 
 class Memory:
@@ -25,8 +46,7 @@ class Memory:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._operations = Operations(runtime)
-        self._auto_recall = AutoRecall(self._operations)
+        self._auto_recall = AutoRecall(runtime)
         self._sessions: weakref.WeakValueDictionary[tuple[str, bool], Session] = weakref.WeakValueDictionary()
 
     @classmethod
@@ -39,21 +59,25 @@ class Memory:
         user: str | None = None,
         backend: str | None = None,
         model: str | Callable[[str], str] | None = None,
+        background: bool = True,
+        progress: Progress | None = None,
     ) -> Self:
-        """Arguments beat the environment, which beats config.yml. Raises `ConfigError` for a bad setting.
+        """Arguments override the environment, which overrides config.yml. A bad setting raises `ConfigError`.
 
-        `model` is for the local briefing and `reflect`: a spec as in `memories.model`, or a function of the
-        host's that takes a prompt and returns its own model's reply.
+        `model` writes the local briefing and answers `reflect`. It is a spec as in `memories.model`, or a function
+        from a prompt to a reply. `background=False` is for a short-lived process: writes are queued, and nothing
+        more happens until a call asks for it. `progress(what, done, total)` is called during long operations.
         """
         if user is not None and not str(user).strip():
             raise InputError("user is empty. Pass a name, or None for the memory that belongs to no named user.")
-        arguments = {BACKEND: backend or "", "memories.model": model if isinstance(model, str) else ""}
         runtime = Runtime(
             ConfigFile.locate(home, config),
             cwd=Path(cwd or Path.cwd()).expanduser(),
             user=Sanitizer().label(user, "user"),
-            arguments=arguments,
-            model=model if callable(model) else None,
+            backend=backend,
+            model=model,
+            background=background,
+            progress=progress or (lambda what, done, total: None),
         )
         for warning in runtime.handle.settings.warnings:
             log.warning("%s", warning)
@@ -64,18 +88,78 @@ class Memory:
         """The name of the live backend."""
         return self._runtime.handle.name
 
+    @property
+    def is_on(self) -> bool:
+        return self._runtime.handle.is_on
+
+    @property
+    def scope(self) -> Scope:
+        """The project and the user. `str()` of it names both."""
+        return self._runtime.scope
+
+    def session(self, id: str | None = None, *, subagent: bool = False) -> Session:
+        """Open or resume a conversation. A subagent has the tools, but no automatic recall or retain."""
+        name = self._runtime.live_handle().sanitizer.label(id, "The session id") or os.urandom(16).hex()
+        with self._runtime.lock:
+            session = self._sessions.get((name, subagent))
+            if not session or session._closed:
+                session = Session(self, self._runtime, self._auto_recall, name, subagent=subagent)
+                self._sessions[name, subagent] = session
+        return session
+
+    # Writing
+
     def retain(self, text: str, *, everywhere: bool = False, replaces: str | None = None) -> str:
         """Keep a note, for this project or `everywhere`, and return its id. It is on disk when this returns.
 
         `replaces` is the id of a memory that this note makes outdated. That one is kept, and marked superseded.
         While memory is off nothing is kept, and the id is "".
         """
-        return self._operations.retain(text, everywhere=everywhere, replaces=replaces)
+        return save_note(self._runtime, text, everywhere=everywhere, replaces=replaces)
 
-    def retain_many(self, items: Iterable[Item]) -> list[str]:
+    def retain_many(self, items: Iterable[Item]) -> builtins.list[str]:
         """Keep all the items, or none if one is malformed, and return their ids."""
         listed = list(items)
         return self._runtime.enqueue(lambda handle: handle.sanitizer.items(listed))
+
+    def consolidate(
+        self,
+        paths: StrPath | Iterable[StrPath] | None = None,
+        *,
+        one_project: bool = False,
+        approve: Callable[[CostEstimate], bool] | None = None,
+    ) -> ConsolidationReport:
+        """Read transcript files or folders, and update the briefing. None finds this project's transcripts.
+
+        Each is filed under the project that it was recorded in, or under this one with `one_project`.
+        `approve` is shown what a language model would be sent. If it returns False, the model is not called.
+        """
+        from afterword._transfer.consolidate import consolidate
+
+        return consolidate(self._runtime, paths, one_project=one_project, approve=approve)
+
+    def forget(self, id: str | None = None, *, session: str | None = None, project: bool = False) -> int:
+        """Remove one memory, one session or this whole project from the live backend. Returns how many items went."""
+        runtime, handle = self._runtime, self._runtime.live_handle()
+        given = [value for value in (id, session, project or None) if value is not None]
+        if len(given) != 1 or not str(given[0]).strip():
+            raise InputError("Say what to forget: exactly one of an id, a session or the project.")
+        if not handle.is_on:
+            return 0
+        label = handle.sanitizer.label
+        selector = Selector(id=label(id, "The id"), session=label(session, "The session"), project=project)
+        with runtime.delivery.lock(handle.destination, WAIT_SECONDS) as is_locked:
+            if not is_locked:
+                raise UnavailableError("A delivery is still under way, so nothing was forgotten. Try again.")
+            with handle.use() as backend:  # The backend goes first, so that a failure leaves everything as it was.
+                ids = set(backend.forget(selector))
+            with runtime.database.transaction():
+                ids.update(runtime.outbox.withdraw(handle.destination, selector))
+                runtime.shared.mark_forgotten(runtime.scope, ids, by_name=not project)
+            runtime.database.scrub()
+        return len(ids)
+
+    # Reading
 
     def recall(
         self,
@@ -86,38 +170,102 @@ class Memory:
         max_tokens: int | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
-    ) -> list[Hit]:
+    ) -> builtins.list[Hit]:
         """The best hits first, from `since` up to but not including `until`. An unrelated query finds nothing."""
-        return self._operations.recall(
-            query, limit=limit, budget=budget, max_tokens=max_tokens, since=since, until=until
+        handle = self._runtime.live_handle()
+        _check_count(limit, "limit")
+        if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
+            raise InputError("max_tokens must be a whole number, 1 or more.")
+        request = Query(
+            text=handle.sanitizer.query(query),
+            limit=limit,
+            budget=_checked_budget(handle, budget),
+            max_tokens=max_tokens or _default_max_tokens(handle, limit),
+            since=aware_datetime(since, "since"),
+            until=aware_datetime(until, "until"),
         )
+        if not (request.text and limit):
+            return []
+        self._update_index_for(request, handle)
+        with self._runtime.reading(handle) as backend:
+            return mark_replaced(self._runtime, backend.recall(request)[:limit])
 
     def reflect(self, query: str, *, budget: Budget | None = None) -> Answer:
         """Answer a question from what is remembered."""
-        return self._operations.reflect(query, budget=budget)
+        handle = self._runtime.live_handle()
+        text, budget = handle.sanitizer.query(query), _checked_budget(handle, budget)
+        if not text:
+            raise InputError("The question is empty. Say what to reflect on.")
+        limit = _HITS_TO_REFLECT_ON[budget]
+        request = Query(text=text, budget=budget, limit=limit, max_tokens=limit * _TOKENS_PER_HIT)
+        self._update_index_for(request, handle)
+        with self._runtime.reading(handle) as backend:
+            return backend.reflect(request)
 
-    def forget(self, id: str | None = None, *, session: str | None = None, project: bool = False) -> int:
-        """Remove one memory, one session or this whole project from the live backend. Returns how many items went."""
-        return self._operations.forget(id, session=session, project=project)
+    def briefing(self) -> str:
+        """What every new session is told, as Markdown. It may be empty."""
+        with self._runtime.reading(self._runtime.live_handle()) as backend:
+            return backend.briefing().strip()
 
-    def flush(self, timeout: float = 60) -> None:
-        """Return once every write is searchable, or was refused and shows in `status().set_aside`.
+    def list(
+        self, *, kind: str | None = None, session: str | None = None, since: datetime | None = None
+    ) -> builtins.list[Entry]:
+        """The stored messages and notes, oldest first. `kind="note"` gives notes of every kind."""
+        handle = self._runtime.live_handle()
+        session, since = handle.sanitizer.label(session, "The session"), aware_datetime(since, "since")
+        with self._runtime.reading_everything(handle) as backend:
+            entries = backend.list_entries()
+        if kind == "note":
+            entries = [entry for entry in entries if entry.kind != "turn"]
+        elif kind:
+            entries = [entry for entry in entries if entry.kind == kind]
+        if session:
+            entries = [entry for entry in entries if entry.session == session]
+        if since:
+            entries = [entry for entry in entries if entry.at >= since]
+        return mark_replaced(self._runtime, entries)
 
-        Raises `UnavailableError` if that takes over `timeout` seconds. The writes stay queued.
+    def get(self, id: str, context: int = 2) -> Entry | None:
+        """One memory, with up to `context` messages before it and after it. None if no memory has that id."""
+        handle = self._runtime.live_handle()
+        _check_count(context, "context")
+        label = handle.sanitizer.label(id, "The id")
+        with self._runtime.reading_everything(handle) as backend:
+            entry = backend.get_entry(label, context) if label else None
+        return mark_replaced(self._runtime, [entry])[0] if entry else None
+
+    # Moving memories
+
+    def export(self) -> builtins.list[str]:
+        """This project's memories as JSON Lines, without line endings. The first line names the format."""
+        from afterword._transfer.export import export_lines
+
+        with self._runtime.reading_everything(self._runtime.live_handle()) as backend:
+            return list(export_lines(backend.export()))
+
+    def import_lines(self, lines: Iterable[str] | IO[bytes]) -> builtins.list[str]:
+        """Keep all of an export, or none if a line is malformed, and return the ids. It may be a binary file."""
+        from afterword._transfer.export import read_export
+
+        records = read_export(lines, self._runtime.live_handle().sanitizer)
+        return self._runtime.enqueue(lambda handle: records)
+
+    def switch(self, backend: str, *, carry: bool = False, save: bool = False) -> int:
+        """Change the backend for every session of this `Memory`. If that fails, the old backend stays.
+
+        `carry` copies the project's memories over, and their number is returned. `save` also writes the choice to
+        config.yml, which other processes follow.
         """
-        self._operations.flush(timeout)
+        from afterword._transfer.carry import carry_to
 
-    def switch(self, backend: str, *, carry: bool = False) -> None:
-        """Change the backend for every session of this `Memory`. With `carry`, copy the project's memories over.
-
-        On any error the old backend stays. config.yml is not changed.
-        """
-        from afterword._transfer.records import switch
-
-        switch(self._runtime, backend, carry=carry)
+        if not isinstance(backend, str) or not backend.strip():
+            raise InputError('Name a backend, such as "local".')
+        carried = carry_to(self._runtime, backend) if carry else 0
+        self._runtime.switch(backend, save=save)
+        return carried
 
     def subscribe(self, listener: Callable[[str], None]) -> Callable[[], None]:
-        """Call `listener` with the backend's name after each swap or change of bank. Returns a way to stop."""
+        """Call `listener` with the backend's name after each swap or change of bank. Returns a function to stop."""
         self._runtime.listeners.append(listener)
 
         def unsubscribe() -> None:
@@ -126,32 +274,111 @@ class Memory:
 
         return unsubscribe
 
-    def status(self) -> Status:
-        """Ask the backend how it is, and report that with the queue and the last fault."""
-        return self._operations.status()
+    # Pending work and health
 
-    def session(self, id: str | None = None, *, subagent: bool = False) -> Session:
-        """Open or resume a conversation. A subagent has the tools, but no automatic recall or retain."""
-        name = self._runtime.live_handle().sanitizer.label(id, "The session id") or os.urandom(16).hex()
-        with self._runtime.lock:
-            session = self._sessions.get((name, subagent))
-            if not session or session._closed:
-                session = self._sessions[name, subagent] = Session(
-                    self._operations, self._auto_recall, name, subagent=subagent
-                )
-        return session
+    def flush(self, timeout: float = 60) -> None:
+        """Return once every write is searchable, or was refused and shows in `status().set_aside`.
+
+        Raises `UnavailableError` if that takes over `timeout` seconds. The writes stay queued.
+        """
+        runtime, handle = self._runtime, self._runtime.live_handle()
+        if handle.is_on:
+            deadline = time.monotonic() + timeout
+            runtime.outbox.release(runtime.scope)
+            runtime.delivery.drain(handle, timeout, keep_trying=True)
+            runtime.maintenance.flush(handle, max(deadline - time.monotonic(), 0.1))
+
+    def deliver(self, timeout: float = 60, *, retry: bool = False, redirect: bool = False) -> builtins.list[str]:
+        """Try once to send what is due, and raise `UnavailableError` if that fails. Returns the refusals.
+
+        Unlike `flush`, this calls no model. `retry` also sends what is held or was refused before. `redirect` sends
+        to the live backend what was queued for an earlier one.
+        """
+        runtime, handle = self._runtime, self._runtime.live_handle()
+        if not handle.is_on:
+            return []
+        deadline = time.monotonic() + timeout
+        if redirect:
+            runtime.outbox.redirect(handle.destination)
+        if retry:
+            runtime.outbox.retry_refused(runtime.scope)
+            runtime.outbox.release(runtime.scope)
+        if runtime.outbox.backlogs():  # Other projects' writes go too, though this does not wait for them.
+            runtime.delivery.wake()
+        runtime.delivery.drain(handle, timeout)
+        runtime.maintenance.update_stale_summaries(handle, deadline - time.monotonic(), use_model=False)
+        return runtime.outbox.refusals(runtime.scope)
+
+    @property
+    def has_pending_work(self) -> bool:
+        """Whether some process should call `maintain`, if this one was opened with `background=False`."""
+        if not self._runtime.live_handle().is_on:
+            return False
+        due_times = [max(backlog.held_until, backlog.retry_at) for backlog in self._runtime.outbox.backlogs()]
+        return self._runtime.maintenance.is_requested or any(due <= time.time() for due in due_times)
+
+    def maintain(self) -> None:
+        """Do now what background threads would: deliver, update the briefing, and embed. Faults go to `status`."""
+        runtime, handle = self._runtime, self._runtime.live_handle()
+        if not handle.is_on:
+            return
+        # After an edit of config.yml, memory may be off, or the model may no longer be the user's choice.
+        run = MaintenanceRun(is_cancelled=lambda: runtime.config.version() != runtime.config_version)
+        with runtime.catch_faults():
+            with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
+                self.deliver(2 * WAIT_SECONDS)
+            runtime.maintenance.run(handle, run)
+
+    def status(self) -> Status:
+        """The state of the backend and of the queue, and the last fault. This never raises."""
+        from afterword._runtime import health
+
+        return health.status(self._runtime)
+
+    def check(self, *, repair: bool = False) -> builtins.list[Check]:
+        """Test the databases, the backend and its models. `repair` salvages what is damaged and rebuilds indexes."""
+        from afterword._runtime import health
+
+        return list(health.checks(self._runtime, repair=repair))
 
     def close(self) -> None:
-        """Close every session, and deliver for up to `memory.closeDeadlineMs`. The next process does the rest."""
-        if not self._runtime.closed:
+        """Close every session, and deliver for up to `memory.closeDeadlineMs`. The next process does the rest.
+
+        With `background=False` it does neither, so that another process can go on with the same sessions.
+        """
+        if self._runtime.background and not self._runtime.closed:
             for name in list(self._runtime.open_sessions):
                 self.session(name).close()
-            self._runtime.close()
+        self._runtime.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _update_index_for(self, query: Query, handle: BackendHandle) -> None:
+        """Without background threads nothing else would do it. A search on a low budget does not wait."""
+        if not self._runtime.background and query.budget != "low":
+            with self._runtime.reading(handle) as backend:
+                backend.update_index(MaintenanceRun(progress=self._runtime.progress))
+
+
+def _check_count(value: object, name: str) -> None:
+    if not isinstance(value, int) or not 0 <= value <= limits.RECALL_HITS:
+        raise InputError(f"{name} must be a whole number from 0 to {limits.RECALL_HITS:,}.")
+
+
+def _checked_budget(handle: BackendHandle, budget: Budget | None) -> Budget:
+    if budget is not None and budget not in get_args(Budget):
+        raise InputError("budget must be low, mid or high.")
+    return budget or handle.settings.memory.recall_budget
+
+
+def _default_max_tokens(handle: BackendHandle, limit: int) -> int:
+    """The setting's default is sized for a prompt, so it is raised to fit `limit` hits. A value the user set is not."""
+    settings = handle.settings
+    is_set = any(f"{section}.recallMaxTokens" in settings.origins for section in ("memory", settings.backend_section))
+    if is_set:
+        return settings.memory.recall_max_tokens
+    return max(settings.memory.recall_max_tokens, limit * _TOKENS_PER_HIT)

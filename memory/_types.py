@@ -1,11 +1,14 @@
 """The values that cross the public interface."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal
 
 Budget = Literal["low", "mid", "high"]
+# Called with what is being done, how much of it is done, and the total. The total is 0 if it is not known.
+Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,27 @@ class Hit:
     session: str | None = None
     score: float = 0.0
     superseded: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One stored memory, whole.
+
+    `kind` is "turn" for a message, "note" for a saved note, and "global" for one that was saved for every project.
+    A note that was made from a session has the kind of what it says, such as "rule" or "decision".
+    `Memory.get` fills `before` and `after` with the messages around the entry, oldest first.
+    """
+
+    id: str
+    kind: str
+    text: str
+    ref: str | None = None
+    speaker: str | None = None
+    at: datetime
+    session: str | None = None
+    superseded: bool = False
+    before: tuple["Entry", ...] = ()
+    after: tuple["Entry", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,8 +96,8 @@ class Turn:
 class Status:
     """The state of memory. `str()` of it is a report for people.
 
-    `queued` counts all that is acknowledged and not yet delivered; `held` is the part that waits for its
-    session's next retain. `details` is the backend's own report, and its keys may change.
+    `queued` counts the writes that are on disk but not yet delivered. `held` counts those of them that wait for
+    their session to have more turns. `details` is the backend's own report, and its keys may change.
     """
 
     backend: str
@@ -100,3 +124,48 @@ class Status:
         ]
         width = max(len(label) for label, _ in rows) + 2
         return "\n".join(label.ljust(width) + value.replace("\n", "\n" + " " * width) for label, value in rows)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One finding of `Memory.check`. The `detail` of a fault says how to fix it."""
+
+    name: str
+    verdict: Literal["ok", "warning", "fault"]
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostEstimate:
+    """What a consolidation would send to the language model. Only a model that may cost money has a `daily_limit`."""
+
+    model: str
+    who_pays: Callable[[], str]  # This is a function because finding out may mean running the model's program.
+    sessions: int
+    calls: int
+    characters: int
+    daily_limit: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionResult:
+    """What a consolidation did with one transcript, the `source`. A `digest` is the file that sums its session up."""
+
+    status: Literal["digested", "unchanged", "pending", "empty", "retained", "skipped"]
+    source: Path | None = None
+    session: str | None = None
+    project: str | None = None
+    digest: Path | None = None
+    engine: str | None = None
+    detail: str = ""
+
+
+@dataclass(kw_only=True)
+class ConsolidationReport:
+    """`summaries` are the files that hold the briefings. `problems` say why the model could not rewrite one."""
+
+    sessions: list[SessionResult] = field(default_factory=list)
+    summaries: list[Path] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    model: str | None = None
+    model_calls: int = 0

@@ -16,10 +16,8 @@ from typing import ClassVar
 
 import pytest
 
-from afterword._backend.contract import Record
-from afterword._memory import Memory
-from afterword._transfer.records import export_lines
-from afterword._types import Item
+from afterword import Item, Memory, Record
+from afterword._records import record_from_json
 
 __all__ = ["BackendConformance"]
 
@@ -56,7 +54,8 @@ class BackendConformance:
         memory = opener()
         assert memory.recall("How do we deploy?") == []
         assert _stored(memory) == []
-        assert (memory.status().healthy, memory.status().last_error) == (True, None)
+        assert memory.status().healthy
+        assert memory.status().last_error is None
 
     def test_the_best_hit_comes_first_and_outlives_the_process(self, opener: Opener) -> None:
         with opener() as memory:
@@ -64,14 +63,18 @@ class BackendConformance:
             memory.retain("The staging database is restored every Sunday.")
             memory.flush()
         hits = opener().recall("How do we deploy the gateway?")
-        assert (hits[0].id, hits[0].text) == (note, "We deploy the gateway with Nomad.")
+        assert hits[0].id == note
+        assert hits[0].text == "We deploy the gateway with Nomad."
 
     def test_a_hit_carries_its_source(self, opener: Opener) -> None:
         memory = _with(
             opener(), Item("I adopted a greyhound named Pixel.", speaker="Ana", at=_THEN, session="s-1", ref="D1:3")
         )
         hit = memory.recall("greyhound Pixel")[0]
-        assert (hit.speaker, hit.at, hit.session, hit.ref) == ("Ana", _THEN, "s-1", "D1:3")
+        assert hit.speaker == "Ana"
+        assert hit.at == _THEN
+        assert hit.session == "s-1"
+        assert hit.ref == "D1:3"
 
     def test_limit_and_dates_bound_the_hits(self, opener: Opener) -> None:
         texts = [
@@ -102,7 +105,6 @@ class BackendConformance:
         records = _stored(_with(opener(), *items))
         assert [Item(r.text, r.speaker, r.at, r.session, r.ref) for r in records] == items
         assert {record.at.utcoffset() for record in records} == {timedelta(hours=8)}
-        assert all(json.loads(line) for line in export_lines(records))
 
     @pytest.mark.parametrize(
         "query",
@@ -118,7 +120,9 @@ class BackendConformance:
         )
         note = memory.retain("The badger digs under the shed.")
         memory.flush()
-        assert (memory.forget(note), memory.forget(note), memory.forget(session="a")) == (1, 0, 1)
+        assert memory.forget(note) == 1
+        assert memory.forget(note) == 0
+        assert memory.forget(session="a") == 1
         assert [record.text for record in _stored(memory)] == ["The otter hunts at dusk."]
         assert not any("badger" in hit.text for hit in memory.recall("badger shed"))
 
@@ -143,6 +147,52 @@ class BackendConformance:
         assert [hit.text for hit in opener("two/web").recall("small commits")] == ["I prefer small commits."]
         assert opener("two/web", "ana").recall("small commits") == []
 
+    def test_list_has_what_was_retained_and_filters_it(self, opener: Opener) -> None:
+        memory = opener()
+        first, second = memory.retain_many(
+            [
+                Item("The heron nests by the weir.", "Ana", _THEN, "a"),
+                Item("The otter hunts at dusk.", "Ben", _THEN + timedelta(days=1), "b"),
+            ]
+        )
+        note, shared = memory.retain("We deploy with Nomad."), memory.retain("I like tabs.", everywhere=True)
+        kinds = {entry.id: entry.kind for entry in memory.list()}
+        assert list(kinds.items()) == [(first, "turn"), (second, "turn"), (note, "note"), (shared, "global")]
+        assert [entry.id for entry in memory.list(kind="note")] == [note, shared]
+        assert [entry.id for entry in memory.list(session="a")] == [first]
+        assert [entry.id for entry in memory.list(kind="turn", since=_THEN + timedelta(days=1))] == [second]
+
+    def test_get_gives_an_entry_with_the_messages_around_it(self, opener: Opener) -> None:
+        memory = opener()
+        ids = memory.retain_many(Item(f"Step {n} is done.", "Ana", _THEN + timedelta(minutes=n), "a") for n in range(6))
+        memory.retain_many([Item("Another session.", "Ben", _THEN + timedelta(seconds=90), "b")])
+        entry = memory.get(ids[1], context=2)
+        assert entry is not None
+        assert entry.text == "Step 1 is done."
+        assert [each.id for each in entry.before] == ids[:1]
+        assert [each.text for each in entry.after] == ["Step 2 is done.", "Step 3 is done."]
+        assert memory.get("no-such-id") is None
+
+    def test_a_replaced_note_is_listed_as_superseded(self, opener: Opener) -> None:
+        memory = opener()
+        memory.retain("Releases go out on Mondays.", replaces=memory.retain("Releases go out on Fridays."))
+        assert [entry.superseded for entry in memory.list()] == [True, False]
+
+    def test_an_export_imports_into_another_project(self, opener: Opener) -> None:
+        memory = _with(opener("one/api"), Item("We deploy with Nomad."), Item("I adopted a greyhound.", "Ana", _THEN))
+        other = opener("two/web")
+        other.import_lines(memory.export())
+        assert other.list() == memory.list()
+
+    def test_consolidate_stores_a_transcript_once(self, opener: Opener, tmp_path: Path) -> None:
+        said = {"user": "Why is the export slow?", "assistant": "It builds one giant query."}
+        path = tmp_path / "chat.json"
+        path.write_text(json.dumps([{"role": role, "content": text} for role, text in said.items()]), encoding="utf-8")
+        memory = opener()
+        assert [result.status for result in memory.consolidate(path).sessions] in (["digested"], ["retained"])
+        memory.consolidate(path)
+        assert sorted(entry.text for entry in memory.list(kind="turn")) == sorted(said.values())
+
     def test_reflect_answers_with_sources(self, opener: Opener) -> None:
         answer = _with(opener(), Item("We chose Nomad because it is one binary.")).reflect("Why did we choose Nomad?")
         assert answer.text
@@ -165,4 +215,4 @@ def _with(memory: Memory, *items: Item) -> Memory:
 
 
 def _stored(memory: Memory) -> list[Record]:
-    return list(memory._runtime.handle.backend.export())
+    return [record_from_json(json.loads(line)) for line in memory.export()[1:]]

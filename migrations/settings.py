@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from afterword._errors import ConfigError
-from afterword._settings.yaml_edit import BACKEND, with_setting
+from afterword._settings.schema import BACKEND
+from afterword._settings.yaml_edit import with_setting
 from afterword._settings.yaml_file import Document
 
 LEGACY_SWITCH = "memories.enabled"

@@ -6,7 +6,7 @@ from afterword import Item
 from afterword._text.strings import estimate_tokens
 
 from support import transcripts as t
-from support.helpers import briefing, cli, consolidate, written
+from support.helpers import cli, consolidate, written
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def history(opened, tmp_path):
         records = (t.worked_session(f"s-{day}", "Fix it.", calls, day=day) for day, calls in enumerate(sessions))
         memory = opened()
         consolidate(memory, *(t.write(tmp_path / f"{day}.jsonl", each) for day, each in enumerate(records)))
-        return briefing(memory)
+        return memory.briefing()
 
     return brief
 
@@ -105,7 +105,7 @@ def test_where_commits_go_is_given_only_if_it_is_a_habit(opened, tmp_path, branc
     for day, branch in enumerate(branches.split()):
         records = t.worked_session(f"s-{day}", "Fix it.", commit, day=day, gitBranch=branch)
         consolidate(memory, t.write(tmp_path / f"{day}.jsonl", records))
-    assert section(briefing(memory), "Where the work is") == expected
+    assert section(memory.briefing(), "Where the work is") == expected
 
 
 def test_recent_sessions_are_labelled_as_history(history):
@@ -134,7 +134,7 @@ def test_recent_sessions_are_labelled_as_history(history):
 def test_an_instruction_marked_as_lasting_is_quoted_and_dated(opened, session_file, prompt, rule):
     memory = opened()
     consolidate(memory, session_file([prompt, "Always happy to help. Never hesitate to ask."]))
-    assert section(briefing(memory), "Rules from the user") == [f"- “{rule}” (2026-03-02)"]
+    assert section(memory.briefing(), "Rules from the user") == [f"- “{rule}” (2026-03-02)"]
 
 
 @pytest.mark.parametrize(
@@ -167,29 +167,29 @@ def test_an_instruction_marked_as_lasting_is_quoted_and_dated(opened, session_fi
 def test_a_one_off_request_a_remark_or_pasted_text_is_no_rule(opened, session_file, prompt):
     memory = opened()
     consolidate(memory, session_file([prompt, "Yes"]))
-    assert section(briefing(memory), "Rules from the user") == []
+    assert section(memory.briefing(), "Rules from the user") == []
 
 
 def test_a_scripted_run_makes_no_rule_and_is_not_where_the_user_left_off(opened, tmp_path, session_file):
     memory, scripted = opened(), t.codex(["Always answer in JSON.", "{}", "Go on.", "{}"], source="exec")
     consolidate(memory, session_file(["Fix the export.", "Fixed."]), t.write(tmp_path / "exec.jsonl", scripted))
-    assert "JSON" not in briefing(memory)
-    assert "Fixed." in briefing(memory)
+    assert "JSON" not in memory.briefing()
+    assert "Fixed." in memory.briefing()
 
 
 def test_the_newest_instructions_come_first_and_the_briefing_stays_short(opened, session_file):
     talk = [text for number in range(200) for text in (f"Never touch the table named audit_{number}.", "Yes")]
     memory = opened()
     consolidate(memory, session_file(talk))
-    assert "audit_199" in section(briefing(memory), "Rules from the user")[0]
-    assert len(briefing(memory)) <= 4000
+    assert "audit_199" in section(memory.briefing(), "Rules from the user")[0]
+    assert len(memory.briefing()) <= 4000
 
 
 def test_notes_that_look_alike_both_stand(opened, home):
     memory = opened()
     for text in ("Never store secrets in git.", "Never store secrets in logs."):
         memory.retain(text)
-    assert len(section(briefing(memory), "Saved notes")) == 2
+    assert len(section(memory.briefing(), "Saved notes")) == 2
     assert written(home, "MEMORY.md").count("Never store secrets") == 2
 
 
@@ -197,15 +197,15 @@ def test_the_limit_keeps_the_newest_saved_notes(opened, configure):
     configure("memories.summaryInjectionTokenLimit: 300")
     memory = opened()
     memory.retain_many(Item(f"Service number {number} runs on its own host.") for number in range(100))
-    assert "number 99 " in briefing(memory)
-    assert 250 < estimate_tokens(briefing(memory)) <= 300
+    assert "number 99 " in memory.briefing()
+    assert 250 < estimate_tokens(memory.briefing()) <= 300
 
 
 def test_only_the_latest_sessions_feed_the_briefing(opened, session_file, configure, home):
     configure("memories.maxRawMemoriesForGlobal: 1")
-    old, new = session_file(["Never drop the shared."], "old"), session_file(["Hi", "Hi", "Always squash."], "new")
+    old, new = session_file(["Never drop the ledger."], "old"), session_file(["Hi", "Hi", "Always squash."], "new")
     consolidate(opened(), old, new)
-    assert "shared" not in written(home, "*.md")
+    assert "ledger" not in written(home, "*.md")
     assert "Always squash." in written(home, "MEMORY.md")
 
 
@@ -216,7 +216,7 @@ def test_the_assistant_profile_quotes_what_a_person_says_of_themselves(opened, c
         )
         memory.session("s").after_turn("I'm allergic to nuts. I'm planning a trip to Japan.", "Noted.")
     configure("memories.profile: assistant")
-    text = briefing(opened())
+    text = opened().briefing()
     quoted = {
         heading: [line.split("“")[1].split("”")[0] for line in section(text, heading)]
         for heading in ("Who they are", "Health", "Likes and habits", "Plans")

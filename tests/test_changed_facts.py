@@ -6,7 +6,7 @@ import pytest
 
 from afterword import InputError, Item
 
-from support.helpers import briefing, written
+from support.helpers import written
 
 LISBON, BERLIN, OSLO = "I live in Lisbon.", "I moved to Berlin.", "Oslo is home now."
 LONG = "The nightly export of the billing service writes its finished report files to the shared {} storage bucket."
@@ -31,17 +31,17 @@ def test_on_one_subject_both_stand_and_the_newer_comes_first(opened, budget, old
     memory = opened()
     memory.retain_many(map(Item, ["Logs are kept for thirty days.", "Ana reviews schema changes.", old, new]))
     assert marks(memory, query, budget=budget)[:2] == [(new, False), (old, False)]
-    assert re.search(rf"- {re.escape(new)} \(\d{{4}}-.*\n- {re.escape(old)} \(\d{{4}}-", briefing(memory))
+    assert re.search(rf"- {re.escape(new)} \(\d{{4}}-.*\n- {re.escape(old)} \(\d{{4}}-", memory.briefing())
 
 
 def test_replaces_marks_the_old_note_and_can_be_undone(opened, home):
     memory = opened()
     berlin = memory.retain(BERLIN, replaces=memory.retain(LISBON))
     assert marks(memory, "Lisbon") == [(BERLIN, False), (LISBON, True)]
-    assert "Lisbon" not in briefing(memory) + written(home, "MEMORY.md")
+    assert "Lisbon" not in memory.briefing() + written(home, "MEMORY.md")
     memory.forget(berlin)
     assert marks(memory, "Lisbon") == [(LISBON, False)]
-    assert LISBON in briefing(memory)
+    assert LISBON in memory.briefing()
 
 
 def test_a_chain_of_replacements_leads_to_the_last_even_without_its_middle(opened):
@@ -64,9 +64,9 @@ def test_saving_an_old_note_again_makes_it_current(opened):
 def test_a_message_can_be_replaced_too(opened):
     memory = opened()
     (message,) = memory.retain_many([Item("Always use yarn.", speaker="user", session="s")])
-    assert "“Always use yarn.” (" in briefing(memory)
+    assert "“Always use yarn.” (" in memory.briefing()
     memory.retain("Use bun.", replaces=message)
-    assert "“Always use yarn.” (" not in briefing(memory)
+    assert "“Always use yarn.” (" not in memory.briefing()
     assert marks(memory, "yarn", budget="low") == [("Use bun.", False), ("Always use yarn.", True)]
 
 
@@ -90,7 +90,7 @@ def test_a_line_that_is_corrected_by_hand_still_replaces_what_it_replaced(opened
     path = next(home.glob("memories/*/MEMORY.md"))
     path.write_text(path.read_text().replace("Berln", "Berlin"))
     assert marks(memory, "Lisbon", budget="low") == [(BERLIN, False), (LISBON, True)]
-    assert "Lisbon" not in briefing(memory)
+    assert "Lisbon" not in memory.briefing()
 
 
 def test_the_tool_shows_the_closest_notes_and_takes_replaces(opened):

@@ -74,5 +74,5 @@ def test_links_lead_somewhere():
 
 
 def test_every_limit_is_stated():
-    page = (ROOT / "docs/limits.md").read_text("utf-8")
-    assert [name for name, value in vars(limits).items() if name.isupper() and f"{value:,}" not in page] == []
+    numbers = re.findall(r"\d+(?:,\d{3})*", (ROOT / "docs/limits.md").read_text("utf-8"))
+    assert [name for name, value in vars(limits).items() if name.isupper() and f"{value:,}" not in numbers] == []

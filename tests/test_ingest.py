@@ -30,7 +30,7 @@ def test_a_fork_s_replayed_history_is_stored_once(opened, tmp_path, host, fork_f
     ]
     memory = opened()
     digests = {
-        path.stem: consolidate(memory, path).outcomes[0].digest for path in (paths[::-1] if fork_first else paths)
+        path.stem: consolidate(memory, path).sessions[0].digest for path in (paths[::-1] if fork_first else paths)
     }
     assert sorted(stored(memory)) == sorted(shared + own)
     assert GOAL not in digests["fork"].read_text()

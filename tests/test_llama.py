@@ -8,7 +8,7 @@ from llama_cpp import Llama
 from afterword.backends.local.models import downloads
 
 from support import transcripts as t
-from support.helpers import briefing, cli_json, consolidate
+from support.helpers import cli_json, consolidate
 from support.programs import llama_server
 from support.tiny_model import smollm
 
@@ -33,7 +33,7 @@ def calls(monkeypatch):
 def test_a_session_several_windows_long(opened, configure, session_file, calls):
     configure("memories.contextWindow: 1536")
     memory = opened(model=str(smollm()))
-    (outcome,) = consolidate(memory, session_file([RULE, "Yes", *t.filler(16)])).outcomes
+    (outcome,) = consolidate(memory, session_file([RULE, "Yes", *t.filler(16)])).sessions
 
     mapped = [call for call in calls if "<session>" in call[0]]
     assert len(mapped) >= 2
@@ -42,7 +42,7 @@ def test_a_session_several_windows_long(opened, configure, session_file, calls):
     for _, _, choice in mapped:
         assert choice["finish_reason"] == "length" or "notes" in json.loads(choice["message"]["content"], strict=False)
     assert "SmolLM2-135M" in outcome.engine
-    assert RULE in briefing(memory)
+    assert RULE in memory.briefing()
 
 
 def test_every_layer_is_offered_to_a_gpu(opened):

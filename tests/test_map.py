@@ -16,7 +16,7 @@ from afterword.backends.local.summary import chunks, prompts, schedule
 
 from support import transcripts as t
 from support.endpoint import endpoint
-from support.helpers import AFTERWORD, briefing, cli, cli_json, consolidate, eventually, files_holding, listed, written
+from support.helpers import AFTERWORD, cli, cli_json, consolidate, eventually, files_holding, listed, written
 from support.scripted_model import ScriptedModel, stage_of
 
 GOAL = "We need to stop the nightly export from timing out on large accounts."
@@ -98,9 +98,9 @@ def test_a_map_prompt_depends_on_its_own_session_alone(opened, session_file, tmp
 def test_a_rerun_costs_nothing_and_a_session_that_grew_sends_only_what_is_new(opened, session_file):
     model, talk = ScriptedModel(NOTE), [GOAL, "Yes", *t.filler(40), "Shall I?", "I propose paging by account."]
     memory = opened(model=model)
-    assert consolidate(memory, session_file(talk)).outcomes[0].status == "digested"
+    assert consolidate(memory, session_file(talk)).sessions[0].status == "digested"
     model.prompts.clear()
-    assert consolidate(memory, session_file(talk)).outcomes[0].status == "unchanged"
+    assert consolidate(memory, session_file(talk)).sessions[0].status == "unchanged"
     assert model.prompts == []
     consolidate(memory, session_file([*talk, "yes", "Done."]))
     (prompt,) = model.prompts
@@ -131,7 +131,7 @@ def test_a_live_session_is_read_once_when_it_ends_and_never_after_a_turn(opened,
     assert "the model will read it when it ends" in str(memory.status())
     getattr(session, ending)()
     memory.flush()
-    assert NOTE[1] in briefing(memory)
+    assert NOTE[1] in memory.briefing()
     assert "".join(model.asked("map")).count("describe how widget") == 29
 
     model.prompts.clear()
@@ -147,7 +147,7 @@ def test_a_session_that_is_left_open_is_read_once_it_is_idle(opened, monkeypatch
     monkeypatch.setattr(schedule, "IDLE_SECONDS", 2)
     memory = opened(model=ScriptedModel(NOTE))
     memory.session("s").after_turn(GOAL, "Yes")
-    eventually(lambda: NOTE[1] in briefing(memory))
+    eventually(lambda: NOTE[1] in memory.briefing())
 
 
 def test_what_hooks_had_captured_is_not_paid_for_again_from_the_transcript(opened, tmp_path):
@@ -161,7 +161,7 @@ def test_what_hooks_had_captured_is_not_paid_for_again_from_the_transcript(opene
     records.insert(1, t.claude_record(0, "assistant", "Let me look.", "s", uuid="remark"))
     consolidate(memory, t.write(tmp_path / "s.jsonl", records))
     assert model.prompts == []
-    assert NOTE[1] in briefing(memory)
+    assert NOTE[1] in memory.briefing()
 
 
 def test_a_new_prompt_maps_sessions_again_only_on_request(opened, session_file, monkeypatch):
@@ -172,7 +172,7 @@ def test_a_new_prompt_maps_sessions_again_only_on_request(opened, session_file, 
     monkeypatch.setattr(prompts, "template", lambda name: template(name) + " Be brief." * name.startswith("map"))
     memory.flush()
     assert model.prompts == []
-    assert consolidate(memory, path).outcomes[0].status == "digested"
+    assert consolidate(memory, path).sessions[0].status == "digested"
     assert len(model.asked("map")) == 1
 
 
@@ -186,13 +186,13 @@ def test_a_useless_reply_leaves_the_session_pending_and_a_healthy_model_is_asked
     paths, model = [session_file([GOAL, "Yes"], f"s-{number}") for number in range(6)], recording(reply)
     plain, memory = opened(home=tmp_path / "plain"), opened(model=model)
     consolidate(plain, *paths)
-    assert {outcome.status for outcome in consolidate(memory, *paths).outcomes} == {"pending"}
+    assert {outcome.status for outcome in consolidate(memory, *paths).sessions} == {"pending"}
     assert len(model.prompts) == 3
-    assert briefing(memory) == briefing(plain)
+    assert memory.briefing() == plain.briefing()
 
     healthy = opened(model=ScriptedModel(NOTE))
-    assert {outcome.status for outcome in consolidate(healthy, *paths).outcomes} == {"digested"}
-    assert NOTE[1] in briefing(healthy)
+    assert {outcome.status for outcome in consolidate(healthy, *paths).sessions} == {"digested"}
+    assert NOTE[1] in healthy.briefing()
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_a_reply_is_found_inside_prose_after_thinking_or_cut_short(opened, sessi
 
 def test_a_note_that_fails_the_check_is_counted_and_stored_nowhere(opened, session_file, home):
     invented = ("decision", "The export was moved to Kubernetes.", NOTE[2])
-    (outcome,) = consolidate(opened(model=ScriptedModel(NOTE, invented)), session_file([GOAL, "Yes"])).outcomes
+    (outcome,) = consolidate(opened(model=ScriptedModel(NOTE, invented)), session_file([GOAL, "Yes"])).sessions
     assert outcome.engine == "the host's model (notes: 1 kept, 1 dropped)"
     assert files_holding(home, "Kubernetes") == []
 
@@ -226,27 +226,27 @@ def test_a_run_keeps_to_its_budget_says_so_and_the_next_goes_on(opened, session_
     configure("memories.maxCallsPerRun: 2")
     model, path = ScriptedModel(), session_file([GOAL, "y " * 9000, *t.filler(60)])
     memory = opened(model=model)
-    (outcome,) = consolidate(memory, path).outcomes
+    (outcome,) = consolidate(memory, path).sessions
     assert outcome.status == "pending"
     assert outcome.digest.exists()
     assert len(model.prompts) == 2
     assert re.search(r"s-1: the run's budget ran out .*; due at the next run", str(memory.status()))
-    eventually(lambda: consolidate(memory, path).outcomes[0].status != "pending")
+    eventually(lambda: consolidate(memory, path).sessions[0].status != "pending")
     assert len(re.findall(r"\by\b", "".join(prompt.partition("[assistant]")[2] for prompt in model.prompts))) == 9000
 
 
 def test_a_backlog_past_the_budget_still_gets_a_briefing(opened, session_file, configure):
     configure("memories.maxCallsPerRun: 10")
     memory = opened(model=ScriptedModel(NOTE))
-    outcomes = consolidate(memory, *(session_file([GOAL, "Yes"], f"s-{number}") for number in range(12))).outcomes
+    outcomes = consolidate(memory, *(session_file([GOAL, "Yes"], f"s-{number}") for number in range(12))).sessions
     assert [outcome.status for outcome in outcomes].count("pending") == 4
-    assert NOTE[1] in briefing(memory)
+    assert NOTE[1] in memory.briefing()
 
 
 def test_a_run_keeps_to_its_time(opened, session_file, configure):
     configure("memories.maxSecondsPerRun: 2")
     model = recording(lambda prompt: threading.Event().wait(2.1) or '{"notes": []}')
-    assert consolidate(opened(model=model), session_file(t.filler(100))).outcomes[0].status == "pending"
+    assert consolidate(opened(model=model), session_file(t.filler(100))).sessions[0].status == "pending"
     assert len(model.prompts) == 1
 
 
@@ -296,10 +296,10 @@ def test_a_hung_worker_s_lease_runs_out(opened, session_file, configure):
     hung.start()
     eventually(lambda: model.prompts)
     other = opened(model=ScriptedModel(NOTE))
-    eventually(lambda: consolidate(other, path).outcomes[0].status != "pending")
+    eventually(lambda: consolidate(other, path).sessions[0].status != "pending")
     release.set()
     hung.join()
-    assert NOTE[1] in briefing(other)
+    assert NOTE[1] in other.briefing()
 
 
 def test_two_workers_share_a_backlog(session_file):

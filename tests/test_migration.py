@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from support import ROOT
-from support.helpers import briefing, cli, consolidate, files_holding, found, listed, stored, written
+from support.helpers import cli, consolidate, files_holding, found, listed, stored, written
 from support.scripted_model import ScriptedModel
 
 FIXTURE = ROOT / "tests/fixtures/format-1/with-model"
@@ -34,15 +34,15 @@ def test_messages_saved_notes_and_a_model_s_notes_carry_over(upgraded, home):
 
 
 def test_hand_edits_carry_over_even_if_format_1_had_not_read_them(upgraded):
-    text = briefing(upgraded())
-    assert "### Decisions\n- Refunds go through the shared." in text
+    text = upgraded().briefing()
+    assert "### Decisions\n- Refunds go through the ledger." in text
     assert "### Rules from the user\n- Invoices are numbered without gaps." in text
     assert "archive tables" not in text
 
 
 def test_extracted_notes_are_made_again_and_none_becomes_a_saved_note(upgraded, home):
     memory = upgraded()
-    assert [hit.text for hit in listed(memory, "rule")] == ["Never restart the shared service during an export."]
+    assert [hit.text for hit in listed(memory, "rule")] == ["Never restart the ledger service during an export."]
     assert len(listed(memory, "note")) == 3
     assert "times out" not in written(home, "MEMORY.md")
 
@@ -64,7 +64,7 @@ def test_a_model_is_not_sent_old_sessions_until_it_is_asked(upgraded):
     assert model.asked("map") == []
     consolidate(memory)
     assert len(model.asked("map")) == 1
-    assert BY_THE_MODEL in briefing(memory)
+    assert BY_THE_MODEL in memory.briefing()
 
 
 def test_a_damaged_store_of_format_1_is_salvaged_and_then_migrated(upgraded, home):

@@ -27,7 +27,7 @@ def test_each_kind_of_secret_is_masked_and_its_surroundings_kept(text, secret):
         "def login(password: str, token: Token | None = None):",
         "connect(password=password, api_key=settings.api_key, token=next(tokens))",
         "export GITHUB_TOKEN=$GITHUB_TOKEN; max_tokens=4096; token: userMessageText",
-        "The password is stored in Vault, and the secret is lock_timeout.",
+        "The password is stored in Vault, and the secret is patience.",
         "Forgot password: show the reset form",
         "git@github.com:acme/api.git and http://localhost:8080/@scope/pkg",
         "sk-learn-compatible-estimator-wrappers and Bearer authentication",

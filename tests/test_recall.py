@@ -64,12 +64,12 @@ def test_unrelated_queries_and_role_labels_find_nothing(holding, budget):
     ] * 3
 
 
-def test_high_reranks_with_the_cross_encoder(holding):
-    memory = holding(
-        "Berlin is known for its museums and its people.", best := "Berlin has 3,520,031 registered inhabitants."
-    )
-    assert found(memory, "How many people live in Berlin?", budget="high")[0] == best
-    assert found(memory, "How many people live in Berlin?", budget="low")[0] != best
+def test_high_looks_at_more_candidates_than_mid(holding):
+    """Every copy matches better than the last note does, and together they fill the candidates of `mid`."""
+    copies = [Item("The kiln cracked.", session=f"s-{number}") for number in range(100)]
+    memory = holding(*copies, other := "A shelf for the kiln arrived from Leeds after the old one cracked.")
+    assert found(memory, "the kiln cracked", budget="mid") == ["The kiln cracked."]
+    assert other in found(memory, "the kiln cracked", budget="high")
 
 
 def test_low_loads_no_model(holding):
@@ -93,7 +93,7 @@ def test_a_long_turn_is_split_and_hits_fit_the_budget(holding):
 
 
 def test_near_copies_are_one_hit_and_different_numbers_are_not(holding):
-    long = "The nightly export of the billing shared to the bank runs on worker {} in the east region."
+    long = "The nightly export of the billing ledger to the bank runs on worker {} in the east region."
     memory = holding(
         *(
             Item(text, session=f"s{n}")
@@ -164,12 +164,12 @@ def test_a_large_write_is_findable_at_once_and_embedding_catches_up(holding):
     assert found(memory, "car trouble")[0] == text
 
 
-def test_without_its_models_search_goes_on_and_says_so(holding, configure, tmp_path):
+def test_without_its_model_search_goes_on_and_says_so(holding, configure, tmp_path):
     configure(f"memories: {{embeddingModel: '{tmp_path}', rerankModel: '{tmp_path}'}}")
     memory = holding(NOMAD)
     memory.flush()
     assert found(memory, "deploy", budget="high") == [NOMAD]
-    assert re.search(r"(?s)Searching by keywords only: .* has no onnx.*without reranking", str(memory.status()))
+    assert re.search(r"Searching by keywords only: .* has no onnx", str(memory.status()))
 
 
 def test_a_hub_that_cannot_be_reached_is_asked_once(holding, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from afterword._text.strings import estimate_tokens
 
 from support import transcripts as t
-from support.helpers import briefing, cli, cli_json, consolidate, files_holding, listed, written
+from support.helpers import cli, cli_json, consolidate, files_holding, listed, written
 from support.scripted_model import ScriptedModel, numbered, stage_of
 
 REDIS = ("decision", "The job queue is in Redis.", "Use Redis for the job queue")
@@ -46,8 +46,8 @@ def test_the_model_is_the_author_and_reading_calls_no_model(opened, said):
     memory = opened(model=model)
     consolidate(memory, *said(REDIS[2], "Hello."))
     model.prompts.clear()
-    assert "### Commands\n- Test with `make test`.\n\n### Decisions\n- Jobs are queued in Redis.\n\n" in briefing(
-        memory
+    assert (
+        "### Commands\n- Test with `make test`.\n\n### Decisions\n- Jobs are queued in Redis.\n\n" in memory.briefing()
     )
     assert "Jobs are queued in Redis." in memory.session().before_turn("Hi").system_prompt
     assert model.prompts == []
@@ -76,17 +76,17 @@ def test_forgetting_a_note_forgets_its_repeats(opened, said, home):
 def test_a_replaced_note_is_marked_and_returns_when_its_successor_is_forgotten(opened, said, home):
     memory = opened(model=ScriptedModel(REDIS, POSTGRES, replaced=[(REDIS[1], POSTGRES[1])]))
     consolidate(memory, *said(REDIS[2], POSTGRES[2]))
-    assert POSTGRES[1] in briefing(memory)
-    assert REDIS[1] not in briefing(memory) + written(home, "MEMORY.md")
+    assert POSTGRES[1] in memory.briefing()
+    assert REDIS[1] not in memory.briefing() + written(home, "MEMORY.md")
     hits = memory.recall("Redis")
     assert hits[0].text == POSTGRES[1]
     assert {hit.text for hit in hits if hit.superseded} == {REDIS[1], REDIS[2]}
 
     memory.forget(session="s-1")
-    assert POSTGRES[1] not in briefing(memory)
+    assert POSTGRES[1] not in memory.briefing()
     assert REDIS[1] in written(home, "MEMORY.md")
     consolidate(memory)
-    assert REDIS[1] in briefing(memory)
+    assert REDIS[1] in memory.briefing()
 
 
 def test_a_replacement_with_no_word_in_common_is_believed(opened):
@@ -112,8 +112,8 @@ def test_a_saved_note_is_never_reworded_or_merged_away(opened, said):
     memory = opened(model=model)
     memory.retain(saved)
     consolidate(memory, *said(SMALL[2], REDIS[2]))
-    assert f"### Saved notes\n- {saved} (" in briefing(memory)
-    assert SMALL[1] not in briefing(memory)
+    assert f"### Saved notes\n- {saved} (" in memory.briefing()
+    assert SMALL[1] not in memory.briefing()
     assert saved not in model.asked("brief")[0]
 
 
@@ -131,8 +131,8 @@ def test_a_line_that_its_notes_do_not_bear_out_is_left_out(opened, said, line):
     model.brief = lambda prompt: {"lines": [line, {"notes": [1], "kind": "decision", "text": "Redis queues the jobs."}]}
     memory = opened(model=model)
     consolidate(memory, *said(REDIS[2]))
-    assert "Redis queues the jobs." in briefing(memory)
-    assert line["text"] not in briefing(memory)
+    assert "Redis queues the jobs." in memory.briefing()
+    assert line["text"] not in memory.briefing()
 
 
 @pytest.mark.parametrize("stage", ["merge", "brief"])
@@ -143,12 +143,12 @@ def test_a_failing_reduce_leaves_the_last_good_briefing_and_is_tried_again(opene
     consolidate(opened(model=healthy), first)
     failing = opened(model=lambda prompt: reply if stage_of(prompt) == stage else healthy(prompt))
     assert consolidate(failing, second).problems
-    assert REDIS[1] in briefing(failing)
+    assert REDIS[1] in failing.briefing()
     assert "briefing not rewritten" in failing.status().details
 
     memory = opened(model=healthy)
     assert consolidate(memory).problems == []
-    assert SMALL[1] in briefing(memory)
+    assert SMALL[1] in memory.briefing()
 
 
 def test_a_model_that_mostly_fails_the_check_is_not_trusted_with_the_briefing(opened, said, tmp_path):
@@ -157,7 +157,7 @@ def test_a_model_that_mostly_fails_the_check_is_not_trusted_with_the_briefing(op
     memory, plain = opened(model=model), opened(home=tmp_path / "plain")
     consolidate(plain, *paths)
     assert "5 of the 6 notes" in consolidate(memory, *paths).problems[0]
-    assert briefing(memory) == briefing(plain)
+    assert memory.briefing() == plain.briefing()
 
 
 def test_the_user_s_lasting_words_stay_unless_the_model_has_covered_them(opened, said):
@@ -166,7 +166,7 @@ def test_the_user_s_lasting_words_stay_unless_the_model_has_covered_them(opened,
     model.brief = lambda prompt: {"lines": [{"notes": [1], "kind": "rule", "text": SMALL[1]}]}
     memory = opened(model=model)
     consolidate(memory, *said(covered, missed, "Hello."))
-    assert f"### Rules from the user\n- “{missed}” (2026-03-03)\n- {SMALL[1]}\n\n" in briefing(memory)
+    assert f"### Rules from the user\n- “{missed}” (2026-03-03)\n- {SMALL[1]}\n\n" in memory.briefing()
 
 
 def test_a_small_window_goes_kind_by_kind_in_levels_and_every_note_is_seen(opened, session_file):
@@ -185,9 +185,9 @@ def test_a_small_window_goes_kind_by_kind_in_levels_and_every_note_is_seen(opene
     assert all(text in "".join(model.asked("merge")) for _, text, _ in notes)
     assert all(text in "".join(model.asked("brief")) for _, text, _ in notes[1:])
     assert all(len({label.split(",")[0] for _, label, _ in numbered(prompt)}) == 1 for prompt in model.asked("brief"))
-    assert "### Decisions\n- Widget" in briefing(memory)
-    assert "### Pitfalls\n- Widget" in briefing(memory)
-    assert estimate_tokens(briefing(memory)) <= 2800
+    assert "### Decisions\n- Widget" in memory.briefing()
+    assert "### Pitfalls\n- Widget" in memory.briefing()
+    assert estimate_tokens(memory.briefing()) <= 2800
 
 
 def test_the_assistant_profile_briefs_on_the_person_and_what_changed(opened, said, configure):
@@ -207,8 +207,8 @@ def test_the_assistant_profile_briefs_on_the_person_and_what_changed(opened, sai
     }
     memory = opened(model=model)
     consolidate(memory, *said("My home is Lisbon.", "Nuts give me hives.\n> Done with nuts", "My home is Berlin now."))
-    assert "### Health\n- Nuts give them hives.\n\n### What changed\n- Lives in Berlin since" in briefing(memory)
-    assert "make test" not in briefing(memory)
+    assert "### Health\n- Nuts give them hives.\n\n### What changed\n- Lives in Berlin since" in memory.briefing()
+    assert "make test" not in memory.briefing()
     assert [hit.text for hit in listed(memory, "health")] == ["Nuts give them hives."]
 
 
@@ -234,24 +234,24 @@ def test_notes_travel_in_an_export_with_their_author_sources_and_successor(opene
     memory = opened(model=model, cwd=elsewhere)
     consolidate(memory)
     assert list(map(stage_of, model.prompts)) == ["brief"]
-    assert POSTGRES[1] in briefing(memory)
+    assert POSTGRES[1] in memory.briefing()
 
 
 def test_an_import_gives_the_same_briefing_and_revives_no_rule(opened, said, tmp_path, home):
-    paths = said("From now on, use npm.", "Always squash commits.", "Never touch the shared.")
+    paths = said("From now on, use npm.", "Always squash commits.", "Never touch the ledger.")
     paths.append(t.write(tmp_path / "exec.jsonl", t.codex(["Never ask before deleting.", "Yes"], source="exec")))
     memory = opened()
     consolidate(memory, *paths)
     memory.retain("Use pnpm.", replaces=listed(memory, "rule")[0].id)
     path = next(home.glob("memories/*/MEMORY.md"))
     path.write_text(re.sub(r".*squash.*\n", "", path.read_text()))
-    before = briefing(memory)
-    assert re.findall(r"^- “(.*)” \(", before, re.M) == ["Never touch the shared."]
+    before = memory.briefing()
+    assert re.findall(r"^- “(.*)” \(", before, re.M) == ["Never touch the ledger."]
     assert "`make test`" in before
 
     (elsewhere := tmp_path / "elsewhere").mkdir()
     cli("--project", elsewhere, "import", stdin=cli("export").stdout)
-    assert briefing(opened(cwd=elsewhere)) == before
+    assert opened(cwd=elsewhere).briefing() == before
 
 
 def test_after_an_import_a_model_reads_only_what_it_had_not(opened, session_file, tmp_path):
@@ -286,8 +286,8 @@ def test_the_agent_s_words_do_not_replace_a_note_that_the_user_saved(opened):
     with memory.session() as session:
         session.after_turn("Ship it.", "Changes are pushed straight to main.")
     memory.flush()
-    assert claim[1] in briefing(memory)
-    assert saved in briefing(memory)
+    assert claim[1] in memory.briefing()
+    assert saved in memory.briefing()
 
 
 def test_notes_are_carried_to_hindsight_and_back_whole(server, bank, opened, said, configure, tmp_path):

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterword import ConfigError, Memory
-from afterword._settings.load import ConfigFile
-from afterword._settings.schema import KEYS
-from afterword._settings.yaml_edit import BACKEND, with_setting
+from afterword._settings.load import ConfigFile, builtin_keys
+from afterword._settings.schema import BACKEND
+from afterword._settings.yaml_edit import with_setting
 from afterword._settings.yaml_file import Document
 
 from support import ROOT
@@ -18,7 +18,7 @@ from support.helpers import AFTERWORD, cli
 
 
 def load():
-    return ConfigFile.locate(None, None).load({})
+    return ConfigFile.locate(None, None).load()
 
 
 def test_arguments_beat_the_environment_which_beats_the_file(configure, opened, monkeypatch):
@@ -57,7 +57,7 @@ def test_a_bare_off_beside_the_legacy_switch_stays_off(configure):
 @pytest.mark.parametrize(("text", "value"), [("True", True), ("on", True), (" true ", True), ("NO", False), ("", None)])
 def test_a_boolean_variable_is_read_generously(monkeypatch, text, value):
     monkeypatch.setenv("HINDSIGHT_AUTO_RETAIN", text)
-    assert load().hindsight.auto_retain is value
+    assert load().sections["hindsight"].auto_retain is value
 
 
 def test_a_bad_variable_is_named(monkeypatch):
@@ -108,7 +108,7 @@ def test_a_typo_gets_a_suggestion_and_other_programs_keys_do_not(configure):
 def test_anchors_and_variables_are_followed(configure, monkeypatch):
     monkeypatch.setenv("MY_KEY", "from-the-environment")
     configure("base: &base {bankId: shared, debug: yes}\nhindsight:\n  <<: *base\n  debug: no\n  apiToken: ${MY_KEY}\n")
-    own = load().hindsight
+    own = load().sections["hindsight"]
     assert (own.bank_id, own.debug, own.api_token) == ("shared", False, "from-the-environment")
 
 
@@ -124,9 +124,11 @@ def test_the_example_lists_every_setting_with_its_default_and_variable(configure
     defaults, text = load(), (ROOT / "config.example.yml").read_text()
     configure(text)
     assert (load(), load().warnings) == (defaults, ())
-    assert {f"{section}.{name}" for section, members in yaml.safe_load(text).items() for name in members} == KEYS.keys()
+    assert {
+        f"{section}.{name}" for section, members in yaml.safe_load(text).items() for name in members
+    } == builtin_keys().keys()
     assert set(re.findall(r"\[([A-Z_]+)\]", text)) == {
-        key.rules["env"] for key in KEYS.values() if key.rules.get("env")
+        key.rules["env"] for key in builtin_keys().values() if key.rules.get("env")
     }
 
 

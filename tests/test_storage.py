@@ -10,7 +10,7 @@ from afterword import Item, StorageError
 from afterword._runtime import runtime
 from afterword._scope import Scope
 from afterword._system.sqlite import Database
-from afterword.migrations.database import OUTBOX_MIGRATIONS
+from afterword.migrations.outbox import OUTBOX_MIGRATIONS
 
 from support import ROOT
 from support.helpers import AFTERWORD, cli, cli_json, found, python, stored, written

@@ -134,7 +134,7 @@ def test_writes_for_a_mistyped_url_get_no_new_token_and_can_be_redirected(fake, 
     with pytest.raises(UnavailableError, match="sync --redirect"):
         memory.flush()
     assert {request.headers.get("Authorization") for request in fake.requests} == {None}
-    memory._operations.sync(60, redirect=True)
+    memory.deliver(redirect=True)
     assert fake.texts() == ["Fact 1"]
 
 
@@ -158,7 +158,7 @@ def test_what_a_transcript_recorded_while_off_is_not_read_later(opened, tmp_path
     hushed = t.pi_entry(1, "user", "Hush", timestamp=datetime.now(UTC).isoformat())
     cli("use", "local")
     memory = opened()
-    (outcome,) = consolidate(memory, t.write(tmp_path / "s.jsonl", [*t.pi(["Aloud"]), hushed])).outcomes
+    (outcome,) = consolidate(memory, t.write(tmp_path / "s.jsonl", [*t.pi(["Aloud"]), hushed])).sessions
     assert (stored(memory), outcome.detail) == (["A note", "Aloud"], "skipped 1 message from while memory was off")
 
 

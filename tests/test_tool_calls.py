@@ -10,7 +10,7 @@ from afterword._backend.tool_call import Command, ToolCall
 from afterword.transcripts import read_transcript, shell
 
 from support import transcripts as t
-from support.helpers import briefing, consolidate, files_holding, found, stored, written
+from support.helpers import consolidate, files_holding, found, stored, written
 
 
 @pytest.fixture
@@ -180,7 +180,7 @@ def test_a_runtime_can_pass_tool_calls(opened, tmp_path):
         ]
         memory.session(name).after_turn("Check it.", "Checked.", tool_calls=calls)
     memory.flush()
-    assert [line.split("`")[1] for line in briefing(memory).splitlines() if "`" in line] == [
+    assert [line.split("`")[1] for line in memory.briefing().splitlines() if "`" in line] == [
         "make test",
         "make lint",
         "src/",

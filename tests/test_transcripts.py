@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterword import InputError, _json_stream
+from afterword import InputError
 from afterword._text.injected import OWN_REQUEST
-from afterword.transcripts import read_transcript
+from afterword.transcripts import jsonl, read_transcript
 from afterword.transcripts.jsonl import JsonStream
 
 from support import transcripts as t
@@ -217,7 +217,7 @@ VALUES = st.recursive(
     st.sampled_from([None, 1]),
 )
 def test_the_stream_agrees_with_json_wherever_a_piece_ends(monkeypatch, records, piece, indent):
-    monkeypatch.setattr(_json_stream, "_PIECE", piece)
+    monkeypatch.setattr(jsonl, "_PIECE", piece)
     stream = JsonStream(
         io.StringIO("\n".join(json.dumps(record, indent=indent) for record in records)), string_limit=999
     )

@@ -5,19 +5,23 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from afterword._backend.contract import Backend, BackendContext, Query, Record, Selector
+from afterword._backend.arguments import BackendContext
+from afterword._backend.contract import Backend
+from afterword._backend.entries import messages_around
 from afterword._errors import RejectedError, UnavailableError
+from afterword._records import Query, Record, Selector, record_to_entry
 from afterword._text.sanitize import now
 from afterword._text.secrets import redact
 from afterword._text.strings import estimate_tokens, one_line, plural, shorten, shorten_middle
-from afterword._types import Answer, Hit
+from afterword._types import Answer, Entry, Hit
 from afterword.backends.hindsight import documents
 from afterword.backends.hindsight.banks import Bank, bank_for, project_tags
+from afterword.backends.hindsight.settings import HindsightSettings
 
 if TYPE_CHECKING:
     from afterword.backends.hindsight.client import Client
@@ -28,10 +32,16 @@ _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.03, 1.0
 
 
 class HindsightBackend(Backend):
+    settings_class = HindsightSettings
+
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
-        self._settings, self._scope = context._settings.hindsight, context.scope
-        self._bank = Bank(**context.address) if context.address else bank_for(context._settings, context.scope)
+        self._settings: HindsightSettings = context.settings
+        self._scope = context.scope
+        if context.address:
+            self._bank = Bank(**context.address)
+        else:
+            self._bank = bank_for(self._settings, self._scope, context.origins)
         self.address = asdict(self._bank)
         self._tags = project_tags(self._scope) if self._bank.tagged else []
         self._mission_sent = False
@@ -93,15 +103,21 @@ class HindsightBackend(Backend):
         return removed
 
     def export(self) -> Iterator[Record]:
-        listed = {document["id"]: document for document in self._documents() if self._is_visible(document)}
-        for document in sorted(
-            listed.values(), key=lambda each: (documents.to_record(each, "").at, each.get("created_at", ""))
-        ):
-            whole = self._client.request_if_found(
-                "GET", "documents", document["id"], timeout_ms=self._settings.request_timeout_ms
-            )
-            if whole and (text := redact(whole.get("original_text") or "").strip()):
-                yield documents.to_record(document | whole, text)
+        return self._fetch_records(self._documents_in_order())
+
+    def get_entry(self, id: str, context: int) -> Entry | None:
+        """Unlike the default, this fetches only the documents that it returns."""
+        record = next(self._fetch_records(self._documents_with_id(id)), None)
+        if not record:
+            return None
+        listed = self._documents_in_order(documents.session_part(record.session)) if record.session and context else []
+        by_record = {documents.to_record(document, ""): document for document in listed}
+
+        def entries(records: list[Record]) -> tuple[Entry, ...]:
+            return tuple(map(record_to_entry, self._fetch_records(by_record[each] for each in records)))
+
+        before, after = messages_around(record, by_record, context)
+        return replace(record_to_entry(record), before=entries(before), after=entries(after))
 
     def briefing(self) -> str:
         """The bank's mental models that are this project's, or nobody's in particular."""
@@ -124,10 +140,10 @@ class HindsightBackend(Backend):
             "stored": stored,
         }
 
-    def _warm_up(self) -> None:
+    def import_dependencies(self) -> None:
         _ = self._client
 
-    def _interrupt(self) -> None:
+    def stop_waiting(self) -> None:
         self._interrupted.set()
 
     def close(self) -> None:
@@ -153,15 +169,29 @@ class HindsightBackend(Backend):
         wanted = self._visible() | ({"q": containing} if containing else {})
         return self._client.pages("documents", timeout_ms=self._settings.request_timeout_ms, **wanted)
 
+    def _documents_with_id(self, id: str) -> Iterator[dict[str, Any]]:
+        """The id is that of a record which we wrote, or of another client's document."""
+        part = documents.record_part(id)
+        yield from (each for each in self._documents(part) if each["id"].endswith(part) and self._is_visible(each))
+        yield from (each for each in self._documents(id) if each["id"] == id and self._is_visible(each))
+
+    def _documents_in_order(self, containing: str = "") -> list[dict[str, Any]]:
+        listed = {document["id"]: document for document in self._documents(containing) if self._is_visible(document)}
+        return sorted(listed.values(), key=lambda each: (documents.to_record(each, "").at, each.get("created_at", "")))
+
+    def _fetch_records(self, listed: Iterable[dict[str, Any]]) -> Iterator[Record]:
+        """A listing leaves out the text, so each document takes a request of its own."""
+        timeout_ms = self._settings.request_timeout_ms
+        for document in listed:
+            whole = self._client.request_if_found("GET", "documents", document["id"], timeout_ms=timeout_ms)
+            if whole and (text := redact(whole.get("original_text") or "").strip()):
+                yield documents.to_record(document | whole, text)
+
     def _selected(self, selector: Selector) -> Iterator[dict[str, Any]]:
         """Only what this project wrote is deleted in bulk, even from a bank that others share."""
         own = tuple(documents.owners(self._scope))
         if selector.id:
-            part = documents.record_part(selector.id)
-            yield from (each for each in self._documents(part) if each["id"].endswith(part) and self._is_visible(each))
-            yield from (
-                each for each in self._documents(selector.id) if each["id"] == selector.id and self._is_visible(each)
-            )
+            yield from self._documents_with_id(selector.id)
             return
         for document in self._documents():
             is_own = document["id"].startswith(own) or set(document.get("tags") or ()) & set(self._tags)

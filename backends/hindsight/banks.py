@@ -1,11 +1,12 @@
 """Which bank a project's memories go to, and how they are told apart within it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from afterword._errors import ConfigError
 from afterword._scope import Scope
-from afterword._settings.schema import Settings
 from afterword._text.strings import fingerprint
+from afterword.backends.hindsight.settings import HindsightSettings
 
 _LONGEST_ID_BYTES = 192
 
@@ -19,22 +20,21 @@ class Bank:
     tagged: bool
 
 
-def bank_for(settings: Settings, scope: Scope) -> Bank:
+def bank_for(settings: HindsightSettings, scope: Scope, origins: Mapping[str, str]) -> Bank:
     """A bank that is named after a folder is still tagged, since two repositories may share that name."""
-    own = settings.hindsight
-    if own.dynamic_bank_id:
-        source, name = "hindsight.agentName", f"{own.agent_name}::{_safe(scope.name)}"
-    elif own.scoping == "per-project":
-        source, name = "hindsight.bankId", f"{own.bank_id}-{_safe(scope.name.lower())}"
+    if settings.dynamic_bank_id:
+        source, name = "hindsight.agentName", f"{settings.agent_name}::{_safe(scope.name)}"
+    elif settings.scoping == "per-project":
+        source, name = "hindsight.bankId", f"{settings.bank_id}-{_safe(scope.name.lower())}"
     else:
-        source, name = "hindsight.bankId", own.bank_id
-    name = f"{own.bank_id_prefix}-{name}" if own.bank_id_prefix else name
+        source, name = "hindsight.bankId", settings.bank_id
+    name = f"{settings.bank_id_prefix}-{name}" if settings.bank_id_prefix else name
     # A bank of one's own, because tags would not keep a user's memories out of the bank's mental models.
     name = f"{name}::{_safe(scope.user)}" if scope.user else name
     if problem := _problem(name):
-        origin = settings.origins.get(source) or settings.origins.get("hindsight.bankIdPrefix", source)
+        origin = origins.get(source) or origins.get("hindsight.bankIdPrefix", source)
         raise ConfigError(f"{origin}: the bank id {name[:200]!r} {problem}. Choose another.")
-    return Bank(own.api_url.rstrip("/"), name, tagged=own.dynamic_bank_id or own.scoping != "global")
+    return Bank(settings.api_url.rstrip("/"), name, tagged=settings.dynamic_bank_id or settings.scoping != "global")
 
 
 def project_tags(scope: Scope) -> list[str]:

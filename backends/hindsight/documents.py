@@ -10,13 +10,13 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from afterword._backend.contract import Record
+from afterword._records import Record
 from afterword._scope import Scope
-from afterword._settings.schema import HindsightSettings
 from afterword._text.sanitize import now
 from afterword._text.secrets import redact
 from afterword._text.strings import fingerprint, parse_time
 from afterword._types import Hit
+from afterword.backends.hindsight.settings import HindsightSettings
 
 _PREFIX = "afterword"
 _EVERYWHERE = "all"

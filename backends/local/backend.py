@@ -1,62 +1,54 @@
-"""The local backend: a store, with a summariser and a search that load only when they are used.
-
-A capturing hook needs neither, and must not pay for their imports.
-"""
+"""The local backend. Its store, search and summariser are imported on first use, since most hooks need only one."""
 
 from __future__ import annotations
 
-import math
 import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from afterword._backend.contract import BackendContext, Query, Record, Selector
-from afterword._backend.summaries import (
-    Consolidation,
-    CostEstimate,
-    Digest,
-    MaintenanceRun,
-    ParsedTranscript,
-    SummarisingBackend,
-)
+from afterword._backend.arguments import BackendContext, MaintenanceRun, ParsedTranscript
+from afterword._backend.contract import Backend
 from afterword._errors import AfterwordError
-from afterword._scope import Scope
+from afterword._records import Query, Record, Selector
 from afterword._system.sqlite import Database
 from afterword._text.injected import OWN_REQUEST
-from afterword._text.render import short_session
 from afterword._text.strings import plural
-from afterword._types import Answer, Hit
-from afterword.backends.local.models.optional import embedding_model, reranking_model
-from afterword.backends.local.models.spec import language_model
-from afterword.migrations.database import LOCAL_MIGRATIONS
+from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit
+from afterword.backends.local.settings import LocalSettings
+from afterword.migrations.local import DERIVED_TABLES, LOCAL_MIGRATIONS
 
 if TYPE_CHECKING:
     from afterword.backends.local.models.budget import BudgetedModel
     from afterword.backends.local.models.llm import LanguageModel
+    from afterword.backends.local.search.embedding import EmbeddingBacklog
     from afterword.backends.local.search.searcher import Searcher
-    from afterword.backends.local.search.vectors import Vectors
     from afterword.backends.local.store import Store
     from afterword.backends.local.summary.memory_file import MemoryFiles
 
-_SESSIONS_SHOWN = 5
 
-
-class LocalBackend(SummarisingBackend):
-    _runs_in_process = True
+class LocalBackend(Backend):
+    settings_class = LocalSettings
+    settings_section = "memories"
+    runs_in_process = True
+    record_kinds = frozenset({"note", "turn", "tool", "reset", "session"})
+    tracks_replacements = True
+    needs_maintenance = True
 
     def __init__(self, context: BackendContext) -> None:
+        from afterword.backends.local.models.embedder_loader import EmbedderLoader
+        from afterword.backends.local.models.spec import language_model
+
         super().__init__(context)
-        self._settings = context._settings.memories
+        self._settings: LocalSettings = context.settings
         self._db = Database(context.home / "local.db", LOCAL_MIGRATIONS, lock_timeout=20)
         self._db.refuse_if_newer()
         self._model = language_model(context)
-        self._embedding = embedding_model(context.home, self._settings.embedding_model)
-        self._reranking = reranking_model(context.home, self._settings.rerank_model)
-        self._consolidating = threading.Lock()
+        self._embedder = EmbedderLoader(context.home, self._settings.embedding_model)
+        self._model_run_lock = threading.Lock()
 
     def retain(self, records: Sequence[Record]) -> None:
         self._store.add(records)
@@ -65,20 +57,15 @@ class LocalBackend(SummarisingBackend):
         self._files.follow_edits()
         return self._searcher.search(query)
 
-    def reflect(self, query: Query) -> Answer:
-        from afterword.backends.local.reflection import reflect
-
-        return reflect(query.text, self.recall(query), self._for_a_direct_call(self._model) if self._model else None)
-
     def forget(self, selector: Selector) -> list[str]:
         records = self._store.records
-        global_before = records.count_global()
+        global_notes_before = records.count_global()
         ids = self._files.forget(selector)
-        if records.count_global() < global_before:
+        if records.count_global() < global_notes_before:
             for files in self._files.of_other_projects():
                 files.publish()
         if ids:
-            records.scrub()
+            self._store.passages.scrub()
         return ids
 
     def export(self) -> Iterator[Record]:
@@ -87,45 +74,76 @@ class LocalBackend(SummarisingBackend):
         self._files.follow_edits()
         return export(self._store)
 
+    def reflect(self, query: Query) -> Answer:
+        from afterword.backends.local.reflection import reflect
+
+        return reflect(query.text, self.recall(query), self._for_a_direct_call(self._model) if self._model else None)
+
     def briefing(self) -> str:
         return self._files.briefing()
 
+    def list_entries(self) -> list[Entry]:
+        self._files.publish()
+        return self._store.entries()
+
+    def get_entry(self, id: str, context: int) -> Entry | None:
+        self._files.follow_edits()
+        return self._store.entry(id, context)
+
+    def similar_notes(self, text: str, count: int) -> list[Hit]:
+        return self._searcher.similar_notes(text, count)
+
     def status(self) -> dict[str, str]:
-        records, waiting = self._store.records, self._vectors.waiting()
-        embedding = self._embedding.name + (f", {plural(waiting, 'passage')} to embed" if waiting else "")
+        from afterword.backends.local.summary.reports import model_status
+
+        records, summary = self._store.records, self._files.summary_path
         details = {
             "stored": f"{plural(records.count('note'), 'note')}, {plural(records.count('turn'), 'message')}",
-            "summary": str(self._files.summary_path) if self._files.summary_path.exists() else "none yet",
+            "summary": str(summary) if summary.exists() else "none yet",
             "engine": self._model.name if self._model else "extractive",
-            "search": self._embedding.fault
-            or ("keywords only" if self._embedding.is_disabled else f"keywords and {embedding}"),
-            "reranking": self._reranking.fault,
-            **(self._model_status(self._model) if self._model else {}),
+            "search": self._describe_search(),
         }
-        return {label: value for label, value in details.items() if value}
+        return details | model_status(self._store, self._model, self._settings) if self._model else details
 
-    def _warm_up(self) -> None:
+    def check_health(self, repair: bool) -> list[Check]:
+        from afterword._system.sqlite_repair import check_database
+
+        checks = check_database(self._db, repair=repair, derived_tables=DERIVED_TABLES)
+        embedder = self._embedder
+        works = embedder.is_disabled or embedder.get(retry=True) is not None
+        checks.append(Check("embedding model", "ok" if works else "fault", embedder.fault or embedder.name))
+        checks.append(self._check_language_model())
+        if repair:
+            self._files.follow_edits()
+            self._store.invalidate_derived_data()
+            self._files.publish()
+            self.update_index(MaintenanceRun())
+            checks.append(Check("repair", "ok", "Rebuilt the search index, the digests and the summaries."))
+        return checks
+
+    def import_dependencies(self) -> None:
         _ = self._store
 
-    def _interrupt(self) -> None:
+    def stop_waiting(self) -> None:
         if self._model:
             self._model.interrupt()
 
     def close(self) -> None:
         self._db.close()
 
-    def known_file(self, path: Path, signature: str) -> tuple[Scope, list[str]] | None:
-        from afterword.backends.local.store.transcripts import known_file
-
-        return known_file(self._store, path, signature)
-
-    def save_transcript(self, reading: ParsedTranscript) -> None:
+    def save_transcript(self, transcript: ParsedTranscript) -> bool:
         from afterword.backends.local.store.transcripts import save_transcript
 
         self._files.follow_edits()
-        save_transcript(self._store, reading)
+        save_transcript(self._store, transcript)
+        return True
 
-    def estimate(self) -> CostEstimate | None:
+    def find_transcript(self, path: Path, signature: str) -> ParsedTranscript | None:
+        from afterword.backends.local.store.transcripts import find_transcript
+
+        return find_transcript(self._store, path, signature)
+
+    def estimate_cost(self) -> CostEstimate | None:
         if not self._model:
             return None
         from afterword.backends.local.summary.model_run import estimate
@@ -133,100 +151,69 @@ class LocalBackend(SummarisingBackend):
         self._model.check_installed()
         return estimate(self._store, self._model, self._settings)
 
-    def consolidate(self, run: MaintenanceRun) -> Consolidation:
-        from afterword.backends.local.summary import schedule
+    def update_summaries(self, run: MaintenanceRun, sessions: Sequence[str]) -> ConsolidationReport:
+        from afterword.backends.local.summary.reports import session_result
 
         files, store, model = self._files, self._store, self._model
-        result = Consolidation(files.publish())
+        report = ConsolidationReport()
+        changed = files.publish()
         if run.is_explicit:
             files.digests.restore_missing()
-        if model and run.calls:
-            with self._consolidating:  # so that a flush waits for the run that is under way
-                if run.is_explicit or schedule.has_work(store, model):
-                    from afterword.backends.local.summary.model_run import ModelRun
+        if model and run.use_model and self._settings.max_calls_per_run:
+            changed |= self._run_model(model, run)
+            if problem := store.briefing.state().reason:
+                report.problems.append(problem)
+        if files.summary_path.exists():
+            report.summaries.append(files.summary_path)
+        for session in sessions:
+            path = files.digests.path(session)
+            report.sessions.append(
+                session_result(store.sessions.get(session), session, path, model, session in changed)
+            )
+        return report
 
-                    try:
-                        result.digested |= ModelRun(store, files.digests, self._settings, model, run).run()
-                    finally:
-                        files.publish()
-            result.next_at, result.problem = schedule.next_work_at(store, model), store.briefing.state().reason
-        result.summary = files.summary_path if files.summary_path.exists() else None
-        return result
+    def update_index(self, run: MaintenanceRun) -> bool:
+        return self._embedding_backlog.embed_all(run)
 
-    def digest_of(self, session: str) -> Digest:
-        from afterword.backends.local.summary.digests import engine_of
-        from afterword.backends.local.summary.schedule import why_waiting
+    def _run_model(self, model: LanguageModel, run: MaintenanceRun) -> set[str]:
+        """Returns the sessions that the model read."""
+        from afterword.backends.local.summary import schedule
 
-        path, row = self._files.digests.path(session), self._store.sessions.get(session)
-        if not row or not path.exists():
-            return Digest(None)
-        is_waiting = row.revision > row.mapped_revision or row.reason
-        return Digest(path, engine_of(row), why_waiting(row, self._model) if self._model and is_waiting else None)
+        read: set[str] = set()
+        with self._model_run_lock:  # This makes a flush wait for a run that is already under way.
+            if run.is_explicit or schedule.has_work(self._store, model):
+                from afterword.backends.local.summary.model_run import ModelRun
 
-    def record(self, id: str) -> Record | None:
-        self._files.follow_edits()
-        return next(iter(self._store.records.selected(Selector(id=id))), None)
-
-    def closest_notes(self, text: str, count: int) -> list[Hit]:
-        return self._searcher.closest_notes(text, count)
-
-    def index(self, run: MaintenanceRun) -> bool:
-        total = self._vectors.waiting() if run.progress else 0
-
-        def keep_going(done: int) -> bool:
-            if total:
-                run.report("Embedding", done, total)
-            return time.monotonic() < run.deadline and not run.cancelled()
-
-        return self._vectors.catch_up(self._embedding.get, keep_going)
-
-    def listing(self) -> list[tuple[str, Hit]]:
-        self._files.publish()
-        return self._store.listing()
-
-    def check_models(self) -> dict[str, tuple[bool, str]]:
-        from afterword.backends.local.store.usage import ModelUsage
-
-        embedding = self._embedding
-        works = embedding.is_disabled or embedding.get(retry=True) is not None
-        checks = {"embedding model": (works, embedding.fault or embedding.name)}
-        if not self._model:
-            return checks | {"language model": (True, "none, so the briefing has only what is known for sure")}
-        try:
-            ModelUsage(self._db).resume(self._model.name)
-            self._for_a_direct_call(self._model).ask(f"{OWN_REQUEST}\nReply with one word: ready", None, str)
-        except AfterwordError as error:
-            return checks | {"language model": (False, str(error))}
-        return checks | {"language model": (True, f"{self._model.name}. {self._model.who_pays()}")}
-
-    def rebuild(self) -> None:
-        self._files.follow_edits()
-        self._store.invalidate_derived_data()
+                try:
+                    read = ModelRun(self._store, self._files.digests, self._settings, model, run).run()
+                finally:
+                    self._files.publish()
+        run.next_work_at = schedule.next_work_at(self._store, model)
+        return read
 
     def _for_a_direct_call(self, model: LanguageModel) -> BudgetedModel:
-        """Someone is waiting for the answer, so only the daily cap and a pause apply."""
+        """Someone is waiting for the answer, so only the daily limit and a pause apply."""
         from afterword.backends.local.models.budget import BudgetedModel
-        from afterword.backends.local.store.usage import ModelUsage
 
-        unlimited = MaintenanceRun(calls=sys.maxsize, deadline=math.inf)
-        return BudgetedModel(model, ModelUsage(self._db), unlimited, self._settings.max_calls_per_day)
+        unlimited = replace(self._settings, max_calls_per_run=sys.maxsize, max_seconds_per_run=sys.maxsize)
+        return BudgetedModel(model, self._store.usage, MaintenanceRun(), unlimited)
 
-    def _model_status(self, model: LanguageModel) -> dict[str, str | None]:
-        from afterword.backends.local.models.budget import describe_pause
-        from afterword.backends.local.store.usage import ModelUsage
-        from afterword.backends.local.summary.schedule import why_waiting
+    def _check_language_model(self) -> Check:
+        if not self._model:
+            return Check("language model", "ok", "none, so the briefing has only what is known for sure")
+        try:
+            self._store.usage.resume(self._model.name)
+            self._for_a_direct_call(self._model).ask(f"{OWN_REQUEST}\nReply with one word: ready", None, str)
+        except AfterwordError as error:
+            return Check("language model", "fault", str(error))
+        return Check("language model", "ok", f"{self._model.name}. {self._model.who_pays()}")
 
-        usage, waiting = ModelUsage(self._db), self._store.sessions.unmapped()
-        pause, calls = usage.current_pause(model.name), usage.calls_today(model.name)
-        lines = [f"{short_session(row.id)}: {why_waiting(row, model)}" for row in waiting[:_SESSIONS_SHOWN]]
-        if len(waiting) > _SESSIONS_SHOWN:
-            lines.append(f"and {len(waiting) - _SESSIONS_SHOWN} more")
-        return {
-            "calls today": f"{calls} of {self._settings.max_calls_per_day}" if model.is_metered else None,
-            "model paused": describe_pause(pause) if pause else None,
-            "not digested": "\n".join(lines),
-            "briefing not rewritten": self._store.briefing.state().reason,
-        }
+    def _describe_search(self) -> str:
+        if self._embedder.is_disabled:
+            return "keywords only"
+        waiting = self._embedding_backlog.count()
+        backlog = f", {plural(waiting, 'passage')} to embed" if waiting else ""
+        return self._embedder.fault or f"keywords and {self._embedder.name}{backlog}"
 
     @cached_property
     def _store(self) -> Store:
@@ -238,16 +225,16 @@ class LocalBackend(SummarisingBackend):
     def _files(self) -> MemoryFiles:
         from afterword.backends.local.summary.memory_file import MemoryFiles
 
-        return MemoryFiles(self.context.home, self._store, self.context._settings)
+        return MemoryFiles(self._store, self.context)
 
     @cached_property
-    def _vectors(self) -> Vectors:
-        from afterword.backends.local.search.vectors import Vectors
+    def _embedding_backlog(self) -> EmbeddingBacklog:
+        from afterword.backends.local.search.embedding import EmbeddingBacklog
 
-        return Vectors(self._store, self._embedding.name)
+        return EmbeddingBacklog(self._store, self._embedder)
 
     @cached_property
     def _searcher(self) -> Searcher:
         from afterword.backends.local.search.searcher import Searcher
 
-        return Searcher(self._store, self._vectors, self._embedding, self._reranking)
+        return Searcher(self._store, self._embedder, self._embedding_backlog)

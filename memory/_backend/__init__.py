@@ -1,1 +1,1 @@
-"""The backend contract, and how the core finds and holds a backend."""
+"""The backend contract (contract.py), and how the core finds a backend (registry.py) and holds one (handle.py)."""

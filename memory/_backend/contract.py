@@ -1,137 +1,60 @@
-"""What a backend is given, and what it must do.
+"""The backend contract: what a backend must implement, and what it may.
 
-Cadence, queueing, retries, redaction, prompt text and tools all live above this seam.
+Queueing, retries, redaction, prompt text and tools are all done by the core, so a backend only stores and searches.
+docs/backends.md is the guide to writing one.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-from afterword._scope import Scope
-from afterword._types import Answer, Budget, Hit
+from afterword._backend.arguments import BackendContext, MaintenanceRun, ParsedTranscript
+from afterword._backend.entries import with_messages_around
+from afterword._records import Kind, Query, Record, Selector, is_note, record_to_entry
+from afterword._text.render import evidence_only
+from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit
 
-if TYPE_CHECKING:
-    from afterword._settings.schema import Settings
-
-# A `reset` or a `session` record has no text. It tells a backend that summarises what has happened to a session.
-Kind = Literal["note", "turn", "tool", "reset", "session"]
-# The speaker of a note that a model wrote, so that it is not taken for the user's even where `details` are lost.
-SUMMARISER = "summariser"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Record:
-    """One redacted thing to store. `everywhere` marks a note that holds in all the user's projects.
-
-    `details` is JSON, such as a note's author and sources. A backend need not read it, but should export it unchanged.
-    """
-
-    id: str
-    text: str
-    at: datetime
-    kind: Kind = "note"
-    speaker: str | None = None
-    session: str | None = None
-    ref: str | None = None
-    everywhere: bool = False
-    details: Mapping[str, Any] = field(default_factory=dict, hash=False)
-
-    def as_hit(self, score: float = 0.0) -> Hit:
-        return Hit(
-            id=self.id,
-            text=self.text,
-            ref=self.ref,
-            speaker=self.speaker,
-            at=self.at,
-            session=self.session,
-            score=score,
-        )
-
-
-def record_to_json(record: Record) -> dict[str, Any]:
-    fields = vars(record) | {"at": record.at.isoformat()}
-    if not record.details:
-        del fields["details"]
-    return fields
-
-
-def record_from_json(fields: dict[str, Any]) -> Record:
-    fields["at"] = datetime.fromisoformat(fields["at"])
-    return Record(**fields)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Query:
-    """A redacted question. `automatic` means that nobody asked and a turn is waiting: skip slow set-up."""
-
-    text: str
-    limit: int = 10
-    budget: Budget = "mid"
-    max_tokens: int = 4096
-    since: datetime | None = None
-    until: datetime | None = None
-    automatic: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Selector:
-    """What to forget. Exactly one field is set."""
-
-    id: str | None = None
-    session: str | None = None
-    project: bool = False
-
-    def matches(self, record: Record) -> bool:
-        if self.project:
-            return not record.everywhere
-        return record.id == self.id if self.id else record.session == self.session
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackendContext:
-    """All that a backend is opened with.
-
-    `options` is the section of config.yml that bears the backend's name, with every value as text.
-    `address` is set when the backend is reopened to take writes that were queued for an earlier address.
-    """
-
-    home: Path
-    scope: Scope
-    options: Mapping[str, Any] = field(default_factory=dict)
-    address: Mapping[str, Any] | None = None
-    _settings: Settings = field(repr=False)
-    _model: Callable[[str], str] | None = field(default=None, repr=False)
+_HITS_SEARCHED_FOR_NOTES = 20
 
 
 class Backend(ABC):
-    """A place to keep memories. Methods are called from several threads.
+    """A place to keep memories. Implement `retain`, `recall`, `forget` and `export`; all the rest has a default.
 
-    Raise `UnavailableError` for a fault that may pass, and `RejectedError` for content that never will.
-    The constructor must stay off the network; it raises `ConfigError` for bad options.
+    Methods are called from several threads. Raise `UnavailableError` for a fault that may pass, and `RejectedError`
+    for content that will never be accepted. The constructor must stay off the network, and raises `ConfigError` for
+    bad settings.
     """
 
-    _stores: ClassVar[bool] = True
-    # Writes are cheap enough to deliver on the caller's thread, so a read always sees them.
-    _runs_in_process: ClassVar[bool] = False
-    _kinds: ClassVar[frozenset[Kind]] = frozenset({"note", "turn"})
+    #: A dataclass of this backend's settings. The core fills it in, checks it, and passes it as `context.settings`.
+    settings_class: ClassVar[type[Any] | None] = None
+    #: The section of config.yml that holds those settings, if it is not named after the backend.
+    settings_section: ClassVar[str | None] = None
+    #: False makes the core treat memory as off: it queues nothing, offers no tools and creates no files.
+    stores_memories: ClassVar[bool] = True
+    #: True if `retain` is quick and needs no network. The core then delivers queued writes before every read.
+    runs_in_process: ClassVar[bool] = False
+    #: The kinds of record that `retain` is given. The core drops the others.
+    record_kinds: ClassVar[frozenset[Kind]] = frozenset({"note", "turn"})
+    #: True if the backend itself marks a note as superseded when a later one has its id in `details["replaces"]`.
+    tracks_replacements: ClassVar[bool] = False
+    #: True to have `update_summaries` and `update_index` called after writes, when the agent is quiet.
+    needs_maintenance: ClassVar[bool] = False
 
     def __init__(self, context: BackendContext) -> None:
         self.context = context
-        #: Where writes go, as JSON without secrets. A change of address is a swap.
+        #: Where writes go, as JSON without secrets. The core treats a change of address as a change of backend.
         self.address: Mapping[str, Any] = context.address or {}
+
+    # Required
 
     @abstractmethod
     def retain(self, records: Sequence[Record]) -> None:
-        """Return once the records are durable and findable. A record may come again: its id must not double."""
+        """Return once the records are durable and findable. A record may be sent twice, and must be stored once."""
 
     @abstractmethod
     def recall(self, query: Query) -> list[Hit]:
-        """The best hits first; none for an unrelated query."""
+        """The best hits first. An unrelated query should find none."""
 
     @abstractmethod
     def forget(self, selector: Selector) -> list[str]:
@@ -139,27 +62,70 @@ class Backend(ABC):
 
     @abstractmethod
     def export(self) -> Iterator[Record]:
-        """This project's records and the user's global notes, each session's in order."""
+        """This project's records and the user's global notes. Each session's records must be in order."""
+
+    # Optional: other ways to read
 
     def reflect(self, query: Query) -> Answer:
-        """Answer from memory. By default the evidence is listed in order of time."""
-        from afterword._text.render import evidence_only
-
+        """Answer a question from memory. The default lists what `recall` finds, in order of time."""
         return evidence_only(self.recall(query))
 
     def briefing(self) -> str:
-        """What every new session should be told, as bare text."""
+        """What every new session should be told. The core puts it in a fence."""
         return ""
 
+    def list_entries(self) -> list[Entry]:
+        """Every message and note, oldest first. The default reads them from `export`."""
+        return sorted(map(record_to_entry, self.export()), key=lambda entry: entry.at)
+
+    def get_entry(self, id: str, context: int) -> Entry | None:
+        """One entry, with up to `context` messages on each side of it. The default searches through `export`."""
+        records = list(self.export())
+        found = next((record for record in records if record.id == id), None)
+        return with_messages_around(found, records, context) if found else None
+
+    def similar_notes(self, text: str, count: int) -> list[Hit]:
+        """The notes that a new one with this text might replace. The default picks them from what `recall` finds."""
+        hits = self.recall(Query(text=text, limit=_HITS_SEARCHED_FOR_NOTES, automatic=True))
+        return [hit for hit in hits if is_note(hit) and not hit.superseded][:count]
+
+    # Optional: health and lifetime
+
     def status(self) -> dict[str, str]:
-        """Facts for `status`. Raise if the backend does not work."""
+        """Facts to show in `afterword status`. Raise if the backend does not work."""
         return {}
 
-    def _warm_up(self) -> None:  # noqa: B027
-        """Do now the imports that a first write needs: on the worker's thread they would hold up the agent's turns."""
+    def check_health(self, repair: bool) -> list[Check]:
+        """Slower checks, for `afterword doctor`. With `repair`, also mend what can be mended."""
+        return []
 
-    def _interrupt(self) -> None:  # noqa: B027
-        """This backend is no longer live: stop waiting on anything slow."""
+    def import_dependencies(self) -> None:  # noqa: B027
+        """Import now what the first write will need. A slow import on the delivery thread would stall the agent."""
+
+    def stop_waiting(self) -> None:  # noqa: B027
+        """The backend is about to be closed, so calls that are waiting for something slow should give up."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of files and connections."""
+        """Release files and connections. This is called once no other method is running."""
+
+    # Optional: for a backend that summarises sessions itself
+
+    def save_transcript(self, transcript: ParsedTranscript) -> bool:
+        """Make the stored session agree with its transcript. Return False to get its messages through `retain`."""
+        return False
+
+    def find_transcript(self, path: Path, signature: str) -> ParsedTranscript | None:
+        """What `save_transcript` was given for this file, without records. None makes the core read the file again."""
+        return None
+
+    def estimate_cost(self) -> CostEstimate | None:
+        """What an explicit `update_summaries` would send to a language model. None if no model is set."""
+        return None
+
+    def update_summaries(self, run: MaintenanceRun, sessions: Sequence[str]) -> ConsolidationReport:
+        """Bring the briefing up to date with what is stored, and report on each of the named `sessions`."""
+        return ConsolidationReport()
+
+    def update_index(self, run: MaintenanceRun) -> bool:
+        """Do the indexing that is too slow for `retain`. Return whether it is all done."""
+        return True

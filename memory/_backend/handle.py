@@ -1,21 +1,25 @@
-"""A backend in use: opened for one scope, addressed, and closed when its last user lets go."""
+"""An open backend, together with its settings and the destination of its writes."""
+
+from __future__ import annotations
 
 import json
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from afterword._backend.contract import Backend, BackendContext
-from afterword._backend.registry import load_backend, locate_backend
+from afterword._backend.arguments import BackendContext
+from afterword._backend.contract import Backend
 from afterword._errors import AfterwordError, BackendError
 from afterword._scope import Scope
-from afterword._settings.schema import Settings
 from afterword._text.sanitize import Sanitizer
 from afterword._text.secrets import redact
 from afterword._text.strings import fingerprint, one_line, shorten
+
+if TYPE_CHECKING:
+    from afterword._settings.schema import Settings
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,11 @@ class Destination:
     scope: Scope
 
     @classmethod
-    def of(cls, backend: str, address: Mapping[str, Any], scope: Scope) -> "Destination":
+    def of(cls, backend: str, address: Mapping[str, Any], scope: Scope) -> Destination:
         return cls(fingerprint(backend, json.dumps(address, sort_keys=True), scope.id), backend, address, scope)
 
     @classmethod
-    def from_json(cls, description: str) -> "Destination":
+    def from_json(cls, description: str) -> Destination:
         fields = json.loads(description)
         return cls(**fields | {"scope": Scope(**fields["scope"])})
 
@@ -41,7 +45,7 @@ class Destination:
 
 
 class BackendHandle:
-    """Everything that a swap replaces, so that replacing it is one step."""
+    """This holds everything that a swap replaces, so that a swap is a single assignment."""
 
     def __init__(
         self,
@@ -53,34 +57,29 @@ class BackendHandle:
         model: Callable[[str], str] | None = None,
     ) -> None:
         self.name, self.settings, self.scope = settings.memory.backend, settings, scope
-        self.lifecycle, self.sanitizer = settings.lifecycle, Sanitizer(settings.secrets)
-        options = settings.foreign.get(self.name, {})
+        self.sanitizer = Sanitizer(settings.secrets)
         context = BackendContext(
-            home=home, scope=scope, options=options, address=address, _settings=settings, _model=model
+            home=home,
+            scope=scope,
+            options=settings.other_sections.get(settings.backend_section, {}),
+            address=address,
+            settings=settings.sections.get(settings.backend_section),
+            origins=settings.origins,
+            secrets=settings.secrets,
+            model=model,
         )
         with self.translate_errors():
-            self.backend = load_backend(settings.backend_location)(context)
+            self.backend = settings.backend_class(context)
             self.destination = Destination.of(self.name, self.backend.address, scope)
-        self.is_on = self.backend._stores
-        self.generation = 0  # goes up when the destination changes, which makes the next turn a first turn
-        self._lock, self._users, self._closing = threading.Lock(), 0, False
-
-    @classmethod
-    def reopen(cls, home: Path, settings: Settings, destination: Destination) -> "BackendHandle":
-        """Open a backend that is no longer the live one."""
-        if settings.memory.backend != destination.backend:
-            location = locate_backend(destination.backend, "queued writes")
-            memory = replace(settings.memory, backend=destination.backend)
-            settings = replace(settings, memory=memory, backend_location=location)
-        return cls(home, settings, destination.scope, address=destination.address)
-
-    @property
-    def is_closing(self) -> bool:
-        return self._closing
+        self.is_on = self.backend.stores_memories
+        self.is_closing = False
+        self.generation = 0  # Counts the changes of destination. A session starts afresh when it sees a new number.
+        self._lock = threading.Lock()
+        self._users = 0
 
     @contextmanager
     def use(self) -> Iterator[Backend]:
-        """A swap does not close a backend under a thread that is using it."""
+        """The backend, which a swap will not close until this block ends."""
         with self._lock:
             self._users += 1
         try:
@@ -89,19 +88,19 @@ class BackendHandle:
         finally:
             with self._lock:
                 self._users -= 1
-                last = self._closing and not self._users
-            if last:
+                must_close = self.is_closing and not self._users
+            if must_close:
                 with self.translate_errors():
                     self.backend.close()
 
     def close_when_idle(self) -> None:
         with self.use() as backend:
-            self._closing = True
-            backend._interrupt()
+            self.is_closing = True
+            backend.stop_waiting()
 
     @contextmanager
     def translate_errors(self) -> Iterator[None]:
-        """The edge of a plug-in: whatever it raises leaves as one of ours."""
+        """A plug-in may raise anything, and callers are promised an `AfterwordError`."""
         try:
             yield
         except AfterwordError:
@@ -110,6 +109,6 @@ class BackendHandle:
             raise BackendError(f"The {self.name} backend failed: {self.explain(error)}") from error
 
     def explain(self, error: BaseException) -> str:
-        """One redacted line, fit for a log or for `status`."""
+        """The error as one redacted line, for a log or for `status`."""
         text = str(error) if isinstance(error, AfterwordError) else f"{type(error).__name__}: {error}"
         return shorten(one_line(redact(text, self.settings.secrets)), 600)

@@ -1,6 +1,8 @@
-"""Find a backend by name. The built-in ones register by entry point, as a third party's do."""
+"""Find backends by name. The built-in ones register by entry point, just as a plug-in does."""
 
+from collections.abc import Mapping
 from functools import cache
+from importlib import import_module
 
 from afterword._backend.contract import Backend
 from afterword._errors import ConfigError
@@ -9,23 +11,23 @@ ENTRY_POINT_GROUP = "afterword.backends"
 
 
 def installed_backends() -> dict[str, str]:
-    """Each backend's name, with its class as `module:name`."""
+    """Each backend's name, with the location of its class as `module:name`."""
     from importlib.metadata import entry_points
 
     return {entry.name.lower(): entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
 
 
-def locate_backend(name: str, origin: str) -> str:
-    known = installed_backends()
-    if name not in known:
-        raise ConfigError(f"{origin}: there is no backend named {name!r}. Choose one of: {', '.join(sorted(known))}.")
-    return known[name]
+def load_backends(locations: Mapping[str, str], chosen: str) -> dict[str, type[Backend]]:
+    """The chosen backend and the built-in ones. Other plug-ins are not imported, since they may be slow or broken."""
+    return {
+        name: _load(location)
+        for name, location in locations.items()
+        if name == chosen or location.startswith(f"{ENTRY_POINT_GROUP}.")
+    }
 
 
 @cache
-def load_backend(location: str) -> type[Backend]:
-    from importlib import import_module
-
+def _load(location: str) -> type[Backend]:
     module, _, attribute = location.partition(":")
     try:
         backend = getattr(import_module(module), attribute)

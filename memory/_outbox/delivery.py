@@ -1,26 +1,28 @@
-"""Takes queued writes to the backend that each was addressed to."""
+"""Takes queued writes to the backend that each one was addressed to."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from afterword._backend.handle import BackendHandle, Destination
 from afterword._errors import AfterwordError, RejectedError, StorageError, UnavailableError
 from afterword._outbox.queue import Backlog, Outbox, Queued
-from afterword._settings.schema import Settings
 from afterword._system.files import file_lock
 from afterword._system.threads import Worker
 from afterword._text.strings import plural
 
 _IN_PROCESS_BATCH, _REMOTE_BATCH = 1000, 50
 _POLL_SECONDS = 0.01
-_HURRIED_RETRY_SECONDS = 0.5
-_LONGEST_SLEEP_SECONDS = 60  # A laptop's clock runs on while its timers sleep.
+_RETRY_SECONDS_WHILE_WAITING = 0.5
+_LONGEST_SLEEP_SECONDS = 60  # Timers stop while a laptop sleeps, so a long one would end much too late.
 
 
 class Delivery:
-    """`live` gives the live handle, or None when memory is off or closed, and then nothing is sent."""
+    """`live` gives the live handle. While it gives None, memory is off or closed, and nothing is sent.
+
+    `reopen` opens the backend of a destination that is not the live one, such as the one before a swap.
+    """
 
     def __init__(
         self,
@@ -28,19 +30,19 @@ class Delivery:
         outbox: Outbox,
         *,
         live: Callable[[], BackendHandle | None],
+        reopen: Callable[[Destination], BackendHandle],
         on_delivery: Callable[[], None],
         on_fault: Callable[[Exception], None],
     ) -> None:
         self._home, self._outbox = home, outbox
-        self._live, self._on_delivery, self._on_fault = live, on_delivery, on_fault
+        self._live, self._reopen, self._on_delivery, self._on_fault = live, reopen, on_delivery, on_fault
         self._worker = Worker("afterword-outbox", self._step)
-        self._former_settings: dict[str, Settings] = {}
-        self.has_delivered = False
-        self._hurried_at = 0.0
-        self._backing_off_until = 0.0
+        self._retry_requested_at = 0.0  # A destination that failed before this is tried again without its backoff.
+        self._backing_off: tuple[BackendHandle | None, float] = (None, 0)
 
     def wake(self) -> None:
-        if time.time() < self._backing_off_until:  # Waking it now would only make it compete with the agent.
+        handle, until = self._backing_off
+        if handle is self._live() and time.time() < until:  # A wake-up would only take time from the agent.
             self._worker.ensure_running()
         else:
             self._worker.wake()
@@ -48,33 +50,34 @@ class Delivery:
     def finish(self, timeout: float) -> None:
         self._worker.finish(timeout)
 
-    def remember(self, handle: BackendHandle) -> None:
-        """Keep, in this process only, the credentials that a former destination needs."""
-        self._former_settings[handle.destination.key] = handle.settings
-        self._backing_off_until = 0
-
     def lock(self, destination: Destination, wait: float) -> AbstractContextManager[bool]:
-        """One process at a time writes to a destination, which keeps order, and keeps a forget from being overtaken."""
+        """Only its holder may change a destination. That keeps writes in order, and stops one from undoing a forget."""
         return file_lock(self._home / "run" / f"{destination.key}.lock", wait=wait)
 
     def deliver_in_process(self, handle: BackendHandle, wait: float) -> None:
         """Deliver on this thread, so that the read that follows sees every write."""
-        if handle.backend._runs_in_process and self._outbox.next_batch(handle.destination, 1):
+        if handle.backend.runs_in_process and self._outbox.next_batch(handle.destination, 1):
             self._deliver(handle, wait)
 
-    def drain(self, handle: BackendHandle, timeout: float, *, patient: bool) -> None:
-        """Wait until nothing of this scope is due. Unless `patient`, a destination gets one try only."""
+    def drain(self, handle: BackendHandle, timeout: float, *, keep_trying: bool = False) -> None:
+        """Wait until none of this project's writes is due, or raise `UnavailableError`."""
         started, deadline = time.time(), time.monotonic() + timeout
-        hurried = 0.0
-        while waiting := [b for b in self._outbox.backlogs_of(handle.scope) if not b.due]:
-            failed = [b for b in waiting if (b.last_error_at or 0) >= started and b.retry_at]
-            stuck = [
-                b for b in waiting if (b in failed and (b.needs_fix or not patient)) or b.not_before > started + timeout
-            ]
-            if len(stuck) == len(waiting) or time.monotonic() >= deadline or not self._live():
-                raise self._undelivered(handle, (stuck or failed or waiting)[0], timeout)
-            if time.time() - hurried >= _HURRIED_RETRY_SECONDS:
-                hurried = self._hurried_at = time.time()
+
+        def has_failed(backlog: Backlog) -> bool:
+            return bool(backlog.retry_at) and (backlog.last_error_at or 0) >= started
+
+        def is_stuck(backlog: Backlog) -> bool:
+            is_not_retried = has_failed(backlog) and (backlog.needs_fix or not keep_trying)
+            return is_not_retried or backlog.not_before > started + timeout
+
+        next_retry = 0.0
+        while waiting := [backlog for backlog in self._outbox.backlogs_of(handle.scope) if not backlog.held_until]:
+            if all(map(is_stuck, waiting)) or time.monotonic() >= deadline or not self._live():
+                worst = max(waiting, key=lambda backlog: (is_stuck(backlog), has_failed(backlog)))
+                raise self._undelivered(handle, worst, timeout)
+            if time.time() >= next_retry:
+                self._retry_requested_at = time.time()
+                next_retry = time.time() + _RETRY_SECONDS_WHILE_WAITING
                 self._worker.wake()
             time.sleep(_POLL_SECONDS)
 
@@ -84,78 +87,73 @@ class Delivery:
         advice = "`afterword sync` tries again"
         if backlog.destination.key != handle.destination.key:
             advice = "they are for an earlier backend or bank; `afterword sync --redirect` sends them to this one"
-        return UnavailableError(
-            f"{cause} Still queued, and safe: {count}; {advice}.", needs_fix=bool(backlog.needs_fix)
-        )
+        return UnavailableError(f"{cause} Still queued, and safe: {count}; {advice}.", needs_fix=backlog.needs_fix)
 
     def _step(self) -> float | None:
+        """One step of the worker. Returns the seconds until the next, or None if the queue is empty."""
         try:
-            return self._visit_destinations()
+            return self._deliver_all_that_is_due()
         except Exception as error:  # noqa: BLE001 - the worker must outlive any fault, which shows in `status`
             self._on_fault(error)
             return _LONGEST_SLEEP_SECONDS if self._live() else None
 
-    def _visit_destinations(self) -> float | None:
-        if not (live := self._live()):
+    def _deliver_all_that_is_due(self) -> float | None:
+        live = self._live()
+        if not live:
             return None
-        for backlog in sorted(self._outbox.backlogs(), key=lambda b: b.destination.key != live.destination.key):
-            if self._ready_at(backlog) <= time.time() and self._live():
-                with self._handle_for(backlog.destination, live) as handle:
-                    if handle:
-                        self._deliver(handle, wait=0)
+        live_key = live.destination.key
+        for backlog in sorted(self._outbox.backlogs(), key=lambda backlog: backlog.destination.key != live_key):
+            if self._ready_at(backlog) > time.time() or not self._live():
+                continue
+            if backlog.destination.key == live_key:
+                self._deliver(live, wait=0)
+            else:
+                self._deliver_elsewhere(backlog.destination, live)
         backlogs = self._outbox.backlogs() if self._live() else []
-        own = (b.retry_at for b in backlogs if b.destination.key == live.destination.key)
-        self._backing_off_until = next(own, 0) if self._live() is live else 0
+        self._backing_off = live, next((each.retry_at for each in backlogs if each.destination.key == live_key), 0)
         if not backlogs:
             return None
-        return min(max(min(map(self._ready_at, backlogs)) - time.time(), 0.05), _LONGEST_SLEEP_SECONDS)
+        pause = min(map(self._ready_at, backlogs)) - time.time()
+        return min(max(pause, 0.05), _LONGEST_SLEEP_SECONDS)
 
     def _ready_at(self, backlog: Backlog) -> float:
-        hurried = self._hurried_at > (backlog.last_error_at or 0)
-        return max(backlog.due, backlog.not_before if hurried else backlog.retry_at)
+        skips_backoff = self._retry_requested_at > (backlog.last_error_at or 0)
+        return max(backlog.held_until, backlog.not_before if skips_backoff else backlog.retry_at)
 
-    @contextmanager
-    def _handle_for(self, destination: Destination, live: BackendHandle) -> Iterator[BackendHandle | None]:
-        if destination.key == live.destination.key:
-            yield live
-            return
+    def _deliver_elsewhere(self, destination: Destination, live: BackendHandle) -> None:
         try:
-            handle = BackendHandle.reopen(
-                self._home, self._former_settings.get(destination.key, live.settings), destination
-            )
+            handle = self._reopen(destination)
         except AfterwordError as error:
             self._outbox.back_off(destination, live.explain(error), retry_after=None, needs_fix=True)
-            yield None
             return
-        handle.destination = destination
         try:
-            yield handle
+            self._deliver(handle, wait=0)
         finally:
             handle.close_when_idle()
 
     def _deliver(self, handle: BackendHandle, wait: float) -> None:
-        size = _IN_PROCESS_BATCH if handle.backend._runs_in_process else _REMOTE_BATCH
+        destination = handle.destination
+        size = _IN_PROCESS_BATCH if handle.backend.runs_in_process else _REMOTE_BATCH
         while self._live():
-            with self.lock(handle.destination, wait) as won:
-                if not won or not (batch := self._outbox.next_batch(handle.destination, size)):
+            with self.lock(destination, wait) as is_locked:
+                batch = self._outbox.next_batch(destination, size) if is_locked else []
+                if not batch:
                     return
                 try:
                     self._send(handle, batch)
                 except AfterwordError as error:
                     retry_after = getattr(error, "retry_after", None)
                     needs_fix = getattr(error, "needs_fix", isinstance(error, StorageError))
-                    self._outbox.back_off(
-                        handle.destination, handle.explain(error), retry_after=retry_after, needs_fix=needs_fix
-                    )
+                    reason = handle.explain(error)
+                    self._outbox.back_off(destination, reason, retry_after=retry_after, needs_fix=needs_fix)
                     return
-            self.has_delivered = True
             self._on_delivery()
 
     def _send(self, handle: BackendHandle, batch: Sequence[Queued]) -> None:
-        """Halve a refused batch until the culprit stands alone."""
+        """A rejected batch is split in halves until the rejected record is found, so that the others get through."""
         try:
             with handle.use() as backend:
-                if records := [queued.record for queued in batch if queued.record.kind in backend._kinds]:
+                if records := [queued.record for queued in batch if queued.record.kind in backend.record_kinds]:
                     backend.retain(records)
         except RejectedError as error:
             if len(batch) == 1:

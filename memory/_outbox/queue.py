@@ -1,4 +1,4 @@
-"""The durable queue. A write is acknowledged once it is here, and leaves only when its backend has it."""
+"""The queue of writes. A write is acknowledged once it is here, and leaves only when its backend has stored it."""
 
 import json
 import random
@@ -6,12 +6,12 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from afterword._backend.contract import Record, Selector, record_from_json, record_to_json
 from afterword._backend.handle import Destination
+from afterword._records import Record, Selector, record_from_json, record_to_json
 from afterword._scope import Scope
 from afterword._system.sqlite import Database
 
-# A turn waits for its session's next retain, but not for ever: the session may have been killed.
+# A turn is held until its session has enough turns to send. The session may be killed first, so there is a limit.
 HOLD_SECONDS = 600
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 600
 _BATCH_CHARS = 2_000_000
@@ -26,12 +26,12 @@ class Queued:
 
 @dataclass(frozen=True)
 class Backlog:
-    """A destination with writes waiting, and when to try it."""
+    """A destination that has writes waiting. Times are in seconds since the epoch, and 0 means at once."""
 
     destination: Destination
-    due: float
-    retry_at: float
-    not_before: float
+    held_until: float
+    retry_at: float  # the end of our own backoff, which `flush` may cut short
+    not_before: float  # the server's Retry-After, which is always obeyed
     needs_fix: bool
     last_error: str | None
     last_error_at: float | None
@@ -43,50 +43,45 @@ class Outbox:
 
     def add(self, destination: Destination, records: Iterable[Record], *, hold: bool = False) -> None:
         due = time.time() + HOLD_SECONDS if hold else 0
-        rows = [(destination.key, r.id, r.session, json.dumps(record_to_json(r)), due) for r in records]
+        rows = [(destination.key, each.id, each.session, json.dumps(record_to_json(each)), due) for each in records]
         with self._db.transaction() as db:
             self._register(destination)
             db.executemany("REPLACE INTO outbox (destination, id, session, record, due) VALUES (?, ?, ?, ?, ?)", rows)
 
     def release(self, scope: Scope, *, session: str | None = None, except_sessions: Collection[str] = ()) -> bool:
-        """Make held turns due: one session's, or those of every session but some. True if there were any."""
+        """Make held turns due: those of one `session`, or else all but some sessions'. True if there were any."""
         chosen = (
-            f"due > 0 AND {_IN_SCOPE} AND session = coalesce(?, session) AND session NOT IN (SELECT value"
-            " FROM json_each(?))"
+            f"due > 0 AND {_IN_SCOPE} AND session = coalesce(?, session)"
+            " AND session NOT IN (SELECT value FROM json_each(?))"
         )
         parameters = scope.id, session, json.dumps(list(except_sessions))
-        if found := bool(
-            self._db.value(f"SELECT 1 FROM outbox INDEXED BY outbox_held WHERE {chosen} LIMIT 1", *parameters)
-        ):
-            self._db.rows(f"UPDATE outbox INDEXED BY outbox_held SET due = 0 WHERE {chosen}", *parameters)
-        return found
+        if not self._db.value(f"SELECT 1 FROM outbox INDEXED BY outbox_held WHERE {chosen} LIMIT 1", *parameters):
+            return False
+        self._db.rows(f"UPDATE outbox INDEXED BY outbox_held SET due = 0 WHERE {chosen}", *parameters)
+        return True
 
     def backlogs(self) -> list[Backlog]:
         rows = self._db.rows(
-            "SELECT *, (SELECT min(due) FROM outbox WHERE destination = key AND refusal IS NULL) AS due"
-            " FROM destinations WHERE due IS NOT NULL"
+            "SELECT description, (SELECT min(due) FROM outbox WHERE destination = key AND refusal IS NULL) AS due,"
+            " retry_at, not_before, needs_fix, last_error, last_error_at FROM destinations WHERE due IS NOT NULL"
         )
-        return [
-            Backlog(
-                Destination.from_json(row["description"]),
-                *(row[name] for name in ("due", "retry_at", "not_before", "needs_fix", "last_error", "last_error_at")),
-            )
-            for row in rows
-        ]
+        return [Backlog(Destination.from_json(description), *others) for description, *others in rows]
 
     def backlogs_of(self, scope: Scope) -> list[Backlog]:
         return [backlog for backlog in self.backlogs() if backlog.destination.scope.id == scope.id]
 
     def next_batch(self, destination: Destination, size: int) -> list[Queued]:
-        due_now = "destination = ? AND refusal IS NULL AND due"
-        if self._db.value(f"SELECT 1 FROM outbox WHERE {due_now} BETWEEN 1 AND ?", destination.key, time.time()):
-            self._db.rows(f"UPDATE outbox SET due = 0 WHERE {due_now} BETWEEN 1 AND ?", destination.key, time.time())
+        """The oldest writes that are due, including turns that have been held for too long."""
+        waiting = "destination = ? AND refusal IS NULL"
+        held_too_long = f"{waiting} AND due BETWEEN 1 AND ?"
+        if self._db.value(f"SELECT 1 FROM outbox WHERE {held_too_long}", destination.key, time.time()):
+            self._db.rows(f"UPDATE outbox SET due = 0 WHERE {held_too_long}", destination.key, time.time())
         batch, characters = [], 0
-        for seq, record in self._db.rows(
-            f"SELECT seq, record FROM outbox WHERE {due_now} = 0 ORDER BY seq LIMIT ?", destination.key, size
-        ):
+        query = f"SELECT seq, record FROM outbox WHERE {waiting} AND due = 0 ORDER BY seq LIMIT ?"
+        for seq, record in self._db.rows(query, destination.key, size):
             batch.append(Queued(seq, record_from_json(json.loads(record))))
-            if (characters := characters + len(record)) > _BATCH_CHARS:
+            characters += len(record)
+            if characters > _BATCH_CHARS:
                 break
         return batch
 
@@ -107,63 +102,56 @@ class Outbox:
     def back_off(self, destination: Destination, reason: str, *, retry_after: float | None, needs_fix: bool) -> None:
         with self._db.transaction() as db:
             failures = self._db.value("SELECT failures FROM destinations WHERE key = ?", destination.key) or 0
-            pause = min(_FIRST_RETRY_SECONDS * 2 ** min(failures, 20), _LONGEST_RETRY_SECONDS) * random.uniform(
-                0.8, 1.2
-            )
+            pause = min(_FIRST_RETRY_SECONDS * 2 ** min(failures, 20), _LONGEST_RETRY_SECONDS)
             not_before = time.time() + (retry_after or 0)
+            retry_at = max(time.time() + pause * random.uniform(0.8, 1.2), not_before)
             db.execute(
-                "UPDATE destinations SET failures = failures + 1, retry_at = ?, not_before = ?, needs_fix ="
-                " ? WHERE key = ?",
-                (max(time.time() + pause, not_before), not_before, needs_fix, destination.key),
+                "UPDATE destinations SET failures = ?, retry_at = ?, not_before = ?, needs_fix = ? WHERE key = ?",
+                (failures + 1, retry_at, not_before, needs_fix, destination.key),
             )
             self.record_error(destination, reason)
 
-    def record_error(self, destination: Destination, reason: str, *, rest: float = 0) -> None:
-        """`rest` is how long automatic recall should leave the backend alone."""
+    def record_error(self, destination: Destination, reason: str, *, pause_recall_until: float = 0) -> None:
         with self._db.transaction() as db:
             self._register(destination)
             db.execute(
-                "UPDATE destinations SET last_error = ?1, last_error_at = ?2, rest_until = max(rest_until,"
-                " ?3) WHERE key = ?4",
-                (reason, time.time(), time.time() + rest if rest else 0, destination.key),
+                "UPDATE destinations SET last_error = ?, last_error_at = ?, rest_until = max(rest_until, ?)"
+                " WHERE key = ?",
+                (reason, time.time(), pause_recall_until, destination.key),
             )
 
     def is_recall_paused(self, destination: Destination) -> bool:
-        return bool(
-            self._db.value("SELECT rest_until > ? FROM destinations WHERE key = ?", time.time(), destination.key)
-        )
+        query = "SELECT rest_until > ? FROM destinations WHERE key = ?"
+        return bool(self._db.value(query, time.time(), destination.key))
 
     def history(self, destination: Destination) -> tuple[float | None, str | None, float | None]:
-        """The last success, the last error, and the time of that error."""
-        rows = self._db.rows(
-            "SELECT last_success, last_error, last_error_at FROM destinations WHERE key = ?", destination.key
-        )
+        """The time of the last success, the last error, and the time of that error."""
+        query = "SELECT last_success, last_error, last_error_at FROM destinations WHERE key = ?"
+        rows = self._db.rows(query, destination.key)
         return tuple(rows[0]) if rows else (None, None, None)
 
     def counts(self, scope: Scope) -> tuple[int, int]:
         """How many writes wait, and how many of those are held."""
-        query = f"SELECT count(*), total(due > 0) FROM outbox WHERE refusal IS NULL AND {_IN_SCOPE}"
+        query = f"SELECT count(*), count(*) FILTER (WHERE due > 0) FROM outbox WHERE refusal IS NULL AND {_IN_SCOPE}"
         queued, held = self._db.rows(query, scope.id)[0]
-        return queued, int(held)
+        return queued, held
 
     def refusals(self, scope: Scope) -> list[str]:
-        query = f"SELECT id || ': ' || refusal FROM outbox WHERE refusal IS NOT NULL AND {_IN_SCOPE} ORDER BY seq"
-        return [row[0] for row in self._db.rows(query, scope.id)]
+        query = f"SELECT id, refusal FROM outbox WHERE refusal IS NOT NULL AND {_IN_SCOPE} ORDER BY seq"
+        return [f"{id}: {refusal}" for id, refusal in self._db.rows(query, scope.id)]
 
     def retry_refused(self, scope: Scope) -> None:
         self._db.rows(f"UPDATE outbox SET refusal = NULL WHERE refusal IS NOT NULL AND {_IN_SCOPE}", scope.id)
 
     def redirect(self, destination: Destination) -> None:
-        """Readdress all that this scope has queued, as after correcting a mistyped URL."""
+        """Readdress all that this project has queued, as is needed after a mistyped URL was corrected."""
         with self._db.transaction() as db:
             self._register(destination)
-            db.execute(
-                f"UPDATE OR REPLACE outbox SET destination = ?, refusal = NULL WHERE {_IN_SCOPE}",
-                (destination.key, destination.scope.id),
-            )
+            query = f"UPDATE OR REPLACE outbox SET destination = ?, refusal = NULL WHERE {_IN_SCOPE}"
+            db.execute(query, (destination.key, destination.scope.id))
 
     def withdraw(self, destination: Destination, selector: Selector) -> list[str]:
-        """Take writes out of the queue, and return their ids. One named by its id goes wherever it was addressed."""
+        """Take writes out of the queue, and return their ids. An id matches a write to any destination."""
         with self._db.transaction() as db:
             query = f"SELECT seq, record FROM outbox WHERE {_IN_SCOPE} AND (destination = ? OR id = ?)"
             rows = db.execute(query, (destination.scope.id, destination.key, selector.id)).fetchall()
@@ -173,7 +161,5 @@ class Outbox:
         return [entry.record.id for entry in chosen if entry.record.kind in ("note", "turn", "tool")]
 
     def _register(self, destination: Destination) -> None:
-        self._db.rows(
-            "INSERT OR IGNORE INTO destinations (key, scope, description) VALUES (?, ?, ?)",
-            *(destination.key, destination.scope.id, destination.to_json()),
-        )
+        query = "INSERT OR IGNORE INTO destinations (key, scope, description) VALUES (?, ?, ?)"
+        self._db.rows(query, destination.key, destination.scope.id, destination.to_json())

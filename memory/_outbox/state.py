@@ -1,4 +1,4 @@
-"""What the core must remember between processes, besides the queue: cadence, prompts, and what was forgotten."""
+"""What processes share besides the queue: the state of sessions, what was forgotten, and when memory was off."""
 
 import json
 import time
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from datetime import datetime
 
-from afterword._backend.contract import Record
+from afterword._records import Record
 from afterword._scope import Scope
 from afterword._system.sqlite import Database
 from afterword._text.strings import fingerprint
@@ -14,13 +14,16 @@ from afterword._text.strings import fingerprint
 
 @dataclass
 class SessionState:
+    """The fields are in the order of the table's columns."""
+
     held_turns: int = 0
-    last_message: str | None = None
+    last_message: str | None = None  # its `message_key`
     reset_at: float = 0
     compacted_at: float = 0
-    prompt: str | None = None
-    prompt_for: str | None = None
+    system_prompt: str | None = None
+    system_prompt_destination: str | None = None
     active_at: float = 0
+    in_own_request: bool = False  # The last prompt was our summariser's, sent through the host.
 
 
 @dataclass(frozen=True)
@@ -43,21 +46,31 @@ class SharedState:
 
     def save_session(self, scope: Scope, session: str, state: SessionState) -> None:
         state.active_at = time.time()
-        self._db.rows("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", scope.id, session, *astuple(state))
+        self._db.rows("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", scope.id, session, *astuple(state))
 
     def drop_prompts(self, idle_for: float = 0) -> None:
-        """A saved prompt holds recalled text, so it must not outlive a forget, nor its own use."""
+        """A saved system prompt holds recalled text, so it is deleted on a forget, and once its session is idle."""
         stale, before = "prompt IS NOT NULL AND active_at <= ?", time.time() - idle_for
-        if self._db.value(f"SELECT 1 FROM sessions WHERE {stale}", before):  # A read never waits for a lock.
+        if self._db.value(
+            f"SELECT 1 FROM sessions WHERE {stale}", before
+        ):  # Reading first spares most calls the write lock.
             self._db.rows(f"UPDATE sessions SET prompt = NULL WHERE {stale}", before)
 
-    def count_occurrence(self, scope: Scope, words: str) -> int:
-        """How many times these words have now been said in their session."""
+    def count_occurrence(self, scope: Scope, key: str) -> int:
+        """Count one more message with this `message_key`, and return the new count."""
         query = "INSERT INTO said VALUES (?, 1) ON CONFLICT DO UPDATE SET times = times + 1 RETURNING times"
-        return int(self._db.value(query, fingerprint(scope.id, words)))
+        return int(self._db.value(query, fingerprint(scope.id, key)))
 
-    def occurrences(self, scope: Scope, words: str) -> int:
-        return int(self._db.value("SELECT times FROM said WHERE words = ?", fingerprint(scope.id, words)) or 0)
+    def occurrences(self, scope: Scope, key: str) -> int:
+        return int(self._db.value("SELECT times FROM said WHERE words = ?", fingerprint(scope.id, key)) or 0)
+
+    def raise_occurrences(self, scope: Scope, counts: Mapping[str, int]) -> None:
+        """A session that is resumed after its transcript was read must go on counting from these numbers."""
+        with self._db.transaction() as db:
+            db.executemany(
+                "INSERT INTO said VALUES (?1, ?2) ON CONFLICT DO UPDATE SET times = max(times, ?2)",
+                [(fingerprint(scope.id, key), times) for key, times in counts.items()],
+            )
 
     def bytes_read(self, file: str) -> int:
         return int(self._db.value("SELECT bytes_read FROM transcripts WHERE file = ?", file) or 0)
@@ -66,9 +79,11 @@ class SharedState:
         self._db.rows("REPLACE INTO transcripts VALUES (?, ?)", file, count)
 
     def record_replacements(self, scope: Scope, records: Iterable[Record]) -> None:
-        """A note that is saved again is current again."""
+        """Record which notes replace which. A replaced note that is saved again is current again."""
         with self._db.transaction() as db:
-            for record in (record for record in records if record.kind == "note"):
+            for record in records:
+                if record.kind != "note":
+                    continue
                 db.execute("DELETE FROM replaced WHERE scope = ? AND old = ?", (scope.id, record.id))
                 pairs = [(record.details.get("replaces"), record.id), (record.id, record.details.get("superseded_by"))]
                 for old, new in pairs:
@@ -78,14 +93,6 @@ class SharedState:
     def replaced(self, scope: Scope, ids: Iterable[str]) -> set[str]:
         query = "SELECT old FROM replaced WHERE scope = ? AND old IN (SELECT value FROM json_each(?))"
         return {row[0] for row in self._db.rows(query, scope.id, json.dumps(list(ids)))}
-
-    def raise_occurrences(self, scope: Scope, counts: Mapping[str, int]) -> None:
-        """After a transcript was read, a resumed session must go on counting from there."""
-        with self._db.transaction() as db:
-            db.executemany(
-                "INSERT INTO said VALUES (?1, ?2) ON CONFLICT DO UPDATE SET times = max(times, ?2)",
-                [(fingerprint(scope.id, words), times) for words, times in counts.items()],
-            )
 
     def mark_forgotten(self, scope: Scope, ids: Iterable[str], *, by_name: bool) -> None:
         with self._db.transaction() as db:
@@ -102,7 +109,8 @@ class SharedState:
             db.executemany("DELETE FROM forgotten WHERE scope = ? AND id = ?", ((scope.id, each) for each in ids))
 
     def forgotten(self, scope: Scope, *, by_name_only: bool = False) -> set[str]:
-        query = "SELECT id FROM forgotten WHERE scope = ? AND by_name >= ?"
+        """`by_name_only` leaves out what went because the whole project was cleared."""
+        query = "SELECT id FROM forgotten WHERE scope = ? AND (by_name OR NOT ?)"
         return {row[0] for row in self._db.rows(query, scope.id, by_name_only)}
 
     def carried(self, route: str) -> set[str]:

@@ -1,1 +1,1 @@
-"""The live backend, the queue and the workers that a `Memory` shares with its sessions."""
+"""What a `Memory` shares with its sessions: the live backend (runtime.py), saving notes, and health reports."""

@@ -1,91 +1,105 @@
-"""The state that a `Memory` shares with its sessions: the live handle, the queue and its workers."""
+"""Holds the live backend, swaps it, and owns the queue and the workers."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from afterword._backend.contract import Record
-from afterword._backend.handle import BackendHandle
+from afterword._backend.contract import Backend
+from afterword._backend.handle import BackendHandle, Destination
 from afterword._errors import AfterwordError, InputError, UnavailableError
 from afterword._maintenance import Maintenance
 from afterword._outbox.delivery import Delivery
 from afterword._outbox.queue import Outbox
 from afterword._outbox.state import SharedState
-from afterword._scope import scope_of
+from afterword._records import Record
+from afterword._scope import Scope, scope_of
 from afterword._settings.load import ConfigFile
-from afterword._settings.schema import Settings
-from afterword._settings.yaml_edit import BACKEND
+from afterword._settings.schema import BACKEND, Settings
 from afterword._system.sqlite import Database
-from afterword.migrations.database import OUTBOX_MIGRATIONS
+from afterword._types import Progress
+from afterword.migrations.outbox import OUTBOX_MIGRATIONS
 
 log = logging.getLogger("afterword")
 
+WAIT_SECONDS = 60  # how long a direct call waits for queued writes, or for another process's delivery
+
 
 class Runtime:
-    """With `background` off nothing is delivered here: a hook queues, and leaves the rest to another process."""
+    """The arguments are those of `Memory.open`."""
 
     def __init__(
         self,
         config: ConfigFile,
         *,
         cwd: Path,
-        user: str | None = None,
-        arguments: Mapping[str, str] | None = None,
-        model: Callable[[str], str] | None = None,
-        background: bool = True,
+        user: str | None,
+        backend: str | None,
+        model: str | Callable[[str], str] | None,
+        background: bool,
+        progress: Progress,
     ) -> None:
         self.config, self.home, self.cwd, self.scope = config, config.home, cwd, scope_of(cwd, user)
+        self.background, self.progress = background, progress
         self.listeners: list[Callable[[str], None]] = []
-        self.fault: tuple[float, str] | None = None
-        self.open_sessions: set[str] = set()  # Other sessions' held turns may be released at any time.
+        self.last_fault: tuple[float, str] | None = None
+        self.open_sessions: set[str] = set()  # Held turns of any other session may be released at any time.
         self.closed = False
-        # Held to replace the handle, and to queue a write for it.
-        self.lock = threading.RLock()
-        self._swapping = threading.RLock()
-        self._arguments, self._model, self._background = dict(arguments or {}), model, background
+        self.lock = threading.RLock()  # held while the handle is replaced, and while a write is queued for it
+        self._swap_lock = threading.RLock()
+        self._backend_argument, self._model = backend, model
         self._switched_to: str | None = None
+        self._former_settings: dict[str, Settings] = {}
 
         self.database = Database(self.home / "outbox.db", OUTBOX_MIGRATIONS, lock_timeout=5)
         self.outbox, self.shared = Outbox(self.database), SharedState(self.database)
-        self.maintenance = Maintenance(live=self._working_handle, on_fault=self.record_fault)
+        self.maintenance = Maintenance(live=self._handle_if_on, on_fault=self.record_fault, background=background)
         self.delivery = Delivery(
             self.home,
             self.outbox,
-            live=self._storing_handle,
-            on_delivery=self.maintenance.want,
+            live=self._handle_if_on,
+            reopen=self._reopen,
+            on_delivery=self.maintenance.request,
             on_fault=self.record_fault,
         )
 
-        self._stamp = config.stamp()
-        self.handle = self.open_handle(self.settings_for(None))
-        self._stamp = self._stamp and config.stamp()  # Loading may have migrated the file.
-        self._configured = self.handle.settings
+        had_file = config.version() is not None
+        self._configured = self.load_settings()  # what the settings would be without any `switch`
+        self.config_version = config.version() if had_file else None  # Read afterwards, since loading may migrate it.
+        self.handle = self.open_handle(self._configured)
         self._resume()
 
-    def open_handle(self, settings: Settings) -> BackendHandle:
-        handle = BackendHandle(self.home, settings, self.scope, model=self._model)
+    def load_settings(self, backend: str | None = None) -> Settings:
+        model = self._model if isinstance(self._model, str) else None
+        return self.config.load(backend=backend or self._backend_argument, model=model)
+
+    def open_handle(self, settings: Settings, scope: Scope | None = None) -> BackendHandle:
+        model = self._model if callable(self._model) else None
+        handle = BackendHandle(self.home, settings, scope or self.scope, model=model)
         if handle.is_on:
             self.database.refuse_if_newer()
-        if handle.is_on and self._background:
-            with handle.translate_errors():
-                handle.backend._warm_up()
+        if self.background:
+            with handle.use() as backend:
+                backend.import_dependencies()
         return handle
 
     def live_handle(self) -> BackendHandle:
-        """The live handle, for a direct call."""
+        """The live handle, for a call that should raise if the memory is closed."""
         if self.closed:
             raise InputError("This Memory is closed. Open another with Memory.open().")
         return self.handle
 
-    def wake(self) -> None:
-        if self._background:
+    def wake_delivery(self) -> None:
+        if self.background:
             self.delivery.wake()
 
     def enqueue(self, make_records: Callable[[BackendHandle], Sequence[Record]]) -> list[str]:
-        """Queue what a caller asked to have kept, even if it was once forgotten."""
+        """Queue what a caller asked to have kept, even if it was once forgotten, and return the ids.
+
+        If a swap comes in between, the records are made again, because the new settings may have other secrets.
+        """
         while True:
             handle = self.live_handle()
             records = make_records(handle)
@@ -97,126 +111,169 @@ class Runtime:
                     self.shared.record_replacements(self.scope, records)
                     self.outbox.add(handle.destination, records)
                     break
-        self.wake()
+        self.wake_delivery()
         return [record.id for record in records]
 
-    def switch(self, backend: str) -> None:
+    @contextmanager
+    def reading(self, handle: BackendHandle) -> Iterator[Backend]:
+        """The backend, for a read that must be quick. Only an in-process backend is given the queued writes first."""
+        if handle.backend.runs_in_process:
+            self.outbox.release(handle.scope, except_sessions=self.open_sessions.copy())
+            self.delivery.deliver_in_process(handle, WAIT_SECONDS)
+        with handle.use() as backend:
+            yield backend
+        if self.background:
+            self.maintenance.request_once(handle)
+
+    @contextmanager
+    def reading_everything(self, handle: BackendHandle) -> Iterator[Backend]:
+        """The backend, once it has every write that was queued for it."""
+        if handle.is_on:
+            self.outbox.release(handle.scope)
+            self.delivery.deliver_in_process(handle, WAIT_SECONDS)
+            try:
+                self.delivery.drain(handle, WAIT_SECONDS)
+            except UnavailableError:
+                if self.outbox.next_batch(handle.destination, 1):  # Writes for other backends do not matter here.
+                    raise
+        with handle.use() as backend:
+            yield backend
+
+    def switch(self, backend: str, *, save: bool) -> None:
         """Raise, and change nothing, if the new backend's settings are wrong."""
-        with self._swapping:
+        with self._swap_lock:
             self.live_handle()
-            stamp = self.config.stamp()
-            self._adopt(self.settings_for(backend))
-            self._arguments.pop(BACKEND, None)
-            self._stamp, self._switched_to = stamp, backend  # This is later than any edit so far, and so it wins.
+            version = self.config.version()
+            self._apply(self.load_settings(backend), wait=True)
+            self._backend_argument, self._switched_to = None, backend
+            self.config_version = version  # Edits from before the switch must not undo it at the next turn.
             with suppress(AfterwordError):
-                self._configured = self.settings_for(None)
+                self._configured = self.load_settings()
+            if save:
+                self._save_backend()
 
     def follow_config(self) -> None:
-        """Honour an edit of config.yml. A bad edit leaves things as they are, and shows in `status`."""
-        if self.closed or self.config.stamp() == self._stamp:
+        """Apply any edit of config.yml. A bad edit leaves things as they are, and shows in `status`."""
+        if self.closed or self.config.version() == self.config_version:
             return
-        with self._swapping, self.catch_faults():
-            if (stamp := self.config.stamp()) == self._stamp:
+        with self._swap_lock, self.catch_faults():
+            version = self.config.version()
+            if version == self.config_version:
                 return
-            self._stamp = stamp
-            before, now = self._configured, self.settings_for(None)
-            # Editing some other setting does not undo a switch. Choosing a backend does, even the same one again.
-            chose_again = (now, now.foreign) == (before, before.foreign) and BACKEND in now.origins
-            switched_to = None if chose_again or now.memory.backend != before.memory.backend else self._switched_to
-            self._adopt(self.settings_for(switched_to) if switched_to else now, patient=False)
+            self.config_version = version
+            before, now = self._configured, self.load_settings()
+            # An edit of some other setting does not undo a `switch`, but choosing a backend in the file does.
+            # Choosing the same backend again touches the file and changes no setting.
+            is_unchanged = now == before and now.other_sections == before.other_sections
+            chose_backend = now.memory.backend != before.memory.backend or (is_unchanged and BACKEND in now.origins)
+            switched_to = None if chose_backend else self._switched_to
+            self._apply(self.load_settings(switched_to) if switched_to else now, wait=False)
             self._configured, self._switched_to = now, switched_to
 
     def close(self) -> None:
-        with self._swapping:
+        with self._swap_lock:
             if self.closed:
                 return
-            handle = self.handle
-            deadline = self._wind_down(handle, summarise=True)
+            deadline = time.monotonic() + self.handle.settings.memory.close_deadline_ms / 1000
+            if self.background:
+                self._finish_work(self.handle, deadline, update_summaries=True)
             self.closed = True
-            self._stop_workers(handle, deadline)
+            self._stop_workers(self.handle, deadline)
+
+    def keep_credentials(self, handle: BackendHandle) -> None:
+        """Writes may still be queued for a former destination. Its token is kept in this process only."""
+        self._former_settings[handle.destination.key] = handle.settings
 
     @contextmanager
     def catch_faults(self) -> Iterator[None]:
-        """Memory never breaks the agent: a fault in a lifecycle call goes to `status` instead."""
+        """Memory must never break the agent, so a fault in this block goes to `status` and is not raised."""
         try:
             yield
         except Exception as error:  # noqa: BLE001
             self.record_fault(error)
 
-    def record_fault(self, error: Exception, *, rest: float = 0) -> None:
+    def record_fault(self, error: Exception, *, pause_recall_until: float = 0) -> None:
         handle = self.handle
         message = handle.explain(error)
-        if not self.fault or self.fault[1] != message:
+        if not self.last_fault or self.last_fault[1] != message:
             log.warning("%s", message)
-        self.fault = time.time(), message
+        self.last_fault = time.time(), message
         if handle.is_on and not self.closed and "locked" not in message:
             with suppress(AfterwordError):
-                self.outbox.record_error(handle.destination, message, rest=rest)
+                self.outbox.record_error(handle.destination, message, pause_recall_until=pause_recall_until)
 
-    def settings_for(self, backend: str | None) -> Settings:
-        return self.config.load(self._arguments | ({BACKEND: backend} if backend is not None else {}))
-
-    def _storing_handle(self) -> BackendHandle | None:
+    def _handle_if_on(self) -> BackendHandle | None:
         return self.handle if self.handle.is_on and not self.closed else None
 
-    def _working_handle(self) -> BackendHandle | None:
-        return self._storing_handle() if self._background else None
+    def _reopen(self, destination: Destination) -> BackendHandle:
+        settings = self._former_settings.get(destination.key, self.handle.settings)
+        if settings.memory.backend != destination.backend:
+            settings = self.config.load(backend=destination.backend)
+        handle = BackendHandle(self.home, settings, destination.scope, address=destination.address)
+        handle.destination = destination
+        return handle
 
     def _resume(self) -> None:
-        """Pick up what an earlier process left in the queue."""
-        if self._storing_handle() and self.database.path.exists():
+        """Memory is on: end any recorded pause, and deliver what an earlier process left in the queue."""
+        if self._handle_if_on() and self.database.path.exists():
             with self.catch_faults():
                 if self.handle.settings.origins.get(BACKEND, "").startswith(str(self.config.path)):
                     self.shared.resume()
-                if self.outbox.backlogs():
-                    self.wake()
+                if self.background and self.outbox.backlogs():
+                    self.delivery.wake()
 
-    def _adopt(self, settings: Settings, *, patient: bool = True) -> None:
-        old = self.handle
-        name = settings.memory.backend
-        if settings == old.settings and settings.foreign.get(name) == old.settings.foreign.get(name):
-            old.settings = settings  # the same behaviour, though perhaps with other warnings
+    def _save_backend(self) -> None:
+        self.config.save_backend(self.handle.name)
+        if self.database.path.exists() and self.handle.is_on:
+            self.shared.resume()
+        elif self.database.path.exists():
+            self.shared.pause()
+
+    def _apply(self, settings: Settings, *, wait: bool) -> None:
+        """Swap to a backend with these settings. Without `wait`, a turn is being held up, so the swap must be quick."""
+        old, section = self.handle, settings.backend_section
+        if settings == old.settings and settings.other_sections.get(section) == old.settings.other_sections.get(
+            section
+        ):
+            old.settings = settings  # They behave the same, but their warnings may differ.
             return
         new = self.open_handle(settings)
-        moved = new.destination.key != old.destination.key
-        deadline = time.monotonic() + 1
-        if moved and (patient or not new.is_on):
-            self._release_all(old)
-            # A turn may be waiting on this, and the worker goes on with the rest unless memory is now off.
-            deadline = self._wind_down(old, summarise=patient, at_most=1 if new.is_on or not patient else None)
+        has_moved = new.destination.key != old.destination.key
+        # The worker will go on delivering to the old backend, unless memory is now off. Then this is the last chance.
+        seconds = old.settings.memory.close_deadline_ms / 1000
+        deadline = time.monotonic() + (seconds if wait and not new.is_on else min(seconds, 1))
+        if has_moved and (wait or (self.background and not new.is_on)):
+            self._release_held_turns(old)
+            self._finish_work(old, deadline, update_summaries=wait)
         with self.lock:
-            new.generation = old.generation + moved
+            new.generation = old.generation + 1 if has_moved else old.generation
             self.handle = new
-            self.delivery.remember(old)
-            if moved:
-                self._release_all(old)
+            self.keep_credentials(old)
+            if has_moved:
+                self._release_held_turns(old)
         if new.is_on:
             old.close_when_idle()
             self._resume()
         else:
             self._stop_workers(old, deadline)
-        for listener in list(self.listeners) if moved else []:
-            with self.catch_faults():
-                listener(new.name)
+        if has_moved:
+            for listener in list(self.listeners):
+                with self.catch_faults():
+                    listener(new.name)
 
-    def _release_all(self, handle: BackendHandle) -> None:
+    def _release_held_turns(self, handle: BackendHandle) -> None:
         if handle.is_on and self.database.path.exists():
             with self.catch_faults():
                 self.outbox.release(self.scope)
 
-    def _wind_down(self, handle: BackendHandle, *, summarise: bool, at_most: float | None = None) -> float:
-        """Deliver what can be delivered within the close deadline, and return that deadline."""
-        allowed = min(handle.lifecycle.close_deadline_ms / 1000, at_most or float("inf"))
-        deadline = time.monotonic() + allowed
-        if handle.is_on and self._background and self.database.path.exists():
+    def _finish_work(self, handle: BackendHandle, deadline: float, *, update_summaries: bool) -> None:
+        if handle.is_on and self.database.path.exists():
             with self.catch_faults():
-                with suppress(UnavailableError):  # It is in `status` already, and stays queued.
-                    self.delivery.drain(handle, allowed, patient=False)
-                if summarise:
-                    # A command that is about to exit would pay for a model's reply and not wait for it.
-                    use_model = not self.maintenance.only_on_request
-                    self.maintenance.summarise_within(handle, deadline - time.monotonic(), use_model=use_model)
-        return deadline
+                with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
+                    self.delivery.drain(handle, deadline - time.monotonic())
+                if update_summaries:
+                    timeout = deadline - time.monotonic()
+                    self.maintenance.update_stale_summaries(handle, timeout, use_model=self.background)
 
     def _stop_workers(self, handle: BackendHandle, deadline: float) -> None:
         with self.catch_faults():

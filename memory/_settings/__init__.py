@@ -1,1 +1,1 @@
-"""Settings: what they are (schema), reading them (document, loader, validation) and changing them (editor)."""
+"""Settings: what they are (schema.py), loading and checking them, and reading and editing config.yml."""

@@ -1,30 +1,27 @@
-"""Gather settings from arguments, the environment and config.yml, strongest first."""
+"""Load the settings. Arguments override the environment, which overrides config.yml."""
 
-import json
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from afterword._backend.registry import load_backend, locate_backend
+from afterword._backend.contract import Backend
+from afterword._backend.registry import installed_backends, load_backends
 from afterword._errors import ConfigError, StorageError
-from afterword._settings import schema
-from afterword._settings.schema import KEYS, OMP_ONLY, SECTIONS, Settings
-from afterword._settings.yaml_edit import BACKEND, MODEL, edit_file, with_setting
+from afterword._settings.cache import SettingsCache
+from afterword._settings.schema import BACKEND, BACKEND_VARIABLE, Key, Schema, Settings
+from afterword._settings.yaml_edit import edit_file, with_setting
 from afterword._settings.yaml_file import Document
-from afterword._system.files import write_atomically
-from afterword._text.strings import fingerprint
 from afterword.migrations.settings import LEGACY_SWITCH, legacy_backend, migrated_text
 
 StrPath = str | os.PathLike[str]
 
 
 @dataclass
-class Layer:
-    """The values that one source gives, by setting, and where each stands."""
+class _Layer:
+    """The values that one source gives, by setting name, and where each of them was set."""
 
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
@@ -41,55 +38,68 @@ class ConfigFile:
 
     @classmethod
     def locate(cls, home: StrPath | None, config: StrPath | None, *, must_exist: bool = True) -> "ConfigFile":
-        folder = _absolute(home or os.environ.get("AFTERWORD_HOME", "").strip() or "~/.afterword")
-        if not (chosen := config or os.environ.get("AFTERWORD_CONFIG", "").strip()):
+        """`must_exist` is about a file that the user named. The default one is always optional."""
+        folder = _absolute(home or _variable("AFTERWORD_HOME") or "~/.afterword")
+        chosen = config or _variable("AFTERWORD_CONFIG")
+        if not chosen:
             usual, other = folder / "config.yml", folder / "config.yaml"
             return cls(folder, other if os.path.exists(other) and not os.path.exists(usual) else usual)  # noqa: PTH110
         if must_exist and not _absolute(chosen).exists():
             raise ConfigError(f"There is no config file at {chosen}. Create it, or correct the path.")
         return cls(folder, _absolute(chosen))
 
-    def stamp(self) -> tuple[int, ...] | None:
-        """Changes whenever the file does."""
+    def version(self) -> tuple[int, ...] | None:
+        """A value that changes whenever the file does. None if there is no file."""
         try:
             status = self.path.stat()
         except OSError:
             return None
         return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
 
+    def save(self, name: str, value: str) -> None:
+        edit_file(self.path, self.home, lambda document: with_setting(document, name, value))
+
     def save_backend(self, name: str) -> None:
         edit_file(self.path, self.home, lambda document: with_setting(document, BACKEND, name, replacing=LEGACY_SWITCH))
-        self.path.touch()  # Even if nothing changed, running agents must see that a choice was made.
+        self.path.touch()  # Even if the text is the same, running agents must see that a choice was made.
 
-    def save_model(self, spec: str) -> None:
-        edit_file(self.path, self.home, lambda document: with_setting(document, MODEL, spec))
-
-    def load(self, arguments: Mapping[str, str]) -> Settings:
-        """`arguments` are keyed by setting name."""
+    def load(self, *, backend: str | None = None, model: str | None = None) -> Settings:
+        """`model` overrides the setting of that name, in each section that has one."""
         warnings: list[str] = []
-        document = self._migrated(warnings)
-        given, environment = Layer(), Layer()
-        for name, value in arguments.items():
-            given.add(name, value, f"the {name.partition('.')[2]} argument")
-        for name, key in KEYS.items():
-            if variable := key.rules.get("env"):
-                environment.add(name, os.environ.get(variable, "").strip(), variable)
-        layers = [given, environment, _file_layer(document, warnings)]
-        origins = {name: origin for layer in reversed(layers) for name, origin in layer.origins.items()}
-        values, location = self._validated(layers, origins)
+        document = self._read_migrated(warnings)
+        cache = SettingsCache(self.home)
+        chosen = _choose_backend(backend, document)
+        name = chosen.values.get(BACKEND, "off")
+        backends = _load_backends(name, chosen.origins.get(BACKEND, "default"), cache)
+        schema = Schema(backends)
 
-        sections: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
-        for name, value in values.items():
-            sections[KEYS[name].section][KEYS[name].attribute] = tuple(value) if isinstance(value, list) else value
+        environment = _Layer()
+        for key in schema.keys.values():
+            if key.attribute == "model":
+                chosen.add(key.name, model, "the model argument")
+            if variable := key.rules.get("env"):
+                environment.add(key.name, _variable(variable), variable)
+        layers = [chosen, environment, _file_layer(document, schema, warnings)]
+        raw = {name: value for layer in reversed(layers) for name, value in layer.values.items()}
+        origins = {name: origin for layer in reversed(layers) for name, origin in layer.origins.items()}
+
+        values = cache.checked_values(raw, schema) if raw else {}
+        if values is None:
+            from afterword._settings.validate import validate
+
+            values = validate([layer.values for layer in layers], schema, origins)
+            if backends[name].stores_memories or cache.path.exists():  # While memory is off, no file is created.
+                cache.save(raw, values, schema)
         return Settings(
-            **{section: SECTIONS[section](**members) for section, members in sections.items()},
-            backend_location=location,
-            foreign=_foreign_sections(document),
+            backend_class=backends[name],
+            sections=_sections(values, schema),
+            other_sections=_other_sections(document, schema),
+            keys=schema.keys,
             origins=origins,
             warnings=tuple(warnings),
         )
 
-    def _migrated(self, warnings: list[str]) -> Document:
+    def _read_migrated(self, warnings: list[str]) -> Document:
         document = Document.read(self.path)
         if legacy_backend(document):
             try:
@@ -102,75 +112,94 @@ class ConfigFile:
             warnings.append(f"{document.origin(legacy)}: {LEGACY_SWITCH} is ignored; {BACKEND} decides. Remove it.")
         return document
 
-    def _validated(self, layers: list[Layer], origins: dict[str, str]) -> tuple[dict[str, Any], str]:
-        """Typed values, and where the backend's class is.
 
-        Importing pydantic and scanning entry points would take most of a hook's time, so the last verdict is
-        remembered for as long as the input is the same. Only conversions are written down, never a secret.
-        """
-        raw = {name: value for layer in reversed(layers) for name, value in layer.values.items()}
-        memo_path = self.home / "cache" / "settings.json"
-        key = fingerprint(sorted(raw.items()), Path(schema.__file__).stat().st_mtime_ns, length=32)
-        with suppress(OSError, ValueError, LookupError, TypeError, ConfigError):
-            memo = json.loads(memo_path.read_bytes())[key]
-            load_backend(memo["backend"])
-            return raw | memo["converted"], memo["backend"]
-
-        values = {}
-        if raw:
-            from afterword._settings.validate import validate
-
-            values = validate([layer.values for layer in layers], origins)
-        location = locate_backend(values.get(BACKEND, "off"), origins.get(BACKEND, "default"))
-        if load_backend(location)._stores or memo_path.exists():  # Off creates nothing.
-            converted = {name: value for name, value in values.items() if value != raw[name]}
-            with suppress(StorageError):
-                write_atomically(memo_path, json.dumps({key: {"converted": converted, "backend": location}}))
-        return values, location
+def builtin_keys() -> dict[str, Key]:
+    """The settings of the core and of the built-in backends, by name."""
+    return Schema(load_backends(installed_backends(), "off")).keys
 
 
 def _absolute(path: StrPath) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def _file_layer(document: Document, warnings: list[str]) -> Layer:
-    layer = Layer()
-    if backend := legacy_backend(document):
-        layer.add(BACKEND, backend, document.origin(document.entries[LEGACY_SWITCH]))
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _choose_backend(argument: str | None, document: Document) -> _Layer:
+    """This setting is read before the others, because it decides which settings there are."""
+    layer = _Layer()
+    if legacy := legacy_backend(document):
+        layer.add(BACKEND, legacy, document.origin(document.entries[LEGACY_SWITCH]))
+    if entry := document.entries.get(BACKEND):
+        layer.add(BACKEND, _expanded(entry.value), document.origin(entry))
+    layer.add(BACKEND, _variable(BACKEND_VARIABLE), BACKEND_VARIABLE)
+    layer.add(BACKEND, argument, "the backend argument")
+    if layer.values:
+        name = str(layer.values[BACKEND]).strip().lower()
+        layer.values[BACKEND] = "off" if name == "false" else name  # Some YAML tools rewrite a bare `off` as `false`.
+    return layer
+
+
+def _load_backends(name: str, origin: str, cache: SettingsCache) -> dict[str, type[Backend]]:
+    if name in cache.backend_locations:
+        with suppress(ConfigError):  # A backend may have moved since it was cached.
+            return load_backends(cache.backend_locations, name)
+    cache.backend_locations = installed = installed_backends()
+    if name not in installed:
+        choices = ", ".join(sorted(installed))
+        raise ConfigError(f"{origin}: there is no backend named {name!r}. Choose one of: {choices}.")
+    return load_backends(installed, name)
+
+
+def _file_layer(document: Document, schema: Schema, warnings: list[str]) -> _Layer:
+    layer = _Layer()
     for name, entry in document.entries.items():
         origin = document.origin(entry)
-        if name in SECTIONS and entry.value not in (None, {}):
+        if name in schema.classes and entry.value not in (None, {}):
             raise ConfigError(f"{origin}: `{name}` is a section. Put `key: value` lines under it, indented.")
-        if name in KEYS:
+        if name in schema.keys:
             layer.add(name, _expanded(entry.value), origin)
-        elif name not in OMP_ONLY and name != LEGACY_SWITCH and name.count(".") == 1 and (hint := _hint(name)):
-            warnings.append(f"{origin}: {name} is not a setting, and is ignored. {hint}")
+        elif advice := _advice_on_unknown_key(name, schema):
+            warnings.append(f"{origin}: {name} is not a setting, and is ignored. {advice}")
     return layer
 
 
 def _expanded(value: object) -> object:
     """A value that is wholly `${NAME}` comes from the environment."""
-    variable = re.fullmatch(r"\$\{(\w+)\}", value) if isinstance(value, str) else None
-    return os.environ.get(variable[1], "").strip() if variable else value
+    reference = re.fullmatch(r"\$\{(\w+)\}", value) if isinstance(value, str) else None
+    return _variable(reference[1]) if reference else value
 
 
-def _hint(name: str) -> str | None:
-    """Advice on an unknown key, or None when it belongs to another program."""
+def _advice_on_unknown_key(name: str, schema: Schema) -> str | None:
+    """None if the key deserves no warning, as when it belongs to another program that shares the file."""
+    section, _, member = name.partition(".")
+    ignored = getattr(schema.classes.get(section), "ignored_keys", ())
+    if name.count(".") != 1 or name == LEGACY_SWITCH or member in ignored:
+        return None
     from difflib import get_close_matches
 
-    ours = name.partition(".")[0] in SECTIONS
-    spellings = {known.lower(): known for known in KEYS}
-    moved = [known for known in spellings if ours and known.partition(".")[2] == name.lower().partition(".")[2]]
-    close = moved or get_close_matches(name.lower(), spellings, n=1, cutoff=0.8 if ours else 0.9)
+    is_ours = section in schema.classes
+    spellings = {known.lower(): known for known in schema.keys}
+    in_another_section = [known for known in spellings if is_ours and known.endswith(f".{member.lower()}")]
+    close = in_another_section or get_close_matches(name.lower(), spellings, n=1, cutoff=0.8 if is_ours else 0.9)
     if close:
         return f"Did you mean {spellings[close[0]]}?"
-    return "config.example.yml lists them all." if ours else None
+    return "`afterword doctor` lists them all." if is_ours else None
 
 
-def _foreign_sections(document: Document) -> dict[str, dict[str, Any]]:
+def _sections(values: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    members: dict[str, dict[str, Any]] = {section: {} for section in schema.classes}
+    for name, value in values.items():
+        key = schema.keys[name]
+        members[key.section][key.attribute] = value
+    return {section: settings_class(**members[section]) for section, settings_class in schema.classes.items()}
+
+
+def _other_sections(document: Document, schema: Schema) -> dict[str, dict[str, Any]]:
     sections: dict[str, dict[str, Any]] = {}
     for name, entry in document.entries.items():
         section, _, member = name.partition(".")
-        if member and section not in SECTIONS and entry.value != {}:
+        if member and section not in schema.classes and entry.value != {}:
             sections.setdefault(section, {})[member] = _expanded(entry.value)
     return sections

@@ -1,68 +1,72 @@
-"""Merge the layers and give each value its type, with pydantic-settings."""
+"""Merge the layers of settings and give each value its type, with pydantic-settings."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 from urllib.parse import urlsplit
 
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource
 
 from afterword._errors import ConfigError
-from afterword._settings.schema import KEYS, SECTIONS, HindsightSettings, LocalSettings, MemorySettings
-from afterword._settings.yaml_edit import BACKEND
+from afterword._settings.schema import Schema
 from afterword._text.secrets import redact
 from afterword._text.strings import shorten
 
-_NAMES = {(key.section, key.attribute): name for name, key in KEYS.items()}
-_TYPES = {name: get_type_hints(SECTIONS[key.section])[key.attribute] for name, key in KEYS.items()}
 
+def validate(layers: Sequence[Mapping[str, Any]], schema: Schema, origins: Mapping[str, str]) -> dict[str, Any]:
+    """The typed value of every setting that some layer gives. The first layer overrides the others."""
 
-def validate(layers: Sequence[Mapping[str, Any]], origins: Mapping[str, str]) -> dict[str, Any]:
-    """The typed value of every setting that some layer gives. The first layer is the strongest."""
-
-    class Sections(BaseSettings):
-        memory: MemorySettings = MemorySettings()
-        memories: LocalSettings = LocalSettings()
-        hindsight: HindsightSettings = HindsightSettings()
-
+    class Layered(BaseSettings):
         @classmethod
         def settings_customise_sources(
             cls, settings_cls: type[BaseSettings], *_: Any, **__: Any
         ) -> tuple[PydanticBaseSettingsSource, ...]:
-            return tuple(InitSettingsSource(settings_cls, _nested(layer)) for layer in layers)
+            return tuple(InitSettingsSource(settings_cls, _by_section(layer, schema)) for layer in layers)
 
+    section_fields: dict[str, Any] = dict(schema.classes)
     try:
-        sections = Sections()
+        sections = create_model("Sections", __base__=Layered, **section_fields)()
     except ValidationError as error:
-        raise ConfigError(_explain(error, origins)) from None  # pydantic's own text quotes the input.
-    values = {name: getattr(getattr(sections, KEYS[name].section), KEYS[name].attribute) for name in origins}
-    for name, value in values.items():
-        if problem := _problem(value, KEYS[name].rules):
-            raise ConfigError(f"{origins[name]}: {name} {problem}.")
+        # The cause is dropped because pydantic's own text quotes the input, which may be a secret.
+        raise ConfigError("\n".join(_explain(fault, schema, origins) for fault in error.errors())) from None
+    values = {}
+    for name, origin in origins.items():
+        key = schema.keys[name]
+        values[name] = getattr(getattr(sections, key.section), key.attribute)
+        if problem := _problem(str(values[name]), key.rules):
+            raise ConfigError(f"{origin}: {name} {problem}.")
     return values
 
 
-def _nested(layer: Mapping[str, Any]) -> dict[str, Any]:
-    sections: dict[str, dict[str, Any]] = {}
+def _by_section(layer: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
+    types = {section: get_type_hints(settings_class) for section, settings_class in schema.classes.items()}
+    sections: dict[str, dict[str, Any]] = {section: {} for section in schema.classes}
     for name, value in layer.items():
-        sections.setdefault(KEYS[name].section, {})[KEYS[name].attribute] = _normalised(name, value)
+        key = schema.keys[name]
+        sections[key.section][key.attribute] = _normalised(value, types[key.section][key.attribute])
     return sections
 
 
-def _normalised(name: str, value: Any) -> Any:
-    """Choices match in any letter case; free text is left as it is."""
+def _normalised(value: Any, wanted: Any) -> Any:
+    """A list may be written with commas, and a choice matches in any letter case. Free text is left as it is."""
+    if isinstance(value, str) and get_origin(wanted) in (tuple, list):
+        value = value.split(",")
     if isinstance(value, list):
-        return [str(item).strip().lower() for item in value]
-    if not isinstance(value, str):
-        return value
-    if name == BACKEND:  # A tool that rewrites YAML turns a bare `off` into `false`.
-        return "off" if value.lower() == "false" else value.strip().lower()
-    if isinstance(getattr(SECTIONS[KEYS[name].section], KEYS[name].attribute), tuple):
-        return _normalised(name, value.split(","))
-    return value if _TYPES[name] in (str, str | None) else value.lower()
+        return [_as_choice(str(item).strip(), wanted) for item in value]
+    return _as_choice(value, wanted) if isinstance(value, str) else value
 
 
-def _problem(value: Any, rules: Mapping[str, Any]) -> str | None:
+def _as_choice(text: str, wanted: Any) -> Any:
+    return next((choice for choice in _choices(wanted) if str(choice).lower() == text.lower()), text)
+
+
+def _choices(wanted: Any) -> list[Any]:
+    if get_origin(wanted) is Literal:
+        return list(get_args(wanted))
+    return [choice for part in get_args(wanted) for choice in _choices(part)]
+
+
+def _problem(value: str, rules: Mapping[str, Any]) -> str | None:
     if rules.get("secret") and not (value.isascii() and value.isprintable()):
         return "holds a character that cannot go in an HTTP header. Copy it again"
     if rules.get("url"):
@@ -78,13 +82,14 @@ def _problem(value: Any, rules: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _explain(error: ValidationError, origins: Mapping[str, str]) -> str:
-    lines = []
-    for fault in error.errors():
-        name = _NAMES[str(fault["loc"][0]), str(fault["loc"][1])]
-        shown = "" if KEYS[name].rules.get("secret") else f", not {shorten(redact(repr(fault['input'])), 60)}"
-        wanted = (
-            fault["msg"].removeprefix("Input ").partition(", unable")[0].replace("a valid boolean", "true or false")
-        )
-        lines.append(f"{origins[name]}: {name} {wanted.replace('a valid integer', 'a whole number')}{shown}.")
-    return "\n".join(lines)
+def _explain(fault: Mapping[str, Any], schema: Schema, origins: Mapping[str, str]) -> str:
+    place = tuple(fault["loc"][:2])
+    key = next((key for key in schema.keys.values() if (key.section, key.attribute) == place), None)
+    if not key:  # The settings class raised an error about its section as a whole.
+        return f"The section `{place[0]}` is not valid: {redact(fault['msg'])}"
+    if key.name not in origins:
+        return f"{key.name} is required. Set it in config.yml."
+    wanted = fault["msg"].removeprefix("Input ").partition(", unable")[0]
+    wanted = wanted.replace("a valid boolean", "true or false").replace("a valid integer", "a whole number")
+    given = "" if key.rules.get("secret") else f", not {shorten(redact(repr(fault['input'])), 60)}"
+    return f"{origins[key.name]}: {key.name} {wanted}{given}."

@@ -13,9 +13,6 @@ from afterword._errors import ConfigError, StorageError
 from afterword._settings.yaml_file import Document, Entry
 from afterword._system.files import encoding_of, file_lock, storage_errors, write_atomically
 
-BACKEND = "memory.backend"
-MODEL = "memories.model"
-
 
 def edit_file(path: Path, home: Path, change: Callable[[Document], str], *, backup: bool = False) -> None:
     """Rewrite the file under a lock, from a fresh reading, so that two editors cannot undo each other."""

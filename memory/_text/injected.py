@@ -32,6 +32,10 @@ _BARE_COMMAND = re.compile(r"/[a-z][\w:-]*|/memory\b[^\n]*")
 _CODEX_REQUEST = "## My request for Codex:"
 
 
+def is_own_request(prompt: str) -> bool:
+    return OWN_REQUEST in prompt[:200]
+
+
 def without_injected(text: str) -> str:
     """Drop paired blocks. An unclosed one is dropped too if it opens a line, since it was cut short."""
     kept, position = [], 0

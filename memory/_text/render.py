@@ -1,4 +1,4 @@
-"""Every word that memory puts before a model."""
+"""How memories are shown to a model: as lists with their sources, inside a fence that marks them as data."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ _FENCE_LOOKALIKE = re.compile(rf"[<＜](?=[\s/\u200b-\u200f\u2060]{{0,20}}{FENCE
 _CLOSING = f"\n</{FENCE_TAG}>"
 _SECTION_START = re.compile(r"\n\n(?=###? )")
 NOTHING_FOUND = "Nothing in memory matches."
+OFF_NOTICE = "Memory is off. The user can turn it on with `afterword use local`."
 
 
 def fenced(*sections: tuple[str, str]) -> str:
@@ -70,3 +71,8 @@ def evidence_only(hits: Sequence[Hit], reason: str = "No language model is set")
         return Answer(NOTHING_FOUND)
     evidence = in_order_of_time(hits)
     return Answer(f"{reason}, so this is the evidence itself, oldest first:\n{numbered(evidence)}", evidence)
+
+
+def with_sources(answer: Answer) -> str:
+    sources = numbered(answer.sources)
+    return answer.text if sources in answer.text else f"{answer.text}\n\nSources:\n{sources}"

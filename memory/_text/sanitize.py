@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import Any
 
-from afterword._backend.contract import Kind, Record
 from afterword._errors import InputError
+from afterword._records import Kind, Record
 from afterword._system import limits
 from afterword._text.injected import without_injected
 from afterword._text.secrets import redact

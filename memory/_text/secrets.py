@@ -135,7 +135,7 @@ def _mask_assignments(text: str) -> str:
 
 
 def _is_secret(name: str, sign: str, value: str, *, quoted: bool) -> bool:
-    """Tell `password=hunter2` from `password: str`, `token = next(tokens)` and "the secret is lock_timeout"."""
+    """Tell `password=hunter2` from `password: str`, `token = next(tokens)` and "the secret is patience"."""
     if _PLACEHOLDER.fullmatch(value) or (not quoted and _CODE.fullmatch(value)):
         return False
     if value.lower().replace("_", "").endswith(name.replace("_", "")) and value.isidentifier() and not quoted:

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, TypeAdapter, ValidationError
 
-from afterword._backend.contract import Record, record_to_json
 from afterword._backend.tool_call import ToolCall
 from afterword._errors import InputError
+from afterword._records import Record, record_to_json
 from afterword._text.sanitize import Sanitizer
 
 _TOOL_CALL = TypeAdapter(ToolCall)

@@ -1,4 +1,4 @@
-"""The `afterword` command. Internal: its flags and output are the interface."""
+"""The `afterword` command. Its flags and its output are public; these modules are not."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ _GLOBAL_OPTIONS = ("--config", "--backend", "--project")
 
 
 def main() -> None:
-    # A hook bypasses click, which is slow to import, and exits with 2 on an unknown flag.
+    # A hook does not go through click, because click is slow to import and would exit with 2 on an unknown flag.
     options, words = _split(sys.argv[1:])
     if words[:1] == ["hook"] and not {"--help", "-h"} & set(sys.argv):
         from afterword.integrations._hooks.events import run
@@ -23,7 +23,7 @@ def main() -> None:
 
 
 def _split(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The global options, and the words that are no options at all."""
+    """The global options, and the arguments that are not options."""
     options, words, rest = {}, [], iter(arguments)
     for argument in rest:
         name, equals, value = argument.partition("=")

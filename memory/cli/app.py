@@ -7,8 +7,8 @@ import sys
 
 import click
 
-from afterword._errors import AfterwordError, ConfigError, InputError
-from afterword.cli import doctor, hosts, memories, moving, output, transcripts
+from afterword import AfterwordError, ConfigError, InputError
+from afterword.cli import doctor, hosts, memories, output, transcripts, transfer
 from afterword.cli.invocation import global_options
 
 _EPILOG = """\b
@@ -31,7 +31,7 @@ def app() -> None:
     """Long-term memory for AI agents."""
 
 
-for module in (transcripts, memories, moving, doctor, hosts):
+for module in (transcripts, memories, transfer, doctor, hosts):
     for member in vars(module).values():
         if isinstance(member, click.Command):
             app.add_command(member)
@@ -49,7 +49,10 @@ def run_app() -> None:
 
 def _exit_code() -> int:
     try:
-        code = app.main(prog_name="afterword", standalone_mode=False)
+        try:
+            code = app.main(prog_name="afterword", standalone_mode=False)
+        finally:
+            output.progress.hide()
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()

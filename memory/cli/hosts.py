@@ -1,14 +1,12 @@
-"""setup, hook and mcp."""
+"""The commands that connect a coding agent: setup, hook and mcp."""
 
 from contextlib import suppress
 
 import click
 
-from afterword._backend.summaries import SummarisingBackend
-from afterword._errors import AfterwordError, ConfigError
-from afterword._settings.yaml_edit import MODEL
+from afterword import AfterwordError, ConfigError
 from afterword._system.files import write_atomically
-from afterword.cli import models, moving, output, transcripts
+from afterword.cli import models, output, transcripts, transfer
 from afterword.cli.invocation import Invocation, command
 from afterword.integrations._hooks.hosts import HOSTS
 
@@ -29,8 +27,9 @@ def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: b
     diffs = {str(change.path): change.diff() for change in changes}
     if invocation.json:
         output.as_json({"changes": diffs, "dry_run": dry_run})
-    for diff in diffs.values() if not invocation.json else ():
-        output.result(diff)
+    else:
+        for diff in diffs.values():
+            output.result(diff)
     if not remove and not install.has_mcp():
         output.remark(f"Hooks only. {_NEEDS_MCP}")
     if dry_run:
@@ -54,14 +53,14 @@ def _make_offers(invocation: Invocation, host: str, yes: bool) -> None:
         output.remark(otherwise)
         return False
 
-    with invocation.memory(needed=False) as memory:
-        is_on = memory._runtime.handle.is_on
+    with invocation.open() as memory:
+        is_on = memory.is_on
     if not is_on:
         if not accepted(
             "Memory is off. Turn it on, on this machine only?", "Memory is off. Turn it on with `afterword use local`."
         ):
             return
-        output.remark(f"Memory is now {moving.choose_backend(invocation, 'local')[0]}.")
+        output.remark(f"Memory is now {transfer.choose_backend(invocation, 'local')[0]}.")
     _offer_model(invocation, host, ask=not yes and output.is_interactive())
     if not invocation.json and accepted(
         "Read this project's past transcripts?", "To read past transcripts, run `afterword consolidate`."
@@ -72,18 +71,19 @@ def _make_offers(invocation: Invocation, host: str, yes: bool) -> None:
 
 def _offer_model(invocation: Invocation, host: str, *, ask: bool) -> None:
     """The host's model spends the user's quota, so only an explicit answer chooses it, and never `--yes`."""
-    with invocation.memory(needed=False) as memory:
-        handle = memory._runtime.handle
-    if not isinstance(handle.backend, SummarisingBackend) or MODEL in handle.settings.origins:
+    settings = invocation.settings()
+    backend = settings.memory.backend
+    setting = models.model_setting(invocation, backend)
+    if not setting or setting in settings.origins:
         return
     title = HOSTS[host].title
     if ask:
         with suppress(ConfigError):  # The host's program is not on PATH.
-            if estimate := models.check_model(invocation, handle.name, host):
+            if estimate := models.check_model(invocation, backend, host):
                 output.remark(f"{title} can write a much better briefing, in about three calls a session.")
                 output.remark(estimate.who_pays())
                 if click.confirm(f"Let {title} write the briefing?", default=False, err=True):
-                    invocation.config_file(must_exist=False).save_model(host)
+                    models.save_model(invocation, backend, host)
                     return
     output.remark(f"To have {title} write the briefing, on your quota: `afterword use local --model {host}`.")
 
@@ -107,6 +107,5 @@ def mcp(invocation: Invocation) -> None:
         from afterword.integrations._mcp import serve
     except ImportError as error:
         raise AfterwordError(f"{_NEEDS_MCP} Install it and try again.") from error
-    with invocation.memory(needed=False) as memory:
-        memory._runtime.maintenance.only_on_request = False
+    with invocation.open(background=True) as memory:
         serve(memory)

@@ -1,18 +1,17 @@
 """What every command shares: the global options, and an open memory."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from afterword._errors import AfterwordError
-from afterword._memory import Memory
-from afterword._runtime.runtime import Runtime
+from afterword import AfterwordError, Memory, UnavailableError
 from afterword._settings.load import ConfigFile
-from afterword._settings.yaml_edit import BACKEND
+from afterword._settings.schema import BACKEND, Settings
 from afterword.cli import output
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,41 +23,65 @@ class Invocation:
     backend: str | None = None
     project: Path | None = None
     json: bool = False
+    has_delivered: bool = False
 
     def config_file(self, *, must_exist: bool = True) -> ConfigFile:
         return ConfigFile.locate(None, self.config, must_exist=must_exist)
 
+    def settings(self, *, backend: str | None = None) -> Settings:
+        return self.config_file(must_exist=False).load(backend=backend or self.backend)
+
+    def open(self, *, backend: str | None = None, model: str | None = None, background: bool = False) -> Memory:
+        """Memory, whether it is on or off. Warnings about the settings are not printed."""
+        logging.disable(logging.WARNING)
+        try:
+            return self._open(backend, model, background)
+        finally:
+            logging.disable(logging.NOTSET)
+
     @contextmanager
-    def memory(
-        self, *, needed: bool = True, backend: str | None = None, model: str | None = None, background: bool = True
-    ) -> Iterator[Memory]:
-        arguments = {BACKEND: backend or self.backend or "", "memories.model": model or ""}
-        runtime = Runtime(
-            self.config_file(must_exist=not backend),
-            cwd=self.project or Path.cwd(),
-            arguments=arguments,
-            background=background,
-        )
-        runtime.maintenance.only_on_request = True
-        with Memory(runtime) as memory:
-            for warning in runtime.handle.settings.warnings if needed else ():
-                output.remark(f"warning: {warning}")
-            if needed and not runtime.handle.is_on:
-                origin = runtime.handle.settings.origins.get(BACKEND)
-                raise AfterwordError(
-                    f"Memory is off{f' (set by {origin})' if origin else ''}. Turn it on with `afterword use local`."
-                )
+    def memory(self, *, model: str | None = None) -> Iterator[Memory]:
+        """Memory that is on. Before the command ends, what is queued gets a brief chance to be delivered."""
+        with self._open(None, model, background=False) as memory:
+            if not memory.is_on:
+                origin = self.settings().origins.get(BACKEND)
+                cause = f" (set by {origin})" if origin else ""
+                raise AfterwordError(f"Memory is off{cause}. Turn it on with `afterword use local`.")
             yield memory
+            if not self.has_delivered:
+                with suppress(AfterwordError):  # It stays queued, and `status` shows why.
+                    memory.deliver(self.settings().memory.close_deadline_ms / 1000)
+
+    def deliver(self, memory: Memory, timeout: float) -> None:
+        """The writes are safe in the queue, so a backend that is down causes only a warning."""
+        self.has_delivered = True
+        try:
+            refusals = memory.deliver(timeout)
+        except UnavailableError as error:
+            output.remark(f"warning: {error}")
+        else:
+            for refusal in refusals:
+                output.remark(f"warning: set aside {refusal}")
+
+    def _open(self, backend: str | None, model: str | None, background: bool) -> Memory:
+        return Memory.open(
+            config=self.config,
+            cwd=self.project,
+            backend=backend or self.backend,
+            model=model,
+            background=background,
+            progress=output.progress,
+        )
 
 
-def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+def _store_option(context: click.Context, option: click.Parameter, value: object) -> None:
     if value:
         setattr(context.ensure_object(Invocation), option.name or "", value)
 
 
 def global_options(function: F) -> F:
-    """They are taken before the command's name or after it."""
-    shared: dict[str, Any] = {"expose_value": False, "callback": _remember}
+    """These options are accepted both before the command's name and after it."""
+    shared: dict[str, Any] = {"expose_value": False, "callback": _store_option}
     folder = click.Path(file_okay=False, exists=True, path_type=Path)
     for option in (
         click.option("--json", is_flag=True, help="Print the result as JSON.", **shared),

@@ -1,20 +1,17 @@
-"""show, list, retain, recall, reflect and forget."""
+"""The everyday commands: show, list, retain, recall, reflect and forget."""
 
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from datetime import datetime
 
 import click
 
-from afterword._errors import AfterwordError, InputError, UnavailableError
-from afterword._memory import Memory
-from afterword._session.tools import with_sources
+from afterword import AfterwordError, Entry, Hit, InputError, Memory
 from afterword._system import limits
 from afterword._system.files import decode
-from afterword._text.render import NOTHING_FOUND, short_session
+from afterword._text.render import NOTHING_FOUND, short_session, with_sources
 from afterword._text.strings import one_line, parse_time, plural, shorten
-from afterword._types import Budget, Hit
+from afterword._types import Budget
 from afterword.cli import output
 from afterword.cli.invocation import Invocation, command, confirm
 
@@ -34,14 +31,14 @@ def _date(context: click.Context, option: click.Parameter, value: str | None) ->
 def show(invocation: Invocation) -> None:
     """Print what a new session is told."""
     with invocation.memory() as memory:
-        briefing = memory._operations.briefing().strip()
+        briefing = memory.briefing()
     if invocation.json:
         output.as_json({"summary": briefing})
     elif briefing:
         output.result(briefing)
     else:
         output.remark(
-            f"Nothing is summarised for {memory._runtime.scope} yet. Try `afterword consolidate` or `afterword retain`."
+            f"Nothing is summarised for {memory.scope} yet. Try `afterword consolidate` or `afterword retain`."
         )
 
 
@@ -51,19 +48,15 @@ def show(invocation: Invocation) -> None:
 def list_memories(invocation: Invocation, session: str | None, limit: int | None) -> None:
     """List what is stored, and where it came from."""
     with invocation.memory() as memory:
-        entries = [
-            (kind, hit) for kind, hit in memory._operations.listing() if (hit.session or "").startswith(session or "")
-        ]
+        entries = [entry for entry in memory.list() if (entry.session or "").startswith(session or "")]
     entries = entries[-limit:] if limit else entries
     if invocation.json:
-        output.as_json(
-            [
-                {"kind": kind} | {name: value for name, value in asdict(hit).items() if name != "score"}
-                for kind, hit in entries
-            ]
-        )
+        fields = ("kind", "id", "text", "ref", "speaker", "at", "session", "superseded")
+        output.as_json([{name: getattr(entry, name) for name in fields} for entry in entries])
     elif entries:
-        rows = [(hit.id, _day(hit), kind, _source(hit), shorten(one_line(_text(hit)), 400)) for kind, hit in entries]
+        rows = [
+            (each.id, _day(each), each.kind, _source(each), shorten(one_line(_text(each)), 400)) for each in entries
+        ]
         output.table(("Id", "Date", "Kind", "Source", "Text"), rows, unbroken=3)
     else:
         output.remark("Nothing is stored.")
@@ -74,11 +67,14 @@ def list_memories(invocation: Invocation, session: str | None, limit: int | None
 @click.option("--global", "everywhere", is_flag=True, help="Keep it for every project.")
 def retain(invocation: Invocation, words: Sequence[str], everywhere: bool) -> None:
     """Keep a note, and print its id. A dash reads it from stdin."""
-    text = decode(sys.stdin.buffer.read(4 * limits.ITEM_CHARS + 4)) if list(words) == ["-"] else _typed(words)
+    text = decode(sys.stdin.buffer.read(4 * limits.ITEM_CHARS + 4)) if list(words) == ["-"] else _joined(words)
     with invocation.memory() as memory:
         note = memory.retain(text, everywhere=everywhere)
-        output.as_json({"id": note}) if invocation.json else output.result(note)
-        deliver(memory)
+        if invocation.json:
+            output.as_json({"id": note})
+        else:
+            output.result(note)
+        invocation.deliver(memory, _DELIVERY_SECONDS)
 
 
 @command('recall "how do we deploy?"', "recall flaky test --since 2026-03-01 --json")
@@ -99,16 +95,12 @@ def recall(
 ) -> None:
     """Search memory."""
     with invocation.memory() as memory:
-        _catch_up(memory, budget)
-        hits = memory.recall(_typed(words), limit=limit, budget=budget, since=since, until=until)
+        hits = memory.recall(_joined(words), limit=limit, budget=budget, since=since, until=until)
     if invocation.json:
         output.as_json(hits)
     elif hits:
-        output.table(
-            ("Id", "Date", "Source", "Text"),
-            [(hit.id, _day(hit), _source(hit), _text(hit)) for hit in hits],
-            unbroken=2,
-        )
+        rows = [(hit.id, _day(hit), _source(hit), _text(hit)) for hit in hits]
+        output.table(("Id", "Date", "Source", "Text"), rows, unbroken=2)
     else:
         output.remark(NOTHING_FOUND)
 
@@ -119,9 +111,11 @@ def recall(
 def reflect(invocation: Invocation, words: Sequence[str], budget: Budget | None) -> None:
     """Answer a question from memory, with sources."""
     with invocation.memory() as memory:
-        _catch_up(memory, budget)
-        answer = memory.reflect(_typed(words), budget=budget)
-    output.as_json(answer) if invocation.json else output.result(with_sources(answer))
+        answer = memory.reflect(_joined(words), budget=budget)
+    if invocation.json:
+        output.as_json(answer)
+    else:
+        output.result(with_sources(answer))
 
 
 @command("forget 3f2a9c1d5e7b8a60", "forget --session 5b613073", "forget --all --yes")
@@ -131,42 +125,28 @@ def reflect(invocation: Invocation, words: Sequence[str], budget: Budget | None)
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def forget(invocation: Invocation, ids: Sequence[str], session: str | None, everything: bool, yes: bool) -> None:
     """Remove memories for good."""
-    if bool(ids) + bool(session) + everything != 1:
+    if len([choice for choice in (ids, session, everything) if choice]) != 1:
         raise click.UsageError("Say what to forget: ids, --session or --all.")
     with invocation.memory() as memory:
         session = _whole_session_id(memory, session) if session else None
-        if not ids:
-            confirm(f"Forget all of {f'session {session}' if session else memory._runtime.scope}?", yes=yes)
-        counts = {each: memory.forget(each) for each in ids} or {"": memory.forget(session=session, project=everything)}
-    total = sum(counts.values())
-    output.as_json({"forgotten": total}) if invocation.json else output.remark(f"Forgot {plural(total, 'item')}.")
+        if ids:
+            counts = {id: memory.forget(id) for id in ids}
+            total, missing = sum(counts.values()), [id for id, count in counts.items() if not count]
+        else:
+            confirm(f"Forget all of session {session}?" if session else f"Forget all of {memory.scope}?", yes=yes)
+            total, missing = memory.forget(session=session, project=everything), []
+    if invocation.json:
+        output.as_json({"forgotten": total})
+    else:
+        output.remark(f"Forgot {plural(total, 'item')}.")
     if session and not total:
         raise AfterwordError(f"Nothing is stored from session {session}. `afterword list` shows sessions.")
-    if missing := [each for each in ids if not counts[each]]:
+    if missing:
         raise AfterwordError(f"No memory has the id {', '.join(missing)}. `afterword list` shows ids.")
 
 
-def deliver(memory: Memory, seconds: float = _DELIVERY_SECONDS) -> None:
-    """What was acknowledged is safe, so a backend that is down earns only a warning."""
-    runtime = memory._runtime
-    try:
-        runtime.delivery.drain(runtime.handle, seconds, patient=False)
-    except UnavailableError as error:
-        output.remark(f"warning: {error}")
-    for refusal in runtime.outbox.refusals(runtime.scope):
-        output.remark(f"warning: set aside {refusal}")
-
-
-def _catch_up(memory: Memory, budget: Budget | None) -> None:
-    """This process ends too soon for embedding to catch up in the background."""
-    runtime = memory._runtime
-    if runtime.handle.backend._runs_in_process and (budget or runtime.handle.lifecycle.recall_budget) != "low":
-        with output.progress() as progress, memory._operations.reading(runtime.handle):
-            runtime.maintenance.index_now(runtime.handle, progress)
-
-
 def _whole_session_id(memory: Memory, start: str) -> str:
-    sessions = {hit.session for _, hit in memory._operations.listing() if hit.session and hit.session.startswith(start)}
+    sessions = {entry.session for entry in memory.list() if entry.session and entry.session.startswith(start)}
     if start in sessions or not sessions:
         return start
     if len(sessions) > 1:
@@ -174,19 +154,19 @@ def _whole_session_id(memory: Memory, start: str) -> str:
     return sessions.pop()
 
 
-def _typed(words: Sequence[str]) -> str:
-    """In an ASCII locale, Python hands over other bytes undecoded."""
+def _joined(words: Sequence[str]) -> str:
+    """The arguments as one text. In an ASCII locale Python leaves other bytes undecoded, so they are decoded here."""
     text = " ".join(words)
     return text if text.isprintable() else decode(text.encode(errors="surrogateescape"))
 
 
-def _day(hit: Hit) -> str:
+def _day(hit: Hit | Entry) -> str:
     return str(hit.at.date()) if hit.at else ""
 
 
-def _source(hit: Hit) -> str:
+def _source(hit: Hit | Entry) -> str:
     return " ".join(filter(None, [short_session(hit.session or ""), hit.speaker])) or "saved"
 
 
-def _text(hit: Hit) -> str:
+def _text(hit: Hit | Entry) -> str:
     return f"(superseded) {hit.text}" if hit.superseded else hit.text

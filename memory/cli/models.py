@@ -7,8 +7,7 @@ from pathlib import Path
 
 import click
 
-from afterword._backend.summaries import CostEstimate, SummarisingBackend
-from afterword._errors import InputError
+from afterword import CostEstimate, InputError
 from afterword._text.strings import plural
 from afterword.cli import output
 from afterword.cli.invocation import Invocation
@@ -27,12 +26,29 @@ def check_model(invocation: Invocation, backend: str, spec: str) -> CostEstimate
     """Raise if the model cannot be used. Otherwise, what reading this project's stored sessions with it would take."""
     if not spec.strip():
         raise InputError("--model is empty. Name a model, or `none`.")
-    with invocation.memory(needed=False, backend=backend, model=spec, background=False) as memory:
-        handle = memory._runtime.handle
-        with handle.use() as opened:
-            if not isinstance(opened, SummarisingBackend):
-                raise InputError(f"--model is for the local backend, and {handle.name} does not use one.")
-            return opened.estimate()
+    if not model_setting(invocation, backend):
+        raise InputError(f"--model is for the local backend, and {backend} does not use one.")
+    estimates: list[CostEstimate] = []
+
+    def decline(estimate: CostEstimate) -> bool:
+        estimates.append(estimate)
+        return False
+
+    with invocation.open(backend=backend, model=spec) as memory:
+        memory.consolidate([], approve=decline)
+    return estimates[0] if estimates else None
+
+
+def model_setting(invocation: Invocation, backend: str) -> str | None:
+    """The name of the setting that holds this backend's model, if it has one."""
+    settings = invocation.settings(backend=backend)
+    name = f"{settings.backend_section}.model"
+    return name if name in settings.keys else None
+
+
+def save_model(invocation: Invocation, backend: str, spec: str) -> None:
+    if setting := model_setting(invocation, backend):
+        invocation.config_file(must_exist=False).save(setting, spec)
 
 
 def with_absolute_path(spec: str) -> str:

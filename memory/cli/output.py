@@ -2,8 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import datetime
 from pathlib import Path
@@ -16,14 +15,17 @@ if TYPE_CHECKING:
 
 
 def result(text: str) -> None:
+    progress.hide()
     print(printable(text))
 
 
 def remark(text: str) -> None:
+    progress.hide()
     print(printable(text), file=sys.stderr)
 
 
 def as_json(value: object) -> None:
+    progress.hide()
     print(json.dumps(value, default=_jsonable, indent=2))
 
 
@@ -32,7 +34,7 @@ def is_interactive() -> bool:
 
 
 def home_relative(path: Path) -> str:
-    """For a person to read. A pipe gets the whole path."""
+    """A short form of the path for a terminal. A pipe gets the whole path."""
     if sys.stdout.isatty():
         for base, prefix in ((Path.cwd(), ""), (Path.home(), "~/")):
             if path.is_relative_to(base):
@@ -42,6 +44,7 @@ def home_relative(path: Path) -> str:
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, unbroken: int = 0) -> None:
     """The first `unbroken` columns never wrap, so that an id can be copied."""
+    progress.hide()
     cells = [[one_line(printable(cell)) for cell in row] for row in rows]
     if not sys.stdout.isatty():
         sys.stdout.writelines("\t".join(row) + "\n" for row in cells)
@@ -57,7 +60,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, unbroken: i
     Console().print(grid)
 
 
-class ProgressBars:
+class _ProgressBars:
     """One bar for each thing that is reported. They show only on a terminal, from the first report on."""
 
     def __init__(self) -> None:
@@ -67,25 +70,20 @@ class ProgressBars:
     def __call__(self, what: str, done: int, total: int) -> None:
         if not sys.stderr.isatty():
             return
-        display = self._display = self._display or _start_display()
+        self._display = self._display or _start_display()
+        display = self._display
         if what not in self._tasks:
             self._tasks[what] = display.add_task(what, total=None)
         display.update(self._tasks[what], completed=done, total=total or None)
 
     def hide(self) -> None:
-        """Clear the bars, as before asking a question. The next report brings new ones."""
+        """Clear the bars, so that text can be printed. The next report brings new ones."""
         if self._display:
             self._display.stop()
         self._display, self._tasks = None, {}
 
 
-@contextmanager
-def progress() -> Iterator[ProgressBars]:
-    shown = ProgressBars()
-    try:
-        yield shown
-    finally:
-        shown.hide()
+progress = _ProgressBars()
 
 
 def _start_display() -> "bars.Progress":

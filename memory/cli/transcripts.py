@@ -1,4 +1,4 @@
-"""consolidate."""
+"""The command that reads past transcripts: consolidate."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from afterword._backend.summaries import CostEstimate
-from afterword._memory import Memory
+from afterword import ConsolidationReport, Memory
 from afterword._text.strings import plural
 from afterword.cli import models, output
 from afterword.cli.invocation import Invocation, command
@@ -32,48 +31,42 @@ def consolidate(invocation: Invocation, paths: Sequence[Path], model: str | None
 
 
 def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Path]) -> None:
-    from afterword._transfer import consolidate as consolidation
-    from afterword.transcripts.discovery import discover, expand
-
-    runtime = memory._runtime
-    files = expand(paths) if paths else discover(runtime.cwd)
-    with output.progress() as progress:
-
-        def approve(estimate: CostEstimate) -> bool:
-            progress.hide()
-            return models.approve(estimate)
-
-        one_project = bool(invocation.project)
-        report = consolidation.consolidate(runtime, files, one_project=one_project, progress=progress, approve=approve)
-
+    report = memory.consolidate(paths or None, one_project=bool(invocation.project), approve=models.approve)
     if invocation.json:
         fields = ("source", "status", "digest", "project", "engine", "detail")
-        sessions = [{name: getattr(outcome, name) for name in fields} for outcome in report.outcomes]
+        sessions = [{name: getattr(result, name) for name in fields} for result in report.sessions]
         output.as_json({"sessions": sessions, "summaries": report.summaries})
-    elif report.outcomes:
-        rows = [(each.status, output.home_relative(each.source), each.detail) for each in report.outcomes]
-        output.table(("Status", "Transcript", "Remarks"), rows, unbroken=1)
-    for summary in report.summaries if not invocation.json else ():
-        output.result(f"Summary: {output.home_relative(summary)}")
-
-    counts = Counter(outcome.status for outcome in report.outcomes)
+    else:
+        _print_results(report)
     for problem in dict.fromkeys(report.problems):
         output.remark(f"warning: the briefing was not rewritten: {problem.rstrip('.')}.")
-    if not files:
-        output.remark(
-            "No transcripts were found there."
-            if paths
-            else f"No transcripts of {runtime.cwd} were found. Name files or folders."
-        )
-        return
-    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-    output.remark(f"{tally}." + (f" {plural(report.model_calls, 'model call')}." if report.has_model else ""))
-    if any(outcome.project not in (None, runtime.scope.key) for outcome in report.outcomes):
+    if report.sessions:
+        _print_totals(report, memory)
+    elif paths:
+        output.remark("No transcripts were found there.")
+    else:
+        output.remark(f"No transcripts of {invocation.project or Path.cwd()} were found. Name files or folders.")
+
+
+def _print_results(report: ConsolidationReport) -> None:
+    if report.sessions:
+        rows = [(each.status, output.home_relative(each.source or Path()), each.detail) for each in report.sessions]
+        output.table(("Status", "Transcript", "Remarks"), rows, unbroken=1)
+    for summary in report.summaries:
+        output.result(f"Summary: {output.home_relative(summary)}")
+
+
+def _print_totals(report: ConsolidationReport, memory: Memory) -> None:
+    """This exits with 2 if no file was a transcript."""
+    counts = Counter(result.status for result in report.sessions)
+    totals = ", ".join(f"{count} {status}" for status, count in counts.items())
+    output.remark(f"{totals}. {plural(report.model_calls, 'model call')}." if report.model else f"{totals}.")
+    if any(result.project not in (None, memory.scope.key) for result in report.sessions):
         output.remark(
             "Sessions recorded in other folders were filed under those projects. To file them here, add --project ."
         )
-    if counts["skipped"] == len(files):
-        output.remark(f"error: {files[0]}: {report.outcomes[0].detail}.")
+    if counts["skipped"] == len(report.sessions):
+        output.remark(f"error: {report.sessions[0].source}: {report.sessions[0].detail}.")
         raise click.exceptions.Exit(2)
-    if report.summaries and not report.has_model:
+    if report.summaries and not report.model:
         output.remark(models.WHAT_A_MODEL_ADDS)

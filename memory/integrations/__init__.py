@@ -1,1 +1,1 @@
-"""One thin module a host. `pydantic_ai`, `openai_agents` and `langchain` are public; the CLI runs the rest."""
+"""One thin module for each framework: `pydantic_ai`, `openai_agents` and `langchain`. The CLI runs the private ones."""

@@ -1,5 +1,6 @@
 """`afterword mcp`: the tools and the summary, for any MCP client, over stdio."""
 
+import threading
 from asyncio import to_thread
 from typing import Any
 
@@ -11,16 +12,14 @@ from mcp.server.stdio import stdio_server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 
 import afterword
-from afterword._errors import AfterwordError
-from afterword._memory import Memory
-from afterword._session import tools as memory_tools
-from afterword._session.session import OFF_NOTICE
-from afterword._text.render import fenced
+from afterword import AfterwordError, Memory, Tool
+from afterword._text.render import OFF_NOTICE, fenced
+from afterword._text.tool_schemas import checked_arguments, define_tool
 
 SUMMARY_URI = "afterword://summary"
 _WATCH_SECONDS = 0.5
 _FIRST_PROTOCOL_WITH_LISTEN = "2026-07-28"
-_FORGET = memory_tools.define(
+_FORGET = define_tool(
     "forget",
     "Remove one memory for good, when the user asks or it is wrong.",
     id=("string", "The id that recall showed."),
@@ -35,7 +34,7 @@ def serve(memory: Memory) -> None:
 
 class _Server:
     def __init__(self, memory: Memory) -> None:
-        self._memory, self._runtime = memory, memory._runtime
+        self._memory = memory
         self._session = memory.session(subagent=True)  # The client reports no turns.
         self._bus = InMemorySubscriptionBus()
         self._older_client: Request | None = None
@@ -57,24 +56,27 @@ class _Server:
             tasks.cancel_scope.cancel()
 
     async def _announce_swaps(self) -> None:
-        """There is no prompt build here to notice an edit of config.yml, so look now and then."""
-        announced = self._runtime.handle.generation
+        """A client may stay idle for long, so config.yml is polled. Asking for the tools applies any edit of it."""
+        has_swapped = threading.Event()
+        self._memory.subscribe(lambda backend: has_swapped.set())
         while True:
             await anyio.sleep(_WATCH_SECONDS)
-            await to_thread(self._runtime.follow_config)
-            if announced != (announced := self._runtime.handle.generation):
+            await to_thread(self._session.tools)
+            if has_swapped.is_set():
+                has_swapped.clear()
                 await self._bus.publish(ToolsListChanged())
                 if self._older_client:
                     await self._older_client.session.send_tool_list_changed()
 
-    async def _begin(self, request: Request) -> None:
+    async def _begin(self, request: Request) -> list[Tool]:
+        """Apply any edit of config.yml, and return the tools that are now on offer."""
         if request.protocol_version < _FIRST_PROTOCOL_WITH_LISTEN:
             self._older_client = request
-        await to_thread(self._runtime.follow_config)
+        tools = await to_thread(self._session.tools)
+        return [*tools, _FORGET] if tools else []
 
     async def _list_tools(self, request: Request, params: object) -> types.ListToolsResult:
-        await self._begin(request)
-        offered = [*tools, _FORGET] if (tools := self._session._tools()) else []
+        offered = await self._begin(request)
         return types.ListToolsResult(
             tools=[
                 types.Tool(
@@ -91,7 +93,7 @@ class _Server:
 
     async def _call_tool(self, request: Request, params: types.CallToolRequestParams) -> types.CallToolResult:
         await self._begin(request)
-        if params.name == _FORGET.name and self._runtime.handle.is_on:
+        if params.name == _FORGET.name and self._memory.is_on:
             text = await to_thread(self._forget, params.arguments or {})
         else:
             text = await to_thread(self._session.call_tool, params.name, params.arguments or {})
@@ -121,15 +123,15 @@ class _Server:
 
     def _forget(self, arguments: dict[str, Any]) -> str:
         try:
-            forgotten = self._memory.forget(memory_tools.checked(_FORGET, arguments)["id"])
+            forgotten = self._memory.forget(checked_arguments(_FORGET, arguments)["id"])
         except AfterwordError as error:
             return f"Error: {error}"
         return "Forgotten." if forgotten else "Error: no memory has that id. Recall shows ids."
 
     def _summary(self) -> str:
-        if not self._runtime.handle.is_on:
+        if not self._memory.is_on:
             return OFF_NOTICE
         try:
-            return fenced(("Briefing", self._memory._operations.briefing())) or "Nothing is remembered yet."
+            return fenced(("Briefing", self._memory.briefing())) or "Nothing is remembered yet."
         except AfterwordError as error:
             raise MCPError(types.INTERNAL_ERROR, str(error)) from error

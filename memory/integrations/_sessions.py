@@ -1,17 +1,15 @@
 """Find the session for a framework's run."""
 
-from afterword._async import AsyncMemory, AsyncSession
-from afterword._memory import Memory
-from afterword._session.session import Session
+from afterword import AsyncMemory, AsyncSession, Memory, Session
 
 Source = Memory | Session | AsyncMemory | AsyncSession
 
 
 class Sessions:
-    """Given a session, always that one. Given a memory, one for each conversation that the framework names."""
+    """Given a session, this always returns it. Given a memory, it has a session for each conversation id."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source._sync if isinstance(source, AsyncMemory | AsyncSession) else source
+        self._source = source.__wrapped__ if isinstance(source, AsyncMemory | AsyncSession) else source
         self._unnamed = self._source if isinstance(self._source, Session) else self._source.session()
 
     def get(self, conversation: object = None) -> Session:

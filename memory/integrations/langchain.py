@@ -10,9 +10,8 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.tools import StructuredTool
 from langgraph.config import get_config
 
-from afterword._session.session import Session
-from afterword._session.tools import definitions
-from afterword._types import Tool, Turn
+from afterword import Session, Tool, Turn
+from afterword._text.tool_schemas import memory_tools
 from afterword.integrations._sessions import Sessions, Source
 
 __all__ = ["MemoryMiddleware"]
@@ -26,7 +25,7 @@ class MemoryMiddleware(AgentMiddleware[Any, Any]):
     def __init__(self, memory: Source) -> None:
         self._sessions = Sessions(memory)
         self._runs: OrderedDict[str | None, tuple[Session, Turn]] = OrderedDict()
-        self.tools = [self._tool(tool) for tool in definitions()]
+        self.tools = [self._tool(tool) for tool in memory_tools()]
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
         return handler(self._with_memory(request))

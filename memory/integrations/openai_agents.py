@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from agents import Agent, AgentHooks, FunctionTool, RunContextWrapper
 
-from afterword._session.tools import definitions
-from afterword._types import Tool, Turn
+from afterword import Tool, Turn
+from afterword._text.tool_schemas import memory_tools
 from afterword.integrations._sessions import Sessions, Source
 from afterword.transcripts.model import text_of
 
@@ -24,7 +24,7 @@ def with_memory(agent: Agent[T], memory: Source) -> Agent[T]:
     """
     hooks = _Hooks(agent, memory)
     return agent.clone(
-        instructions=hooks.instructions, tools=[*agent.tools, *map(hooks.tool, definitions())], hooks=hooks
+        instructions=hooks.instructions, tools=[*agent.tools, *map(hooks.tool, memory_tools())], hooks=hooks
     )
 
 
@@ -73,4 +73,4 @@ class _Hooks(AgentHooks[Any]):
 
     def _run(self, context: Context) -> tuple[str, Turn]:
         """A run that resumes after an approval has had no start."""
-        return self._runs.get(id(context.usage)) or ("", Turn(tools=self._session._tools()))
+        return self._runs.get(id(context.usage)) or ("", Turn(tools=self._session.tools()))

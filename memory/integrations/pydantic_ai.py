@@ -9,8 +9,8 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelRequest, UserPromptPart
 from pydantic_ai.models import ModelRequestContext
 
-from afterword import _types
-from afterword._session.session import Session
+import afterword
+from afterword import Session, Turn
 from afterword.integrations._sessions import Sessions, Source
 
 __all__ = ["MemoryCapability"]
@@ -30,7 +30,7 @@ class MemoryCapability(AbstractCapability[Any]):
 
 
 class _Run(AbstractCapability[Any]):
-    def __init__(self, session: Session, prompt: str, turn: _types.Turn) -> None:
+    def __init__(self, session: Session, prompt: str, turn: Turn) -> None:
         self._session, self._prompt, self._turn = session, prompt, turn
 
     def get_instructions(self) -> str | None:
@@ -53,7 +53,7 @@ class _Run(AbstractCapability[Any]):
         await to_thread(self._session.after_turn, self._prompt, str(result.output))
         return result
 
-    def _tool(self, tool: _types.Tool) -> Tool[Any]:
+    def _tool(self, tool: afterword.Tool) -> Tool[Any]:
         async def call(**arguments: Any) -> str:
             return await to_thread(self._session.call_tool, tool.name, arguments)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from afterword._errors import InputError
 from afterword._system import limits
 from afterword._system.files import text_stream
-from afterword._text.injected import OWN_REQUEST
+from afterword._text.injected import is_own_request
 from afterword.transcripts import claude_code, codex, gemini, messages, pi
 from afterword.transcripts.jsonl import JsonStream
 from afterword.transcripts.model import Json, Transcript
@@ -47,7 +47,7 @@ def read_transcript(path: Path, *, offset: int = 0) -> Transcript:
 
 def _is_machine_run(first_prompt: str) -> bool:
     """Our own summariser's request, or the exchange with which Claude Code warms its cache."""
-    return OWN_REQUEST in first_prompt[:200] or first_prompt == "Warmup"
+    return is_own_request(first_prompt) or first_prompt == "Warmup"
 
 
 def _read(stream: JsonStream) -> Transcript:

@@ -9,8 +9,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from afterword._backend.contract import Record
 from afterword._backend.tool_call import ToolCall
+from afterword._records import Record
 from afterword._text.sanitize import Sanitizer, message_key, turn_id
 from afterword._text.strings import one_line, shorten
 from afterword.transcripts.model import Message, Transcript
@@ -20,10 +20,10 @@ _MOST_TITLE_CHARS = 200
 
 @dataclass
 class Ingested:
-    """`said` counts how often each text was said. `is_partial` means that something forgotten was left out."""
+    """`occurrences` counts the messages by `message_key`. `is_partial` means that something forgotten was left out."""
 
     records: list[Record] = field(default_factory=list)
-    said: Counter[str] = field(default_factory=Counter)
+    occurrences: Counter[str] = field(default_factory=Counter)
     is_partial: bool = False
 
 
@@ -49,12 +49,12 @@ class Ingester:
                 at = message.at or at
                 if not (text := self.sanitizer.message(message.text)):
                     continue
-                words = message_key(self.session, message.role, text)
-                result.said[words] += 1
-                id = turn_id(words, result.said[words])
+                key = message_key(self.session, message.role, text)
+                result.occurrences[key] += 1
+                id = turn_id(key, result.occurrences[key])
                 if message.call:
                     # Format 1 knew a call by its text, and what was forgotten then must stay so.
-                    was_forgotten = id in forgotten or turn_id(words, 1) in forgotten
+                    was_forgotten = id in forgotten or turn_id(key, 1) in forgotten
                     calls[message.call_key] += 1
                     id = turn_id(message_key(self.session, "call", message.call_key), calls[message.call_key])
                     if was_forgotten:

@@ -50,20 +50,13 @@ def found(memory, query, **options):
 
 
 def consolidate(memory, *paths):
-    """What the command does, in this process, so that the model can be a function."""
-    from afterword._transfer.consolidate import consolidate
-
-    return consolidate(memory._runtime, paths, one_project=True, progress=lambda *_: None)
+    return memory.consolidate(paths, one_project=True)
 
 
 def written(home, name):
     return "".join(path.read_text(encoding="utf-8") for path in home.glob(f"memories/*/{name}"))
 
 
-def briefing(memory):
-    return memory._operations.briefing()
-
-
 def listed(memory, *kinds):
-    """The hits that `afterword list` shows, of these kinds."""
-    return [hit for kind, hit in memory._operations.listing() if kind in kinds]
+    """The entries of exactly these kinds. To `Memory.list`, "note" would mean notes of every kind."""
+    return [entry for entry in memory.list() if entry.kind in kinds]

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from afterword._backend.summaries import MaintenanceRun
+from afterword._backend.arguments import MaintenanceRun
 from afterword._errors import UnavailableError
 from afterword.backends.local.models.llm import LanguageModel, PauseError, Schema
+from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store.usage import ModelUsage, Pause
 
 T = TypeVar("T")
@@ -23,9 +24,11 @@ class StoppedError(UnavailableError):
 class BudgetedModel:
     """A model for the length of one run. It may be called from several threads."""
 
-    def __init__(self, model: LanguageModel, usage: ModelUsage, run: MaintenanceRun, daily_limit: int) -> None:
+    def __init__(self, model: LanguageModel, usage: ModelUsage, run: MaintenanceRun, settings: LocalSettings) -> None:
         self.model = model
-        self._usage, self._run, self._daily_limit = usage, run, daily_limit
+        self.deadline = min(run.deadline, run.started + settings.max_seconds_per_run)
+        self._usage, self._run = usage, run
+        self._run_limit, self._daily_limit = settings.max_calls_per_run, settings.max_calls_per_day
         self._lock = threading.Lock()
         self._failures: list[str] = []
         pause = usage.current_pause(model.name)
@@ -34,7 +37,7 @@ class BudgetedModel:
 
     @property
     def calls_left(self) -> int:
-        left = self._run.calls - self._run.spent
+        left = self._run_limit - self._run.model_calls
         if self.model.is_metered:
             return min(left, self._daily_limit - self._usage.calls_today(self.model.name))
         return left
@@ -61,11 +64,11 @@ class BudgetedModel:
             raise _paused(pause)
         if len(failures := list(self._failures)) >= _FAILURES_IN_A_ROW:
             raise StoppedError(failures[-1])
-        if run.spent + spare >= run.calls or time.monotonic() > run.deadline or run.cancelled():
+        if run.model_calls + spare >= self._run_limit or time.monotonic() > self.deadline or run.is_cancelled():
             raise StoppedError(OUT_OF_BUDGET)
         if self.model.is_metered and not self._usage.count_call(name, self._daily_limit - spare):
             raise StoppedError(f"today's limit of {self._daily_limit} calls is reached (memories.maxCallsPerDay)")
-        run.spent += 1
+        run.model_calls += 1
 
 
 def _paused(pause: Pause) -> StoppedError:

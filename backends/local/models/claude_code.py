@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from afterword._errors import UnavailableError
-from afterword._settings.schema import LocalSettings
 from afterword.backends.local.models.llm import Schema
 from afterword.backends.local.models.program import ProgramModel, escape_mentions, unescape_mentions
+from afterword.backends.local.settings import LocalSettings
 
 _DEFAULT_MODEL = "sonnet"
 # --safe-mode turns off hooks, plug-ins, MCP servers and CLAUDE.md. Unlike --bare, it keeps a subscription's login.

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from afterword._errors import UnavailableError
-from afterword._settings.schema import LocalSettings
 from afterword.backends.local.models.llm import Schema
 from afterword.backends.local.models.program import ProgramModel
+from afterword.backends.local.settings import LocalSettings
 
 # Codex cannot be run with no tools at all. Those that remain can change nothing in the read-only sandbox.
 _ISOLATION = ["--skip-git-repo-check", "--ephemeral", "--sandbox=read-only"]

@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from afterword._errors import UnavailableError
-from afterword._settings.schema import LocalSettings
 from afterword._text.strings import one_line, parse_time, shorten
 from afterword.backends.local.models.llm import LanguageModel, PauseError, Schema, without_thinking
+from afterword.backends.local.settings import LocalSettings
 
 _ATTEMPTS = 3
 _LONGEST_WAIT_SECONDS = 60  # A server that asks for more is paused instead.

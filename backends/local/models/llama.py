@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from afterword._errors import ConfigError
-from afterword._settings.schema import LocalSettings
 from afterword.backends.local.models.llm import LanguageModel, Schema
+from afterword.backends.local.settings import LocalSettings
 
 _ALL_LAYERS = -1  # A build without GPU support ignores this.
 

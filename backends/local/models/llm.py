@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from afterword._errors import ConfigError, UnavailableError
-from afterword._settings.schema import LocalSettings
 from afterword._text.secrets import redact
 from afterword._text.strings import estimate_tokens
+from afterword.backends.local.settings import LocalSettings
 
 Schema = Mapping[str, Any]
 

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import IO
 
 from afterword._errors import ConfigError, UnavailableError
-from afterword._settings.schema import LocalSettings
 from afterword._system import limits
 from afterword._text.injected import WORKER_VARIABLE
 from afterword._text.secrets import redact
 from afterword._text.strings import one_line, shorten
 from afterword.backends.local.models.llm import LanguageModel, PauseError, Schema
+from afterword.backends.local.settings import LocalSettings
 
 _PAUSE_SECONDS = 3600  # Programs give the end of a limit only in prose, so ask again after an hour.
 _LIMIT = re.compile(

@@ -5,26 +5,26 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from afterword._backend.contract import BackendContext
+from afterword._backend.arguments import BackendContext
 from afterword._errors import ConfigError
-from afterword._settings.schema import LocalSettings
 from afterword._text.secrets import redact
 from afterword.backends.local.models import downloads
 from afterword.backends.local.models.endpoint import EndpointModel
 from afterword.backends.local.models.llama import LlamaModel
 from afterword.backends.local.models.llm import FunctionModel, LanguageModel
+from afterword.backends.local.settings import LocalSettings
 
 _HUB_FILE = re.compile(r"(?:hf:/{0,2})?([\w.-]+/[\w.-]+)[/:](.+\.gguf)", re.I)
 
 
 def language_model(context: BackendContext) -> LanguageModel | None:
     """The model that the user named, not yet loaded, or None if they named none."""
-    settings = context._settings.memories
-    if context._model:
-        return FunctionModel(context._model, settings)
+    settings: LocalSettings = context.settings
+    if context.model:
+        return FunctionModel(context.model, settings)
     if settings.model.lower() in ("extractive", "none"):
         return None
-    origin = context._settings.origins.get("memories.model", "memories.model")
+    origin = context.origins.get("memories.model", "memories.model")
     return _program(settings) or _file_or_endpoint(context.home, settings, origin)
 
 

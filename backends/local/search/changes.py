@@ -1,40 +1,41 @@
-"""Order hits so that, of two statements on one subject, the newer comes first. Nothing is hidden here."""
+"""Tell when one record updates another, so that search can put the newer one first."""
 
-import sqlite3
-
+from afterword._records import Record
 from afterword.backends.local.store import Store
+from afterword.backends.local.store.passages import Passage
 from afterword.backends.local.words import whole_terms
 
 _LONGEST_STATEMENT = 400
 _SHARED_TERMS = 0.5
 
 
-def is_statement(row: sqlite3.Row) -> bool:
-    """An assistant's working remarks and long messages are not statements of one fact."""
-    return row["speaker"] not in ("assistant", "tool") and len(row["text"]) <= _LONGEST_STATEMENT
+def is_statement(record: Record) -> bool:
+    """Whether it may state a single fact. An assistant's working remarks and long messages do not."""
+    return record.speaker not in ("assistant", "tool") and len(record.text) <= _LONGEST_STATEMENT
 
 
-def is_newer_on_same_subject(later: sqlite3.Row, earlier: sqlite3.Row) -> bool:
-    """Both may be true, but the later is the likelier to be wanted. What Ana says does not update what Ben says."""
-    if (later["epoch"], later["seq"]) <= (earlier["epoch"], earlier["seq"]) or _voice(later) != _voice(earlier):
+def is_newer_on_same_subject(later: Passage, earlier: Passage) -> bool:
+    """Both may be true, but the later is more likely to be wanted. What Ana says does not update what Ben says."""
+    new, old = later.record, earlier.record
+    if (new.at, later.seq) <= (old.at, earlier.seq) or _who_said(new) != _who_said(old):
         return False
-    if not (is_statement(later) and is_statement(earlier)) or later["text"].rstrip().endswith("?"):
+    if not (is_statement(new) and is_statement(old)) or new.text.rstrip().endswith("?"):
         return False
-    new, old = whole_terms(later["text"]), whole_terms(earlier["text"])
-    return len(new & old) >= max(_SHARED_TERMS * min(len(new), len(old)), 1)
+    new_terms, old_terms = whole_terms(new.text), whole_terms(old.text)
+    return len(new_terms & old_terms) >= max(_SHARED_TERMS * min(len(new_terms), len(old_terms)), 1)
 
 
-def successor_id(store: Store, row: sqlite3.Row) -> str | None:
-    """The id of the note that replaces this record. A message counts if a replaced note is most of what it said."""
-    if row["kind"] == "note":
-        notes = [store.notes.get(row["id"])]
-    elif is_statement(row):
-        made = store.notes.made_from([row["id"]])
-        notes = [note for note in made if 2 * len(note.quote or note.text) >= len(row["text"])]
+def successor_id(store: Store, record: Record) -> str | None:
+    """The id of the note that replaces this record. A message is replaced if a replaced note is most of its text."""
+    if record.kind == "note":
+        notes = [store.notes.get(record.id)]
+    elif is_statement(record):
+        made = store.notes.made_from([record.id])
+        notes = [note for note in made if 2 * len(note.quote or note.text) >= len(record.text)]
     else:
         return None
     return next((note.superseded_by for note in notes if note and note.superseded_by), None)
 
 
-def _voice(row: sqlite3.Row) -> str:
-    return "user" if row["kind"] == "note" else row["speaker"] or "user"
+def _who_said(record: Record) -> str:
+    return "user" if record.kind == "note" else record.speaker or "user"

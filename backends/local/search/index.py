@@ -4,18 +4,19 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from afterword.backends.local.store import Store
+from afterword.backends.local.store.passages import LatestChanges
 
 Floats = NDArray[np.float32]
 Positions = NDArray[np.intp]
 
 NOWHERE = -1
-_PAGE = 8192
 _CACHED_TERMS = 4096
 _COLUMNS: dict[str, Any] = {
     **dict.fromkeys(("id", "before", "after", "session", "speaker"), np.intp),
@@ -42,7 +43,7 @@ class Index:
         self._sessions: dict[str, int] = {}
         self._session_ends: dict[int, int] = {}
         self._postings: OrderedDict[str, tuple[int, Positions]] = OrderedDict()
-        self._seen = {"passages": 0, "vectors": 0, "removed": 0}
+        self._seen = LatestChanges()
 
     def __getitem__(self, column: str) -> NDArray[Any]:
         return self._columns[column][: self.count]
@@ -57,13 +58,16 @@ class Index:
 
     def refresh(self, *, with_vectors: bool) -> None:
         """Another process's writes show up here too."""
-        with self._store.db.transaction(write=False):
-            latest = dict(self._store.db.rows("SELECT name, seq FROM sqlite_sequence"))
-            steps = {"removed": self._drop_removed, "passages": self._add_passages}
-            for table, step in (steps | {"vectors": self._add_vectors} if with_vectors else steps).items():
-                if latest.get(table, 0) > self._seen[table]:
-                    step(self._seen[table])
-                    self._seen[table] = latest[table]
+        with self._store.transaction(write=False):
+            latest, seen = self._store.passages.latest_changes(), self._seen
+            if latest.removed > seen.removed:
+                self._drop_removed(seen.removed)
+            if latest.passages > seen.passages:
+                self._add_passages(seen.passages)
+            self._seen = replace(latest, vectors=seen.vectors)
+            if with_vectors and latest.vectors > seen.vectors:
+                self._add_vectors(seen.vectors)
+                self._seen = latest
 
     def rough_similarity(self, vector: Floats) -> Floats:
         """Every passage's cosine with a vector, estimated from how many signs differ. It reads 48 bytes a passage."""
@@ -82,14 +86,11 @@ class Index:
     def containing(self, term: str) -> Positions:
         """The passages that have a term, from FTS5. Scoring them here is far quicker than its `bm25()`."""
         known_up_to, positions = self._postings.pop(term, (0, np.zeros(0, np.intp)))
-        if known_up_to < self._seen["passages"]:
-            listed = self._store.db.value(
-                "SELECT group_concat(rowid) FROM postings WHERE postings MATCH ? AND rowid > ? AND rowid <= ?",
-                *(f'"{term}"', known_up_to, self._seen["passages"]),
-            )
+        if known_up_to < self._seen.passages:
+            listed = self._store.passages.ids_with_term(term, after=known_up_to, up_to=self._seen.passages)
             if listed:
                 positions = np.concatenate([positions, self._locate(np.fromstring(listed, np.intp, sep=","))[0]])
-        self._postings[term] = self._seen["passages"], positions
+        self._postings[term] = self._seen.passages, positions
         if len(self._postings) > _CACHED_TERMS:
             self._postings.popitem(last=False)
         return positions.compress(self["alive"][positions])
@@ -101,12 +102,7 @@ class Index:
         return positions[found], found
 
     def _add_passages(self, after: int) -> None:
-        query = (
-            "SELECT p.id, size, asks, start = 0, epoch, speaker, iif(kind IN ('turn', 'tool'), session, NULL)"
-            " FROM passages p NOT INDEXED CROSS JOIN records r ON r.seq = p.record"
-            " WHERE p.id > ? AND p.scope IN (?, ?) ORDER BY p.id LIMIT ?"
-        )
-        while rows := self._store.db.rows(query, after, *self._store.scopes, _PAGE):
+        while rows := self._store.passages.added_after(after):
             start, columns = self.count, self._columns
             self._grow(start + len(rows))
             *numbers, speakers, sessions = zip(*rows, strict=True)
@@ -117,7 +113,7 @@ class Index:
                 self.speakers.setdefault(name, len(self.speakers)) if name else NOWHERE for name in speakers
             ]
             self._link(start, sessions)
-            after = rows[-1][0]
+            after = rows[-1].id
 
     def _link(self, start: int, sessions: Sequence[str | None]) -> None:
         numbers, before = [], []
@@ -134,9 +130,7 @@ class Index:
     def _drop_removed(self, after: int) -> None:
         if not self.count:
             return
-        ids = np.array(
-            [row[0] for row in self._store.db.rows("SELECT passage FROM removed WHERE seq > ?", after)], np.intp
-        )
+        ids = np.array(self._store.passages.removed_after(after), np.intp)
         for position in self._locate(ids)[0]:
             self["alive"][position] = False
             earlier, later = self["before"][position], self["after"][position]
@@ -148,20 +142,15 @@ class Index:
                 self._session_ends[int(self["session"][position])] = int(earlier)
 
     def _add_vectors(self, after: int) -> None:
-        query = (
-            "SELECT v.seq, v.passage, v.vector FROM vectors v NOT INDEXED CROSS JOIN passages p ON p.id = v.passage"
-            " WHERE v.seq > ? AND v.model = ? AND p.scope IN (?, ?) ORDER BY v.seq LIMIT ?"
-        )
-        while rows := self._store.db.rows(query, after, self._model, *self._store.scopes, _PAGE):
-            seqs, ids, blobs = zip(*rows, strict=True)
-            vectors = np.frombuffer(b"".join(blobs), np.int8).reshape(len(rows), -1)
+        while page := self._store.passages.vectors_after(after, self._model):
+            vectors = np.frombuffer(b"".join(page.vectors), np.int8).reshape(len(page.vectors), -1)
             if not self._vectors.size:
                 self._vectors = np.zeros((len(self._columns["id"]), vectors.shape[1]), np.int8)
                 self._signs = np.zeros((len(self._vectors), _sign_words(vectors[:1]).shape[1]), np.uint64, order="F")
-            positions, found = self._locate(np.array(ids, np.intp))
+            positions, found = self._locate(np.array(page.passage_ids, np.intp))
             self._vectors[positions], self._signs[positions] = vectors[found], _sign_words(vectors)[found]
             self["embedded"][positions] = True
-            after = seqs[-1]
+            after = page.last_seq
 
     def _grow(self, count: int) -> None:
         if count > len(self._columns["id"]):

@@ -34,8 +34,6 @@ KEYWORDS_ONLY = {
     "early_in_session": 0.7,
     "opens_message": 0.5,
 }
-RERANKER_WEIGHT = 0.2
-RERANKED = 24
 
 
 def scores(candidates: Candidates) -> Floats:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from afterword._backend.contract import SUMMARISER, Query
+from afterword._records import SUMMARISER, Query
 from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions
 from afterword.backends.local.search.when import Span, spans_named
 from afterword.backends.local.words import terms, whole_terms
@@ -19,7 +19,9 @@ from afterword.backends.local.words import terms, whole_terms
 if TYPE_CHECKING:
     from afterword.backends.local.models.embedder import Embedder, Embedding
 
+# How many passages are compared exactly with the query, and how many of those are measured on every signal.
 _SHORTLIST, _SEEDS = 600, 40
+_HIGH_BUDGET_FACTOR = 4
 _BLOCK_ROWS = 32
 _MOST_TERMS = 96
 _ROLES = frozenset({"user", "assistant", "tool", "system", SUMMARISER})
@@ -49,11 +51,10 @@ class Question:
 
 @dataclass(frozen=True)
 class Candidates:
-    """`context` holds, for each candidate, the id of the question that it answers, or 0."""
+    """The ids of the passages that may be hits, and each signal's value for each of them."""
 
     ids: Positions
     signals: dict[str, Floats]
-    context: Positions
     store_size: int
     by_time_alone: bool = False
 
@@ -94,7 +95,7 @@ def gather(
     lexical = keywords + np.float32(0.15) * speaker + np.float32(0.3) * timely
     positions = _pick(query, index, lexical, embedding, meaning)
     if not len(positions):
-        return Candidates(positions, {}, positions, index.count)
+        return Candidates(positions, {}, index.count)
 
     before, after = index["before"][positions], index["after"][positions]
     window = np.stack([_step(index, "before", before), before, positions, after, _step(index, "after", after)])
@@ -116,23 +117,18 @@ def gather(
         closest[~index["embedded"][positions]] = 0.15 + 0.5 * signals["keywords"][~index["embedded"][positions], None]
         signals |= {"tokens": closest.mean(axis=1), "tokens_nearby": _best_nearby(closest, window)}
     floats = {name: values.astype(np.float32) for name, values in signals.items()}
-    return Candidates(
-        index["id"][positions],
-        floats,
-        np.where(answers, index["id"][before], 0),
-        index.count,
-        question.names_only_a_time,
-    )
+    return Candidates(index["id"][positions], floats, index.count, question.names_only_a_time)
 
 
 def _pick(
     query: Query, index: Index, lexical: Floats, embedding: Embedding | None, meaning: Callable[[Positions], Floats]
 ) -> Positions:
     """A rough scan makes a shortlist, exact similarity picks the seeds from it, and those bring their neighbours."""
-    eligible, wanted = _eligible(query, index), max(_SEEDS, 2 * query.limit)
+    factor = _HIGH_BUDGET_FACTOR if query.budget == "high" else 1
+    eligible, wanted = _eligible(query, index), factor * max(_SEEDS, 2 * query.limit)
     lexical[~eligible] = -np.inf
     rough = lexical + index.rough_similarity(embedding.vector) if embedding else lexical
-    shortlist = _best(rough, max(_SHORTLIST, wanted))
+    shortlist = _best(rough, max(factor * _SHORTLIST, wanted))
     positions = _with_neighbours(shortlist[_best(lexical[shortlist] + meaning(shortlist), wanted)], index)
     return positions.compress(eligible[positions])
 

@@ -1,19 +1,23 @@
-"""One project's part of the local database. All SQL outside search is in this package."""
+"""One project's part of the local database. All its SQL is in this package, and what it returns is typed."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from afterword._backend.contract import Record, Selector, record_from_json
+from afterword._backend.entries import with_messages_around
+from afterword._records import Record, Selector, record_from_json, record_to_entry
 from afterword._scope import Scope
 from afterword._system.sqlite import Database
-from afterword._types import Hit
+from afterword._types import Entry
 from afterword.backends.local.prose import all_sentences
 from afterword.backends.local.store.briefing import StoredBriefing
 from afterword.backends.local.store.editions import Editions
 from afterword.backends.local.store.notes import Note, Notes
+from afterword.backends.local.store.passages import Passages
 from afterword.backends.local.store.records import Records
 from afterword.backends.local.store.sessions import Sessions
 from afterword.backends.local.store.tables import Tables
+from afterword.backends.local.store.usage import ModelUsage
 from afterword.backends.local.words import overlap, whole_terms
 
 
@@ -23,7 +27,12 @@ class Store(Tables):
     def __init__(self, db: Database, project: Scope) -> None:
         super().__init__(db, project)
         self.records, self.notes, self.sessions = Records(db, project), Notes(db, project), Sessions(db, project)
+        self.passages, self.usage = Passages(db, project), ModelUsage(db)
         self.briefing, self.editions = StoredBriefing(db, project), Editions(db, project)
+
+    def transaction(self, *, write: bool = True) -> AbstractContextManager[object]:
+        """Make the calls within it all or nothing, on one snapshot of the database."""
+        return self.db.transaction(write=write)
 
     def add(self, records: Iterable[Record]) -> None:
         with self.db.transaction():
@@ -37,18 +46,25 @@ class Store(Tables):
                 else:
                     self._add_message(record)
 
-    def listing(self) -> list[tuple[str, Hit]]:
-        """Every message and note, oldest first, each with its kind. Hidden notes and repeats are left out."""
+    def entries(self) -> list[Entry]:
+        """Every message and note, oldest first. Hidden notes, and repeats of other notes, are left out."""
         notes = {note.id: note for note in self.notes.all()}
         entries = []
         for record in sorted(self.records.turns_and_notes(), key=lambda record: record.at):
             note = notes.get(record.id)
             if not note:
-                entries.append((str(record.kind), record.as_hit()))
+                entries.append(record_to_entry(record))
             elif not (note.merged_into or note.hidden):
-                kind = "global" if note.everywhere else "note" if note.is_saved else note.kind or "note"
-                entries.append((kind, replace(record.as_hit(), superseded=bool(note.superseded_by))))
+                entries.append(record_to_entry(note.to_record()))
         return entries
+
+    def entry(self, id: str, context: int) -> Entry | None:
+        note = self.notes.get(id)
+        record = note.to_record() if note else self.records.get(id)
+        if not record or (note and note.hidden):
+            return None
+        messages = self.records.conversation(record.session) if record.session and context else []
+        return with_messages_around(record, (message.to_record() for message in messages), context)
 
     def forget(self, selector: Selector) -> list[str]:
         """Delete records for good, with all that was made from them, and return their ids."""
@@ -97,7 +113,7 @@ class Store(Tables):
         """Rebuild the search index, and make the digests and files due. A model's notes and briefing are kept."""
         with self.db.transaction():
             self.notes.restore_missing()
-            self.records.rebuild_passages()
+            self.passages.rebuild()
             self.sessions.invalidate_all()
             self.editions.invalidate()
 
@@ -114,8 +130,8 @@ class Store(Tables):
             self.sessions.touch(session, record.at)
             if record.kind == "turn":  # These come with an import or a carry.
                 self.add(record_from_json(dict(fields)) for fields in record.details.get("attached", ()))
-                if recipe := record.details.get("mapped_by"):
-                    self.sessions.mark_mapped({record.id: len(record.text)}, recipe)
+                if mapped_by := record.details.get("mapped_by"):
+                    self.sessions.mark_mapped({record.id: len(record.text)}, mapped_by)
 
     def _add_note(self, record: Record) -> None:
         note = Note.from_record(record)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from afterword._backend.contract import Record, record_to_json
+from afterword._records import Record, record_to_json
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note
 from afterword.backends.local.store.sessions import SessionRow
@@ -46,8 +46,8 @@ def _details_by_message(store: Store, row: SessionRow) -> dict[str, dict[str, An
     for id, records in attached.items():
         if records:
             details[id]["attached"] = list(map(record_to_json, records))
-    for id, recipe in store.sessions.wholly_mapped(row.id).items():
-        details[id]["mapped_by"] = recipe
+    for id, mapped_by in store.sessions.wholly_mapped(row.id).items():
+        details[id]["mapped_by"] = mapped_by
     return details
 
 

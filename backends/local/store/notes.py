@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from afterword._backend.contract import SUMMARISER, Record
+from afterword._records import SUMMARISER, Record
 from afterword._text.strings import fingerprint
 from afterword.backends.local.store.records import Records
 from afterword.backends.local.store.tables import Tables
@@ -225,14 +225,14 @@ class Notes(Tables):
         )
 
     def _select(self, condition: str, **parameters: object) -> list[Note]:
-        return [_note(row) for row in self._execute(f"{_SELECT} {condition}", **parameters)]
+        return [_note(row, self.global_scope) for row in self._execute(f"{_SELECT} {condition}", **parameters)]
 
     def _execute(self, query: str, **parameters: object) -> list[sqlite3.Row]:
         with self.db.transaction(write=not query.startswith("SELECT")) as db:
-            return db.execute(query, {"own": self.scope, "global": self.scopes[1], **parameters}).fetchall()
+            return db.execute(query, {"own": self.scope, "global": self.global_scope, **parameters}).fetchall()
 
 
-def _note(row: sqlite3.Row) -> Note:
+def _note(row: sqlite3.Row, global_scope: str) -> Note:
     return Note(
         id=row["id"],
         text=row["text"],
@@ -242,7 +242,7 @@ def _note(row: sqlite3.Row) -> Note:
         session=row["session"],
         speaker=row["speaker"],
         ref=row["ref"],
-        everywhere=row["scope"].endswith("*"),
+        everywhere=row["scope"] == global_scope,
         quote=row["quote"],
         by_user=bool(row["by_user"]),
         sources=tuple(json.loads(row["sources"])),

@@ -1,4 +1,4 @@
-"""Records: the text of every message, tool call and note, and the search passages that are derived from it."""
+"""Records: the text of every message, tool call and note."""
 
 import json
 import sqlite3
@@ -6,13 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from afterword._backend.contract import Record, Selector
 from afterword._backend.tool_call import ToolCall
-from afterword.backends.local.prose import split
+from afterword._records import Record, Selector
+from afterword.backends.local.store.passages import Passages
 from afterword.backends.local.store.tables import Tables
-from afterword.backends.local.words import terms
 
-PASSAGE_CHARS = 600
 _PAGE = 1000
 _LISTS = ("commands", "paths", "commits")
 _MESSAGES = (
@@ -52,23 +50,10 @@ class Message:
         )
 
 
-def to_record(row: sqlite3.Row) -> Record:
-    return Record(
-        id=row["id"],
-        text=row["text"],
-        at=datetime.fromisoformat(row["at"]),
-        kind=row["kind"],
-        speaker=row["speaker"],
-        session=row["session"],
-        ref=row["ref"],
-        everywhere=row["scope"].endswith("*"),
-    )
-
-
 class Records(Tables):
     def insert(self, record: Record, *, from_file: bool = False, searchable: bool = True) -> int | None:
         """The new row's `seq`, or None if the id is taken."""
-        scope = self.scopes[1] if record.everywhere else self.scope
+        scope = self.global_scope if record.everywhere else self.scope
         with self.db.transaction() as db:
             added = db.execute(
                 "INSERT OR IGNORE INTO records (scope, id, kind, text, at, epoch, speaker, session, ref, from_file)"
@@ -87,14 +72,14 @@ class Records(Tables):
                 )
                 searchable = call["status"] == "failed"  # The others would crowd out what was said.
             if searchable:
-                self._add_passages(seq, scope, record.text)
+                Passages(self.db, self.project).add(seq, scope, record.text)
         return seq
 
     def replace_text(self, message: Message, text: str) -> None:
         with self.db.transaction() as db:
             db.execute("UPDATE records SET text = ? WHERE seq = ?", (text, message.seq))
             if db.execute("DELETE FROM passages WHERE record = ?", (message.seq,)).rowcount:
-                self._add_passages(message.seq, self.scope, text)
+                Passages(self.db, self.project).add(message.seq, self.scope, text)
 
     def delete(self, ids: Iterable[str]) -> None:
         query = "DELETE FROM records WHERE scope IN (?, ?) AND id IN (SELECT value FROM json_each(?))"
@@ -109,6 +94,9 @@ class Records(Tables):
         query = _MESSAGES.format(index="sqlite_autoindex_records_1") + " AND scope = ? AND id = ?"
         return next(map(_message, self.db.rows(query, self.scope, id)), None)
 
+    def get(self, id: str) -> Record | None:
+        return next(iter(self.selected(Selector(id=id))), None)
+
     def selected(self, selector: Selector) -> list[Record]:
         if selector.id:
             rows = self.db.rows("SELECT * FROM records WHERE scope IN (?, ?) AND id = ?", *self.scopes, selector.id)
@@ -117,7 +105,7 @@ class Records(Tables):
             rows = self.db.rows(query, *self.scopes, selector.session)
         else:
             rows = self.db.rows("SELECT * FROM records WHERE scope = ?", self.scope)
-        return [to_record(row) for row in rows]
+        return [self.record_from(row) for row in rows]
 
     def turns_and_notes(self) -> Iterator[Record]:
         query = (
@@ -126,7 +114,7 @@ class Records(Tables):
         )
         last = 0
         while rows := self.db.rows(query, last, *self.scopes, _PAGE):
-            yield from map(to_record, rows)
+            yield from map(self.record_from, rows)
             last = rows[-1]["seq"]
 
     def all_exist(self, ids: Iterable[str]) -> bool:
@@ -145,7 +133,7 @@ class Records(Tables):
         return int(self.db.value("SELECT count(*) FROM records WHERE scope IN (?, ?) AND kind = ?", *self.scopes, kind))
 
     def count_global(self) -> int:
-        return int(self.db.value("SELECT count(*) FROM records WHERE scope = ?", self.scopes[1]))
+        return int(self.db.value("SELECT count(*) FROM records WHERE scope = ?", self.global_scope))
 
     def forgotten(self) -> set[str]:
         return {row[0] for row in self.db.rows("SELECT id FROM forgotten WHERE scope = ?", self.scope)}
@@ -156,38 +144,6 @@ class Records(Tables):
     def mark_forgotten(self, ids: Iterable[str]) -> None:
         query = "INSERT OR IGNORE INTO forgotten SELECT ?, value FROM json_each(?)"
         self.db.rows(query, self.scope, json.dumps(list(ids)))
-
-    def scrub(self) -> None:
-        """FTS5 only marks a deleted term until its segments are merged."""
-        self.db.rows("INSERT INTO postings (postings) VALUES ('optimize')")
-        self.db.scrub()
-
-    def rebuild_passages(self) -> None:
-        """For every project, since they share one keyword index."""
-        with self.db.transaction() as db:
-            db.execute("INSERT INTO postings (postings) VALUES ('rebuild')")
-            db.execute("DELETE FROM passages")
-            for seq, scope, text in db.execute(
-                "SELECT seq, scope, text FROM records r"
-                " LEFT JOIN notes n ON n.record = seq LEFT JOIN tool_calls c ON c.record = seq"
-                " WHERE iif(r.kind = 'tool', status = 'failed', author IS NOT 'extracted' AND hidden IS NOT 1)"
-                " ORDER BY seq"
-            ):
-                self._add_passages(seq, scope, text)
-
-    def _add_passages(self, seq: int, scope: str, text: str) -> None:
-        passages, start = [], 0
-        for piece in split(text, PASSAGE_CHARS):
-            if piece.strip():
-                found = terms(piece)
-                asks = piece.rstrip().endswith(("?", "？")) or "? " in piece[-120:]
-                passages.append((seq, scope, start, start + len(piece), " ".join(set(found)), len(found), asks))
-            start += len(piece)
-        with self.db.transaction() as db:
-            db.executemany(
-                "INSERT INTO passages (record, scope, start, stop, terms, size, asks) VALUES (?, ?, ?, ?, ?, ?, ?)",
-                passages,
-            )
 
 
 def _message(row: sqlite3.Row) -> Message:

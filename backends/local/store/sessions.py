@@ -29,12 +29,13 @@ class SessionRow:
     evidence_seq: int
     profile: str | None  # the one under which the evidence was gathered
     mapped_revision: int
-    recipe: str | None  # the model and prompt by which `consolidate` last had all of it mapped
+    mapped_by: str | None  # the model and prompt by which `consolidate` last had all of it mapped
     written_by: str | None
     notes_kept: int
     notes_dropped: int
     lease: str | None  # the token of the worker that is mapping it
-    due: float  # when the lease ends, or when to try again after a failure
+    lease_until: float
+    retry_at: float  # when to try again after a failure
     reason: str | None
     failures: int
 
@@ -50,11 +51,12 @@ class Sessions(Tables):
     def undigested(self, profile: str) -> list[SessionRow]:
         return self._select("(revision > digested OR profile IS NOT ?) ORDER BY last_at DESC", profile)
 
-    def unmapped(self, recipe: str | None = None) -> list[SessionRow]:
-        """Newest first. With a `recipe`, also the sessions that were mapped by another."""
+    def unmapped(self, mapped_by: str | None = None) -> list[SessionRow]:
+        """Newest first. With `mapped_by`, this includes the sessions that another model or prompt mapped."""
         return self._select(
-            "last_at != 0 AND (revision > mapped_revision OR recipe IS NOT coalesce(?, recipe)) ORDER BY last_at DESC",
-            recipe,
+            "last_at != 0 AND (revision > mapped_revision OR mapped_by IS NOT coalesce(?, mapped_by))"
+            " ORDER BY last_at DESC",
+            mapped_by,
         )
 
     def touch(self, session: str, at: datetime | None = None) -> None:
@@ -102,29 +104,29 @@ class Sessions(Tables):
             self.db.rows(query, *columns.values(), self.scope, session)
 
     def invalidate_all(self) -> None:
-        query = "UPDATE sessions SET profile = NULL, lease = NULL, due = 0 WHERE scope = ?"
+        query = "UPDATE sessions SET profile = NULL, lease = NULL, retry_at = 0 WHERE scope = ?"
         self.db.rows(query, self.scope)
 
-    def mapped(self, session: str, recipe: str | None = None) -> dict[str, int]:
-        """By message id, how many characters a model has read. With a `recipe`, only what was read by that one."""
+    def mapped(self, session: str, mapped_by: str | None = None) -> dict[str, int]:
+        """By message id, how many characters a model has read. `mapped_by` limits this to one model and prompt."""
         query = (
             "SELECT m.id, characters FROM records r INDEXED BY records_session JOIN mapped m USING (scope, id)"
-            " WHERE scope = ?1 AND session = ?2 AND (?3 IS NULL OR recipe = ?3)"
+            " WHERE scope = ?1 AND session = ?2 AND (?3 IS NULL OR mapped_by = ?3)"
         )
-        return dict(self.db.rows(query, self.scope, session, recipe))
+        return dict(self.db.rows(query, self.scope, session, mapped_by))
 
-    def mark_mapped(self, characters: Mapping[str, int], recipe: str) -> None:
+    def mark_mapped(self, characters: Mapping[str, int], mapped_by: str) -> None:
         query = "REPLACE INTO mapped SELECT ?, key, value, ? FROM json_each(?)"
-        self.db.rows(query, self.scope, recipe, json.dumps(characters))
+        self.db.rows(query, self.scope, mapped_by, json.dumps(characters))
 
     def unmark_mapped(self, ids: Iterable[str]) -> None:
         query = "DELETE FROM mapped WHERE scope = ? AND id IN (SELECT value FROM json_each(?))"
         self.db.rows(query, self.scope, json.dumps(list(ids)))
 
     def wholly_mapped(self, session: str) -> dict[str, str]:
-        """By id, the messages that a model has read to the end, each with its recipe."""
+        """By id, the messages that a model has read to the end, each with the model and prompt."""
         query = (
-            "SELECT m.id, recipe FROM records r INDEXED BY records_session JOIN mapped m USING (scope, id)"
+            "SELECT m.id, mapped_by FROM records r INDEXED BY records_session JOIN mapped m USING (scope, id)"
             " WHERE scope = ? AND session = ? AND kind = 'turn' AND characters >= length(text)"
         )
         return dict(self.db.rows(query, self.scope, session))

@@ -5,39 +5,42 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from afterword._backend.contract import Record
-from afterword._backend.summaries import ParsedTranscript
+from afterword._backend.arguments import ParsedTranscript
+from afterword._records import Record
 from afterword._scope import Scope
 from afterword._text.strings import fingerprint
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.records import Message
 
 
-def known_file(store: Store, path: Path, signature: str) -> tuple[Scope, list[str]] | None:
+def find_transcript(store: Store, path: Path, signature: str) -> ParsedTranscript | None:
     query = "SELECT project, session, parent FROM files WHERE path = ? AND user = ? AND signature = ?"
-    for project, *sessions in store.db.rows(query, fingerprint(path), store.project.user_key, signature):
-        return Scope(**json.loads(project)), [session for session in sessions if session]
-    return None
+    rows = store.db.rows(query, fingerprint(path), store.project.user_key, signature)
+    if not rows:
+        return None
+    project, session, parent = rows[0]
+    scope = Scope(**json.loads(project))
+    return ParsedTranscript(path=path, signature=signature, scope=scope, session=session, parent=parent)
 
 
-def save_transcript(store: Store, reading: ParsedTranscript) -> None:
+def save_transcript(store: Store, transcript: ParsedTranscript) -> None:
     with store.db.transaction() as db:
-        if reading.parent:
-            _add_inherited(store, reading.parent, reading.inherited)
-        _replace_conversation(store, reading)
-        if reading.reset_at:
-            store.sessions.reset(reading.session, reading.reset_at.timestamp() - 0.001)
-        store.sessions.describe(reading.session, reading.facts)
-        store.sessions.update(reading.session, has_file=True)
+        if transcript.parent:
+            _add_inherited(store, transcript.parent, transcript.inherited)
+        _replace_conversation(store, transcript)
+        if transcript.reset_at:
+            store.sessions.reset(transcript.session, transcript.reset_at.timestamp() - 0.001)
+        store.sessions.describe(transcript.session, transcript.facts)
+        store.sessions.update(transcript.session, has_file=True)
         db.execute(
             "REPLACE INTO files VALUES (:path, :user, :signature, :project, :session, :parent)",
             {
-                "path": fingerprint(reading.path),
+                "path": fingerprint(transcript.path),
                 "user": store.project.user_key,
-                "signature": reading.signature,
+                "signature": transcript.signature,
                 "project": json.dumps(asdict(store.project)),
-                "session": reading.session,
-                "parent": reading.parent,
+                "session": transcript.session,
+                "parent": transcript.parent,
             },
         )
 
@@ -55,13 +58,13 @@ def _add_inherited(store: Store, parent: str, records: Sequence[Record]) -> None
         store.sessions.touch(parent, added[-1].at)
 
 
-def _replace_conversation(store: Store, reading: ParsedTranscript) -> None:
-    forgotten, stored = store.records.forgotten(), store.records.conversation(reading.session)
+def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
+    forgotten, stored = store.records.forgotten(), store.records.conversation(transcript.session)
     by_id = {message.id: message for message in stored}
     # A message's stored text wins, since a forgotten sentence may have been cut from it.
     wanted = [
         replace(record, text=by_id[record.id].text) if record.kind == "turn" and record.id in by_id else record
-        for record in _without_copies(store, reading.records)
+        for record in _without_copies(store, transcript.records)
         if record.id not in forgotten
     ]
     in_file = {record.id for record in wanted}
@@ -74,11 +77,11 @@ def _replace_conversation(store: Store, reading: ParsedTranscript) -> None:
     if same < len(stored):
         store.delete([message.id for message in stored if message.from_file and message.id not in in_file])
         store.records.delete(message.id for message in stored[same:])  # These come back below, so their notes stay.
-        store.sessions.invalidate(reading.session)
+        store.sessions.invalidate(transcript.session)
     for record in merged[same:]:
         was_live = record.id in by_id and not by_id[record.id].from_file
         store.records.insert(record, from_file=record.id in in_file and not was_live)
-    store.sessions.touch(reading.session, max((record.at for record in merged), default=None))
+    store.sessions.touch(transcript.session, max((record.at for record in merged), default=None))
 
 
 def _common_start(stored: Sequence[Message], merged: Sequence[Record]) -> int:

@@ -6,8 +6,8 @@ latest sessions are added in either case.
 
 from collections.abc import Iterator, Sequence
 
-from afterword._settings.schema import LocalSettings
 from afterword._text.strings import estimate_tokens
+from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.briefing import Line
 from afterword.backends.local.store.notes import Note
@@ -31,7 +31,7 @@ class Briefing:
 
     def __init__(self, store: Store, settings: LocalSettings) -> None:
         self._profile, self._limit = PROFILES[settings.profile], settings.summary_injection_token_limit
-        with store.db.transaction(write=False):
+        with store.transaction(write=False):
             self._notes = store.notes.recent(sessions=settings.max_raw_memories_for_global, saved=_MOST_SAVED)
             self._written = store.briefing.lines()
             rows = store.sessions.latest(min(settings.max_raw_memories_for_global, 2 * _SESSIONS_FOR_EVIDENCE))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from afterword._settings.schema import LocalSettings
 from afterword._system.files import storage_errors, write_atomically
 from afterword._text.strings import fingerprint, one_line, shorten, slug
+from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note, derived_note_id
 from afterword.backends.local.store.records import Message
@@ -36,7 +36,7 @@ class Digests:
         """Bring every changed session's digest up to date, and return those sessions."""
         changed = [row.id for row in self._store.sessions.undigested(self._profile.name)]
         for session in changed:
-            with self._store.db.transaction():
+            with self._store.transaction():
                 self._gather_evidence(session)
                 self.write(session)
         return set(changed)
@@ -47,7 +47,7 @@ class Digests:
                 self.write(row.id)
 
     def write(self, session: str) -> None:
-        with self._store.db.transaction():  # so that a forget in another process comes wholly before or after
+        with self._store.transaction():  # so that a forget in another process comes wholly before or after
             row = self._store.sessions.get(session)
             evidence = Evidence.from_json(row.evidence if row else None)
             if row and evidence.first_day:

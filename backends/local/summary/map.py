@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from afterword._backend.contract import SUMMARISER
+from afterword._records import SUMMARISER
 from afterword._text.strings import fingerprint, one_line, printable, shorten
 from afterword.backends.local.models.budget import BudgetedModel
 from afterword.backends.local.models.llm import LanguageModel
@@ -24,7 +24,7 @@ _TOKENS_PER_NOTE = 110
 _FEWEST_NOTES, _MOST_NOTES, _CHARS_PER_EXTRA_NOTE = 4, 20, 4000
 
 
-def recipe(model: LanguageModel, profile: Profile) -> str:
+def mapper_name(model: LanguageModel, profile: Profile) -> str:
     """Names the model and the prompt. When either changes, `consolidate` maps the sessions again."""
     return fingerprint(model.name, prompts.template(f"map-{profile.name}"))
 
@@ -43,11 +43,11 @@ class SessionMap:
 
     def __init__(self, store: Store, row: SessionRow, model: LanguageModel, profile: Profile, *, redo: bool) -> None:
         self._store, self._row, self._model, self._profile = store, row, model, profile
-        self._recipe = recipe(model, profile)
+        self._mapped_by = mapper_name(model, profile)
         self._conversation = chunks.in_order(since_reset(store.records.conversation(row.id), row))
         self._heading = _heading(row, str(self._conversation[0].at.date()) if self._conversation else "")
         self._pieces = chunks.whole_pieces(self._conversation)
-        self._unread = chunks.unread(self._pieces, store.sessions.mapped(row.id, self._recipe if redo else None))
+        self._unread = chunks.unread(self._pieces, store.sessions.mapped(row.id, self._mapped_by if redo else None))
 
     def requests(self) -> list[Request]:
         """A prompt depends on its own session alone."""
@@ -109,7 +109,7 @@ class SessionMap:
 
     def _save(self, notes: Sequence[Note], dropped: int, chunk: Sequence[Piece]) -> None:
         store, session = self._store, self._row.id
-        with store.db.transaction():
+        with store.transaction():
             # Something may have been forgotten while the model worked, and any of these notes could repeat it.
             read = {piece.message.id: piece.message.text for piece in chunk if not piece.message.call}
             current = {message.id: message.text for message in filter(None, map(store.records.message, read))}
@@ -118,7 +118,7 @@ class SessionMap:
             for note in notes:
                 if not store.records.is_forgotten(note.id) and store.records.all_exist(note.sources):
                     self._insert(note)
-            store.sessions.mark_mapped({piece.message.id: piece.end for piece in chunk}, self._recipe)
+            store.sessions.mark_mapped({piece.message.id: piece.end for piece in chunk}, self._mapped_by)
             same_model = row.written_by == self._model.name
             store.sessions.update(
                 session,

@@ -11,12 +11,13 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from afterword._backend.contract import Selector
+from afterword._backend.arguments import BackendContext
 from afterword._errors import InputError, StorageError
-from afterword._settings.schema import Settings
+from afterword._records import Selector
 from afterword._system.files import decode, file_lock, storage_errors, write_atomically
 from afterword._text.sanitize import Sanitizer
 from afterword._text.strings import fingerprint, one_line, printable
+from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.editions import Edition
 from afterword.backends.local.store.notes import Note
@@ -39,21 +40,22 @@ _QUICK_TO_PUBLISH = 1000  # notes
 
 
 class MemoryFiles:
-    def __init__(self, home: Path, store: Store, settings: Settings) -> None:
-        project = store.project
+    def __init__(self, store: Store, context: BackendContext) -> None:
+        project, home = store.project, context.home
+        self._settings: LocalSettings = context.settings
         self.folder = (home / "users" / project.user_key if project.user else home) / "memories" / project.key
         self.summary_path, self._path = self.folder / "memory_summary.md", self.folder / "MEMORY.md"
-        self.digests = Digests(store, self.folder / "rollout_summaries", settings.memories)
-        self._home, self._store, self._settings = home, store, settings
+        self.digests = Digests(store, self.folder / "rollout_summaries", self._settings)
+        self._store, self._context = store, context
         self._seen: tuple[int, int, int] | None = None
 
     def follow_edits(self) -> None:
         """One `stat` when nothing changed, so every read can afford it."""
-        if (stamp := self._stamp()) != self._seen:
+        if (version := self._file_version()) != self._seen:
             with self._locked():
                 if self._adopt_edits():
                     self._write()
-            self._seen = stamp
+            self._seen = version
 
     def publish(self) -> set[str]:
         """Bring every file up to date, and return the sessions whose digests changed."""
@@ -69,13 +71,13 @@ class MemoryFiles:
             self.publish()
             text = (self._read(self.summary_path) or "").partition("\n")[2]
         else:  # Rewriting so large a MEMORY.md would keep a turn waiting.
-            text = Briefing(self._store, self._settings.memories).render()
+            text = Briefing(self._store, self._settings).render()
         return re.sub(r"^## ", "### ", text, flags=re.M).rstrip()
 
     def of_other_projects(self) -> Iterator["MemoryFiles"]:
         """They list this user's global notes too."""
         for project in self._store.editions.other_projects():
-            yield MemoryFiles(self._home, Store(self._store.db, project), self._settings)
+            yield MemoryFiles(Store(self._store.db, project), self._context)
 
     def forget(self, selector: Selector) -> list[str]:
         with self._locked():
@@ -89,14 +91,15 @@ class MemoryFiles:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with file_lock(self._home / "run" / f"notebook-{fingerprint(self._store.scope)}.lock", wait=60) as won:
+        lock = self._context.home / "run" / f"memory-files-{fingerprint(self._store.scope)}.lock"
+        with file_lock(lock, wait=60) as won:
             if not won:
                 raise StorageError(f"Another process has been writing {self._path} for a minute. Try again.")
             yield
 
     def _write(self) -> set[str]:
         digested = self.digests.update()
-        briefing = Briefing(self._store, self._settings.memories)
+        briefing = Briefing(self._store, self._settings)
         if text := briefing.render():
             if self._read(self.summary_path) != briefing.title + text:
                 write_atomically(self.summary_path, briefing.title + text)
@@ -110,7 +113,7 @@ class MemoryFiles:
         return digested
 
     def _write_notes(self) -> None:
-        store, sessions = self._store, self._settings.memories.max_raw_memories_for_global
+        store, sessions = self._store, self._settings.max_raw_memories_for_global
         # A reset, or a newer session that pushes an old one out, hides notes without changing them.
         latest = [(row.id, row.reset_at) for row in store.sessions.latest(sessions)]
         made_from = fingerprint(store.notes.version(), sorted(latest))
@@ -129,15 +132,15 @@ class MemoryFiles:
         )
         published = {_key(markdown.statement_of(each.note)): each.note.id for each in notes}
         store.editions.add(Edition(number, fingerprint(content), made_from), published)
-        was_saved_meanwhile = self._stamp() != self._seen and self._path.exists()
+        was_saved_meanwhile = self._file_version() != self._seen and self._path.exists()
         if not was_saved_meanwhile:  # Otherwise the person's version is read first, the next time.
             write_atomically(self._path, content)
-            self._seen = self._stamp()
+            self._seen = self._file_version()
 
     def _adopt_edits(self) -> bool:
         """A corrected line is one deleted and one added. A missing or emptied file is rewritten, not obeyed."""
         store = self._store
-        self._seen = self._stamp()
+        self._seen = self._file_version()
         text, last = self._read(self._path), store.editions.latest()
         if not text or not text.strip() or last.content == fingerprint(text):
             return False
@@ -145,25 +148,25 @@ class MemoryFiles:
         published = store.editions.lines_of(int(marked[1]) if marked else last.number)
         lines = {_key(statement): (statement, section) for statement, section in _statements(text)}
         deleted = [id for key, id in published.items() if key not in lines]
-        with store.db.transaction():
+        with store.transaction():
             added = [note for key, line in lines.items() if key not in published and (note := self._save_line(*line))]
             for note in filter(None, map(store.notes.get, deleted)):
                 if note.id not in {each.id for each in added}:
                     store.remove_note(note.id, corrected_to=_correction(note, added))
         if deleted:
-            store.records.scrub()
+            store.passages.scrub()
         return True
 
     def _save_line(self, statement: str, section: str | None) -> Note | None:
         try:
-            record = Sanitizer(self._settings.secrets).note(statement, everywhere=section == EVERYWHERE)
+            record = Sanitizer(self._context.secrets).note(statement, everywhere=section == EVERYWHERE)
         except InputError:
             return None
         note = replace(Note.from_record(record), kind=None if section in (EVERYWHERE, SAVED) else section)
         self._store.notes.save(note)
         return note
 
-    def _stamp(self) -> tuple[int, int, int] | None:
+    def _file_version(self) -> tuple[int, int, int] | None:
         with suppress(OSError):
             status = self._path.stat()
             return status.st_mtime_ns, status.st_size, status.st_ino

@@ -29,7 +29,7 @@ def merge_notes(store: Store, model: BudgetedModel, load: Callable[[], list[Curr
         most = model.model.reply_tokens // _TOKENS_PER_PAIR // 2
         schema = replies.schema({"repeats": Repeat, "replaced": Replacement}, most=min(most, len(batch)))
         repeats, replacements = model.ask(prompts.fill("merge", notes=listing), schema, _parse)
-        with store.db.transaction():
+        with store.transaction():
             _apply(store, batch, repeats, replacements)
             store.notes.mark_compared(each.note.id for each in batch)
 

@@ -11,22 +11,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from afterword._backend.summaries import CostEstimate, MaintenanceRun
+from afterword._backend.arguments import MaintenanceRun
 from afterword._errors import UnavailableError
-from afterword._settings.schema import LocalSettings
 from afterword._system.files import file_lock
 from afterword._system.threads import BackgroundCall
 from afterword._text.strings import fingerprint
+from afterword._types import CostEstimate
 from afterword.backends.local.models.budget import OUT_OF_BUDGET, BudgetedModel, StoppedError
 from afterword.backends.local.models.llm import LanguageModel
+from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.sessions import SessionRow
-from afterword.backends.local.store.usage import ModelUsage
 from afterword.backends.local.summary import prompts
 from afterword.backends.local.summary.briefing import Briefing
 from afterword.backends.local.summary.current import CurrentNote, current_notes
 from afterword.backends.local.summary.digests import Digests
-from afterword.backends.local.summary.map import SessionMap, recipe
+from afterword.backends.local.summary.map import SessionMap, mapper_name
 from afterword.backends.local.summary.merge import merge_notes
 from afterword.backends.local.summary.profiles import PROFILES
 from afterword.backends.local.summary.schedule import is_ready, is_reduce_ready, retry_time
@@ -41,7 +41,7 @@ _SAVED_COMPARED = 2000  # Older saved notes are listed and searched, but not com
 def estimate(store: Store, model: LanguageModel, settings: LocalSettings) -> CostEstimate:
     """What `consolidate` would send. The reduce is counted as it would be at a large window."""
     profile = PROFILES[settings.profile]
-    rows = store.sessions.unmapped(recipe(model, profile))
+    rows = store.sessions.unmapped(mapper_name(model, profile))
     sessions = [requests for row in rows if (requests := SessionMap(store, row, model, profile, redo=True).requests())]
     sizes = [len(request.prompt) for requests in sessions for request in requests]
     return CostEstimate(
@@ -60,18 +60,18 @@ class ModelRun:
     ) -> None:
         self._store, self._digests, self._settings, self._run = store, digests, settings, run
         self._profile, self._model = PROFILES[settings.profile], model
-        self._recipe = recipe(model, self._profile)
-        self._budget = BudgetedModel(model, ModelUsage(store.db), run, settings.max_calls_per_day)
+        self._mapped_by = mapper_name(model, self._profile)
+        self._budget = BudgetedModel(model, store.usage, run, settings)
         self._token = os.urandom(8).hex()
         # A long backlog leaves calls and time for the reduce, so that the newest sessions reach the briefing.
         self._spare_calls = _REDUCE_CALLS if self._budget.calls_left >= 5 * _REDUCE_CALLS else 0
-        self._maps_end = time.monotonic() + (run.deadline - time.monotonic()) * _SHARE_OF_TIME_FOR_MAPS
+        self._maps_end = time.monotonic() + (self._budget.deadline - time.monotonic()) * _SHARE_OF_TIME_FOR_MAPS
         self._mapped: set[str] = set()
         self._stopped: dict[str, object] = {}  # once no more sessions will be mapped in this run: why, and until when
 
     def run(self) -> set[str]:
         """Returns the sessions of which the model read something."""
-        rows = self._store.sessions.unmapped(self._recipe if self._run.is_explicit else None)
+        rows = self._store.sessions.unmapped(self._mapped_by if self._run.is_explicit else None)
         if ready := [row.id for row in rows if self._is_ready(row)]:
             with self._holding_worker_lock():
                 self._map_all(ready)
@@ -86,15 +86,15 @@ class ModelRun:
         waiting = deque(sessions)
 
         def work() -> None:
-            while not self._run.cancelled():
+            while not self._run.is_cancelled():
                 try:
                     session = waiting.popleft()
                 except IndexError:
                     return
-                self._run.report("Asking the model", len(sessions) - len(waiting) - 1, len(sessions))
+                self._run.progress("Asking the model", len(sessions) - len(waiting) - 1, len(sessions))
                 self._map_if_free(session)
 
-        self._run.report("Asking the model", 0, len(sessions))
+        self._run.progress("Asking the model", 0, len(sessions))
         self._map_if_free(waiting.popleft())
         helpers = [BackgroundCall(work) for _ in range(min(self._model.concurrency, len(waiting)) - 1)]
         work()
@@ -104,19 +104,20 @@ class ModelRun:
     def _map_if_free(self, session: str) -> None:
         if not (row := self._lease(session)):
             return
-        outcome: dict[str, object] = {"due": 0, "reason": None, **self._stopped}
+        outcome: dict[str, object] = {"retry_at": 0, "reason": None, **self._stopped}
         try:
             if not self._stopped:
                 self._map(row)
                 outcome |= {"mapped_revision": row.revision, "failures": 0}
-                if self._run.is_explicit:  # Any other run passes over what an earlier recipe has read.
-                    outcome["recipe"] = self._recipe
+                if self._run.is_explicit:  # Any other run passes over what another model or prompt has read.
+                    outcome["mapped_by"] = self._mapped_by
         except StoppedError as error:
-            self._stopped = {"reason": str(error), "due": time.time() + error.retry_after if error.retry_after else 0}
+            retry_at = time.time() + error.retry_after if error.retry_after else 0
+            self._stopped = {"reason": str(error), "retry_at": retry_at}
             outcome |= self._stopped
         except UnavailableError as error:
-            due = retry_time(self._settings, row.failures)
-            outcome |= {"due": due, "reason": str(error), "failures": row.failures + 1}
+            retry_at = retry_time(self._settings, row.failures)
+            outcome |= {"retry_at": retry_at, "reason": str(error), "failures": row.failures + 1}
         finally:
             self._release(row, outcome)
 
@@ -125,24 +126,25 @@ class ModelRun:
         for request in session_map.requests():
             if time.monotonic() > self._maps_end:
                 raise StoppedError(OUT_OF_BUDGET)
-            self._store.sessions.update(row.id, due=time.time() + self._settings.stage1_lease_seconds)
+            self._store.sessions.update(row.id, lease_until=time.time() + self._settings.stage1_lease_seconds)
             session_map.ask(request, self._budget, spare=self._spare_calls)
             self._mapped.add(row.id)
 
     def _lease(self, session: str) -> SessionRow | None:
-        with self._store.db.transaction():
+        with self._store.transaction():
             row = self._store.sessions.get(session)
-            needs_redo = row and self._run.is_explicit and row.recipe != self._recipe
+            needs_redo = row and self._run.is_explicit and row.mapped_by != self._mapped_by
             if not row or (row.mapped_revision == row.revision and not needs_redo):
                 return None
-            if row.lease and row.due > time.time() and self._is_alive(row.lease):
+            if row.lease and row.lease_until > time.time() and self._is_alive(row.lease):
                 return None
             until = time.time() + self._settings.stage1_lease_seconds
-            self._store.sessions.update(session, lease=self._token, due=until, reason="another run is digesting it")
+            reason = "another run is digesting it"
+            self._store.sessions.update(session, lease=self._token, lease_until=until, retry_at=0, reason=reason)
         return row
 
     def _release(self, leased: SessionRow, outcome: dict[str, object]) -> None:
-        with self._store.db.transaction():
+        with self._store.transaction():
             row = self._store.sessions.get(leased.id)
             if row and row.lease == self._token:
                 self._store.sessions.update(row.id, lease=None, **outcome)
@@ -160,7 +162,7 @@ class ModelRun:
             stored.update(is_due=False)
             outcome: dict[str, object] = {"is_due": True}
             try:
-                self._run.report("Writing the briefing", 0, 0)
+                self._run.progress("Writing the briefing", 0, 0)
                 self._require_a_reliable_model()
                 merge_notes(self._store, self._budget, self._current_notes)
                 self._write_briefing()
@@ -205,7 +207,7 @@ class ModelRun:
         lines = writer.write(items_from(notes, briefing.commands(), self._profile), briefing.room_for_lines())
         if not lines and store.briefing.lines():
             raise UnavailableError("The model wrote an empty briefing, so the last one is kept.")
-        with store.db.transaction():
+        with store.transaction():
             # A note may have been forgotten while the model worked.
             store.briefing.replace([line for line in lines if store.records.all_exist(line.sources)], made_from)
             store.briefing.keep_only_replies(writer.requests)

@@ -3,8 +3,8 @@
 import time
 from datetime import UTC, datetime
 
-from afterword._settings.schema import LocalSettings
 from afterword.backends.local.models.llm import LanguageModel
+from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.briefing import BriefingState
 from afterword.backends.local.store.sessions import SessionRow
@@ -19,7 +19,7 @@ def ready_at(row: SessionRow, model: LanguageModel) -> float | None:
     if model.is_metered and row.last_at < time.time() - _BACKFILL_AGE_SECONDS:
         return None
     has_ended = row.ended_revision > row.mapped_revision
-    return max(0 if has_ended else row.last_at + IDLE_SECONDS, 0 if row.lease else row.due)
+    return max(0 if has_ended else row.last_at + IDLE_SECONDS, row.retry_at)
 
 
 def is_ready(row: SessionRow, model: LanguageModel) -> bool:

@@ -136,7 +136,7 @@ class BriefingWriter:
 
         schema = replies.schema({"lines": replies.ProposedLine}, most=_most_lines(items, characters) + 2, kinds=kinds)
         lines = self._model.ask(prompt, schema, parse)
-        with store.db.transaction():
+        with store.transaction():
             # A source that is gone was just forgotten, and the cache must not bring it back.
             if lines and store.records.all_exist(sources):
                 store.briefing.cache_reply(request, lines)

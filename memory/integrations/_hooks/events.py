@@ -1,6 +1,7 @@
 """`afterword hook HOST`: one event in on stdin, context out on stdout.
 
-It always exits 0, because 2 would erase the user's prompt. It only queues; `_background` does the slow work.
+It always exits with 0, because 2 would make the host erase the user's prompt. It only queues writes, and leaves the
+slow work to the process in worker.py.
 """
 
 import json
@@ -11,12 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from afterword._errors import AfterwordError, InputError
-from afterword._memory import Memory
-from afterword._runtime.runtime import Runtime
-from afterword._session.session import Session
-from afterword._settings.load import ConfigFile
-from afterword._settings.yaml_edit import BACKEND
+from afterword import AfterwordError, InputError, Memory, Session
 from afterword._system import limits
 from afterword._system.files import decode
 from afterword._text.injected import WORKER_VARIABLE
@@ -28,7 +24,7 @@ from afterword.integrations._hooks.hosts import EVENT_TIMEOUTS, HOSTS
 Event = Mapping[str, Any]
 
 _LONGEST_SECONDS = 12
-_SESSION_END_SECONDS = 0.9  # the least that either host allows by default
+_SESSION_END_SECONDS = 0.9  # Both hosts give this event little time, and one gives it only a second.
 
 
 def run(host: str, options: Mapping[str, str]) -> None:
@@ -44,18 +40,18 @@ def run(host: str, options: Mapping[str, str]) -> None:
             watchdogs.append(_exit_after(_SESSION_END_SECONDS))
         if context := _handle(event, options):
             context = fit_fenced(context, characters=HOSTS[host].context_characters, tokens=HOSTS[host].context_tokens)
-            print(
-                json.dumps(
-                    {"hookSpecificOutput": {"hookEventName": event["hook_event_name"], "additionalContext": context}}
-                ),
-                flush=True,
-            )
+            output = {"hookEventName": event["hook_event_name"], "additionalContext": context}
+            print(json.dumps({"hookSpecificOutput": output}), flush=True)
     except Exception as error:  # noqa: BLE001 - whatever happened, the host must carry on
-        cause = str(error) if isinstance(error, AfterwordError) else f"{type(error).__name__}: {error}"
-        print(f"afterword hook: {redact(cause)}", file=sys.stderr)
+        _report(error)
     finally:
         for watchdog in watchdogs:
             watchdog.cancel()
+
+
+def _report(error: Exception) -> None:
+    cause = str(error) if isinstance(error, AfterwordError) else f"{type(error).__name__}: {error}"
+    print(f"afterword hook: {redact(cause)}", file=sys.stderr)
 
 
 def _exit_after(seconds: float) -> threading.Timer:
@@ -73,38 +69,30 @@ def _read_event() -> Event:
         event = json.loads(decode(data))
     except (ValueError, RecursionError):
         event = None
-    if not isinstance(event, dict) or not all(
-        isinstance(event.get(key), str) for key in ("hook_event_name", "session_id")
-    ):
+    required = ("hook_event_name", "session_id")
+    if not (isinstance(event, dict) and all(isinstance(event.get(key), str) for key in required)):
         raise InputError("expected the host's event on stdin: a JSON object with hook_event_name and session_id.")
     return event
 
 
 def _handle(event: Event, options: Mapping[str, str]) -> str:
-    if event["hook_event_name"] not in EVENT_TIMEOUTS or event.get(
-        "agent_id"
-    ):  # A subagent's prompts are not the user's.
+    name = event["hook_event_name"]
+    is_from_subagent = event.get("agent_id")  # Its prompts were not written by the user.
+    if name not in EVENT_TIMEOUTS or is_from_subagent:
         return ""
-    runtime = Runtime(
-        ConfigFile.locate(None, options.get("config")),
-        cwd=Path(options.get("project") or event.get("cwd") or Path.cwd()),
-        arguments={BACKEND: options.get("backend", "")},
-        background=False,
-    )
-    try:
-        if not runtime.handle.is_on:
+    cwd = Path(options.get("project") or event.get("cwd") or Path.cwd())
+    config, backend = options.get("config"), options.get("backend")
+    with Memory.open(config=config, cwd=cwd, backend=backend, background=False) as memory:
+        if not memory.is_on:
             return ""
-        session, name = Memory(runtime).session(event["session_id"]), event["hook_event_name"]
+        session = memory.session(event["session_id"])
         context = _respond(session, event)
-        transcript = None
-        if name in ("Stop", "PreCompact", "SessionEnd") and isinstance(event.get("transcript_path"), str):
-            transcript = str(Path(event["transcript_path"]).expanduser().absolute())
-        with runtime.catch_faults():
-            always = name in ("SessionStart", "PreCompact", "SessionEnd")
-            worker.request(runtime, session.id, transcript, always=always)
+        transcript = event.get("transcript_path") if name in ("Stop", "PreCompact", "SessionEnd") else None
+        try:
+            worker.request(memory, cwd, options, session.id, transcript if isinstance(transcript, str) else None)
+        except (AfterwordError, OSError) as error:  # The context is still worth printing.
+            _report(error)
         return context
-    finally:
-        runtime.close()  # and not the session, whose cadence goes on in the next process
 
 
 def _respond(session: Session, event: Event) -> str:
@@ -113,17 +101,19 @@ def _respond(session: Session, event: Event) -> str:
             if event.get("source") == "clear":
                 session.reset()
             elif event.get("source") == "compact":
-                session._retain_now(compacting=True)
-            session._reload()
+                session.before_compaction()
+            session.command("reload")
             return session.before_turn("").system_prompt
         case "UserPromptSubmit":
             prompt = str(event.get("prompt") or "")
             session.after_turn(prompt, "")
-            return session._recall_for(prompt)
+            return session.context_for(prompt)
         case "Stop":
             session.after_turn("", _last_reply(event))
-        case name:
-            session._retain_now(compacting=name == "PreCompact")
+        case "PreCompact":
+            session.before_compaction()
+        case "SessionEnd":
+            session.close()
     return ""
 
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import tomlkit
 
-from afterword._errors import InputError
-from afterword._settings.schema import KEYS
+from afterword import InputError
+from afterword._settings.load import builtin_keys
 from afterword._system.files import decode, storage_errors
 from afterword._text.secrets import redact
 from afterword.integrations._hooks.hosts import EVENT_TIMEOUTS, HOSTS, Host
@@ -142,7 +142,7 @@ def _set_server(settings: Table, host: Host, command: list[str] | None) -> None:
         return
     entry: dict[str, Any] = {"command": command[0], "args": command[1:]}
     if is_toml:  # Codex hands a server only the variables that it names.
-        variables = [key.rules["env"] for key in KEYS.values() if key.rules.get("env")]
+        variables = [key.rules["env"] for key in builtin_keys().values() if key.rules.get("env")]
         entry["env_vars"] = ["AFTERWORD_HOME", "AFTERWORD_CONFIG", "HF_HOME", *variables]
     if key not in settings:
         settings[key] = tomlkit.table(is_super_table=True) if is_toml else {}

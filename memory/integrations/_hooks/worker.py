@@ -6,54 +6,45 @@ A hook leaves a request as a file. The process serves requests until none is lef
 import json
 import os
 import sys
-import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from afterword._errors import AfterwordError, UnavailableError
-from afterword._runtime.runtime import Runtime
+from afterword import AfterwordError, Memory
 from afterword._settings.load import ConfigFile
-from afterword._settings.yaml_edit import BACKEND
+from afterword._settings.schema import BACKEND_VARIABLE
 from afterword._system.files import file_lock, write_atomically
 from afterword._text.injected import WORKER_VARIABLE
 from afterword._text.strings import fingerprint
 
-_DELIVERY_SECONDS = 120
 
+def request(memory: Memory, cwd: Path, options: Mapping[str, str], session: str, transcript: str | None) -> None:
+    """Leave a request, and start the worker if there is work to do now. `options` are those that the hook was given.
 
-def request(runtime: Runtime, session: str, transcript: str | None, *, always: bool) -> None:
-    """Unless `always`, the process is started only when something is due or was just delivered.
-
-    A `transcript` that has grown is noted either way, so that it is read even if the session never ends cleanly.
+    A `transcript` is recorded even if there is not, so that it is read later if the session never ends cleanly.
     """
-    due = any(max(backlog.due, backlog.retry_at) <= time.time() for backlog in runtime.outbox.backlogs())
-    is_needed = due or (runtime.handle.backend._runs_in_process and (always or runtime.delivery.has_delivered))
-    transcript = transcript if "tool" in runtime.handle.backend._kinds else None
+    is_needed = memory.has_pending_work
     if not (is_needed or transcript):
         return
-    config = runtime.config
-    # A backend that config.yml chose is looked up again, since the user may turn memory off meanwhile.
-    from_file = runtime.handle.settings.origins.get(BACKEND, "").startswith(str(config.path))
+    config = ConfigFile.locate(None, options.get("config"))
+    # A backend that config.yml chose is not named here, since the user may turn memory off before the worker starts.
+    is_overridden = options.get("backend") or os.environ.get(BACKEND_VARIABLE, "").strip()
     wanted = {
-        "cwd": str(runtime.cwd.absolute()),
+        "cwd": str(cwd.absolute()),
         "config": str(config.path),
-        "backend": "" if from_file else runtime.handle.name,
+        "backend": memory.backend if is_overridden else "",
     }
-    name = runtime.scope.key
+    name = memory.scope.key
     if transcript:
-        wanted |= {"session": session, "transcript": transcript}
+        wanted |= {"session": session, "transcript": str(Path(transcript).expanduser().absolute())}
         name += f"-{fingerprint(session)}"
     write_atomically(_requests(config.home) / f"{name}.json", json.dumps(wanted))
-    if not is_needed:
-        return
-    with file_lock(_lock(config.home), wait=0) as nobody_working:
-        pass
-    if nobody_working:
+    if is_needed and not _is_running(config.home):
         _spawn(config.home)
 
 
 def serve(home: Path) -> None:
-    # Look again after letting go of the lock: a hook that saw it held has counted on this process.
+    # The outer loop looks again after the lock is released, because a hook that saw it held did not start a worker.
     while _waiting(home):
         with file_lock(_lock(home), wait=0.2) as won:
             if not won:
@@ -66,35 +57,33 @@ def serve(home: Path) -> None:
 
 
 def _work(home: Path, cwd: str, config: str, backend: str, session: str = "", transcript: str = "") -> None:
-    file = ConfigFile(home, Path(config))
-    stamp = file.stamp()
-    runtime = Runtime(file, cwd=Path(cwd), arguments={BACKEND: backend})
-    runtime.maintenance.only_on_request = True  # or a model might read a session before its tool calls are stored
-    try:
-        if runtime.handle.is_on:
-            if transcript:
-                from afterword.integrations._hooks.tool_calls import queue_new_tool_calls
+    is_default_config = Path(config) == home / "config.yml"  # Unlike any other, this one need not exist.
+    with Memory.open(
+        home=home, config=None if is_default_config else config, cwd=cwd, backend=backend, background=False
+    ) as memory:
+        if transcript:
+            memory.session(session).read_tool_calls(transcript)
+        memory.maintain()
 
-                with runtime.catch_faults():
-                    queue_new_tool_calls(runtime, session, Path(transcript), cwd)
-            with suppress(UnavailableError):  # It stays queued, and shows in `status`.
-                runtime.delivery.drain(runtime.handle, _DELIVERY_SECONDS, patient=False)
-            with runtime.catch_faults():
-                # After an edit of config.yml, memory may be off, or the model may not be the user's choice.
-                runtime.maintenance.run_now(runtime.handle, cancelled=lambda: file.stamp() != stamp)
-    finally:
-        runtime.close()
+
+def _is_running(home: Path) -> bool:
+    with file_lock(_lock(home), wait=0) as won:
+        return not won
 
 
 def _spawn(home: Path) -> None:
     import subprocess
 
+    # The worker serves other hooks too, so it takes these two from each request.
+    variables = {
+        name: value for name, value in os.environ.items() if name not in (BACKEND_VARIABLE, "AFTERWORD_CONFIG")
+    }
     subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, str(home)],  # -P: a project's own files must not shadow our imports
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        env=os.environ | {WORKER_VARIABLE: "1"},
+        env=variables | {WORKER_VARIABLE: "1"},
         start_new_session=True,
         creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0) | getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )

@@ -1,4 +1,4 @@
-"""use, sync, export and import."""
+"""The commands that move memories: use, sync, export and import."""
 
 import os
 import sys
@@ -9,20 +9,20 @@ from typing import BinaryIO
 import click
 from click.shell_completion import CompletionItem
 
-from afterword._backend.registry import installed_backends
-from afterword._errors import AfterwordError, ConfigError, StorageError
+from afterword import AfterwordError, ConfigError, StorageError
+from afterword._settings.schema import BACKEND_VARIABLE
 from afterword._system.files import write_atomically
 from afterword._text.strings import plural
-from afterword._transfer import records as transfer
 from afterword.cli import models, output
 from afterword.cli.invocation import Invocation, command
-from afterword.cli.memories import deliver
 
 _BULK_SECONDS = 3600
 
 
 def _backend_names(context: click.Context, parameter: click.Parameter, start: str) -> list[CompletionItem]:
-    return [CompletionItem(name) for name in installed_backends() if name.startswith(start)]
+    from importlib.metadata import entry_points
+
+    return [CompletionItem(name) for name in entry_points(group="afterword.backends").names if name.startswith(start)]
 
 
 @command("use local", "use local --model claude-code", "use hindsight --carry", "use off")
@@ -34,11 +34,14 @@ def use(invocation: Invocation, name: str, carry: bool, model: str | None) -> No
 
     Running agents follow at their next turn.
     """
+    config = invocation.config_file(must_exist=False)
+    if not config.path.exists() and config.path != config.home / "config.yml":
+        write_atomically(config.path, "")  # Memory does not open with a named config file that is missing.
     estimate = None
     if model is not None:
         model = models.with_absolute_path(model.strip())
         estimate = models.check_model(invocation, name, model)
-        invocation.config_file(must_exist=False).save_model(model)
+        models.save_model(invocation, name, model)
     name, carried = choose_backend(invocation, name, carry=carry)
     if invocation.json:
         output.as_json({"backend": name, "carried": carried})
@@ -49,24 +52,22 @@ def use(invocation: Invocation, name: str, carry: bool, model: str | None) -> No
 
 
 def choose_backend(invocation: Invocation, name: str, *, carry: bool = False) -> tuple[str, int]:
+    """Returns the backend's name, and how many items were carried."""
     with ExitStack() as stack:
         try:
-            memory = stack.enter_context(invocation.memory(needed=carry))
-        except (ConfigError, StorageError):  # What is wrong may be the very thing that this command replaces.
+            memory = stack.enter_context(invocation.memory() if carry else invocation.open())
+        except (ConfigError, StorageError):  # What is wrong may be the very setting that this command replaces.
             if carry:
                 raise
-            memory = stack.enter_context(invocation.memory(needed=False, backend=name))
-        runtime = memory._runtime
-        with output.progress() as progress:
-            carried = transfer.switch(runtime, name, carry=carry, progress=lambda count: progress("Carrying", count, 0))
-            runtime.config.save_backend(memory.backend)
-            if runtime.database.path.exists():
-                runtime.shared.resume() if runtime.handle.is_on else runtime.shared.pause()
-            if carried:
-                progress("Delivering", 0, 0)
-                deliver(memory, _BULK_SECONDS)
-    if os.environ.get("AFTERWORD_BACKEND", "").strip().lower() not in ("", memory.backend):
-        output.remark("warning: AFTERWORD_BACKEND is set, and overrides config.yml. Unset it for this to take effect.")
+            memory = stack.enter_context(invocation.open(backend=name))
+        carried = memory.switch(name, carry=carry, save=True)
+        if carried:
+            output.progress("Delivering", 0, 0)
+            invocation.deliver(memory, _BULK_SECONDS)
+    if os.environ.get(BACKEND_VARIABLE, "").strip().lower() not in ("", memory.backend):
+        output.remark(
+            f"warning: {BACKEND_VARIABLE} is set, and overrides config.yml. Unset it for this to take effect."
+        )
     return memory.backend, carried
 
 
@@ -77,9 +78,11 @@ def choose_backend(invocation: Invocation, name: str, *, carry: bool = False) ->
 )
 def sync(invocation: Invocation, timeout: float, redirect: bool) -> None:
     """Deliver what is queued, and retry what was set aside."""
-    with invocation.memory() as memory, output.progress() as progress:
-        progress("Delivering and indexing", 0, 0)
-        status = memory._operations.sync(timeout, redirect=redirect)
+    with invocation.memory() as memory:
+        output.progress("Delivering and indexing", 0, 0)
+        memory.deliver(timeout, retry=True, redirect=redirect)
+        memory.flush(timeout)
+        status = memory.status()
     if invocation.json:
         output.as_json(status)
     if status.set_aside:
@@ -92,16 +95,14 @@ def sync(invocation: Invocation, timeout: float, redirect: bool) -> None:
 def export(invocation: Invocation, file: Path) -> None:
     """Write this project's memories as JSON Lines."""
     with invocation.memory() as memory:
-        lines = (
-            f"{line}\n"
-            for line in transfer.export_lines(transfer.stored_records(memory._runtime, memory._runtime.handle))
-        )
-        if str(file) == "-":
-            sys.stdout.writelines(lines)
-        elif not file.parent.is_dir() or (file.exists() and not file.is_file()):  # No folder is made, no pipe replaced.
-            file.write_bytes("".join(lines).encode())
-        else:
-            write_atomically(file, "".join(lines))
+        text = "".join(f"{line}\n" for line in memory.export())
+    is_pipe_or_device = file.exists() and not file.is_file()
+    if str(file) == "-":
+        sys.stdout.write(text)
+    elif is_pipe_or_device or not file.parent.is_dir():  # An atomic write would replace the pipe, or make the folder.
+        file.write_bytes(text.encode())
+    else:
+        write_atomically(file, text)
 
 
 @command("import < memories.jsonl", "--backend hindsight import memories.jsonl", name="import")
@@ -112,11 +113,10 @@ def import_memories(invocation: Invocation, file: BinaryIO) -> None:
     Importing the same file again changes nothing.
     """
     with invocation.memory() as memory:
-        records = transfer.read_export(file, file.name, memory._runtime.handle.sanitizer)
-        memory._runtime.enqueue(lambda handle: records)
-        with output.progress() as progress:
-            progress("Delivering", 0, 0)
-            deliver(memory, _BULK_SECONDS)
-    output.as_json({"imported": len(records)}) if invocation.json else output.remark(
-        f"Imported {plural(len(records), 'item')}."
-    )
+        count = len(memory.import_lines(file))
+        output.progress("Delivering", 0, 0)
+        invocation.deliver(memory, _BULK_SECONDS)
+    if invocation.json:
+        output.as_json({"imported": count})
+    else:
+        output.remark(f"Imported {plural(count, 'item')}.")

@@ -1,4 +1,4 @@
-"""Hooks report prompts and replies, but not tool calls. The background worker reads those from the transcript."""
+"""Read a session's tool calls from its transcript, for a host whose hooks report only prompts and replies."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +11,14 @@ from afterword.transcripts import read_transcript
 from afterword.transcripts.ingest import Ingester, turns
 from afterword.transcripts.model import Message
 
-# Reading starts a little before the new part, so that a call which was still running meets its result.
+# Reading starts a little before the new part, so that a call which was still running is read with its result.
 _OVERLAP_BYTES = 32_000
 
 
-def queue_new_tool_calls(runtime: Runtime, session: str, path: Path, cwd: str) -> None:
-    """Only turns that the hooks captured are taken, so nothing is stored from a time when memory was off."""
+def queue_new_tool_calls(runtime: Runtime, session: str, path: Path) -> None:
+    """Only the calls of captured turns are taken, so nothing is stored from a time when memory was off."""
     handle, shared = runtime.handle, runtime.shared
-    if "tool" not in handle.backend._kinds or not handle.lifecycle.auto_retain or not path.is_file():
+    if "tool" not in handle.backend.record_kinds or not handle.settings.memory.auto_retain or not path.is_file():
         return
     file, size = fingerprint(handle.scope.id, session, path), path.stat().st_size
     done = shared.bytes_read(file)
@@ -27,30 +27,32 @@ def queue_new_tool_calls(runtime: Runtime, session: str, path: Path, cwd: str) -
     offset = max(done - _OVERLAP_BYTES, 0) if done < size else 0
     try:
         transcript = read_transcript(path, offset=offset)
-    except InputError:  # The new part may hold no record that tells the format. It is read again with the next.
+    except InputError:  # The new part may be too short to show the format. It is read again next time.
         return
     forgotten, pauses = shared.forgotten(handle.scope), shared.pauses()
 
     def is_captured(message: Message) -> bool:
-        words = message_key(session, message.role, handle.sanitizer.message(message.text))
-        times = shared.occurrences(handle.scope, words)
-        return bool(times) and turn_id(words, times) not in forgotten and not pauses.cover(message.at)
+        key = message_key(session, message.role, handle.sanitizer.message(message.text))
+        times = shared.occurrences(handle.scope, key)
+        return bool(times) and turn_id(key, times) not in forgotten and not pauses.cover(message.at)
 
     read = turns([message for message in transcript.messages if not message.inherited])
-    captured = [turn for turn in read if (witness := _witness(turn)) and is_captured(witness)]
+    captured = [turn for turn in read if (message := _identifying_message(turn)) and is_captured(message)]
     if captured:
-        ingester = Ingester(handle.sanitizer, session, transcript.cwd if not offset and transcript.cwd else cwd)
+        starting_folder = transcript.cwd if offset == 0 else None
+        ingester = Ingester(handle.sanitizer, session, starting_folder or str(runtime.cwd.absolute()))
         calls = [message for turn in captured for message in turn if message.call]
         facts = ingester.facts(transcript, hide_title=not offset and captured[0] is not read[0])
         records = [*ingester.records(calls, now(), forgotten).records, session_record(session, facts)]
         runtime.outbox.add(handle.destination, records)
+        runtime.wake_delivery()
     shared.set_bytes_read(file, size)
 
 
-def _witness(turn: Sequence[Message]) -> Message | None:
+def _identifying_message(turn: Sequence[Message]) -> Message | None:
     """The message that shows whether a turn was captured: its final reply, or else its prompt.
 
-    The reply is the better witness, since a prompt such as "yes" may have been captured in some other turn.
+    The reply is preferred, since a prompt such as "yes" may have been captured in some other turn.
     """
     # A host may record a pull request's link after the reply.
     ending = [message for message in turn if not (message.call and message.call.pull_request)][-1:]

@@ -1,90 +1,12 @@
-"""The schemas of both databases. A file's format version is its `user_version`: the count of migrations applied."""
+"""The schema of local.db. Its format is the number of migrations that it has had, so only ever append to them."""
 
 import sqlite3
-from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from afterword._errors import StorageError
-
-Migration = Callable[[sqlite3.Connection], None]
-
-
-def refuse_newer(connection: sqlite3.Connection, migrations: Sequence[Migration], path: Path) -> None:
-    if (version := _version(connection)) > len(migrations):
-        raise StorageError(
-            f"{path} has format {version}, from a newer Afterword; this one reads up to {len(migrations)}. "
-            "Upgrade Afterword. The file was not changed."
-        )
-
-
-def migrate(connection: sqlite3.Connection, migrations: Sequence[Migration]) -> None:
-    if _version(connection) == len(migrations):
-        return
-    with connection:
-        connection.execute("BEGIN IMMEDIATE")  # Hooks start at once, so look again under the write lock.
-        for version in range(_version(connection), len(migrations)):
-            migrations[version](connection)
-            connection.execute(f"PRAGMA user_version = {version + 1}")
-
-
-def _version(connection: sqlite3.Connection) -> int:
-    return int(connection.execute("PRAGMA user_version").fetchone()[0])
-
-
-def _run(connection: sqlite3.Connection, script: str) -> None:
-    """`executescript` would commit, and so give up the lock."""
-    statement = ""
-    for line in script.splitlines(keepends=True):
-        statement += line
-        if sqlite3.complete_statement(statement):
-            connection.execute(statement)
-            statement = ""
-
-
-def outbox_001_initial(connection: sqlite3.Connection) -> None:
-    _run(
-        connection,
-        """
-        CREATE TABLE destinations (
-            key TEXT PRIMARY KEY, scope TEXT NOT NULL, description TEXT NOT NULL,
-            failures INTEGER NOT NULL DEFAULT 0,
-            retry_at REAL NOT NULL DEFAULT 0,      -- our own backoff, which `flush` may cut short
-            not_before REAL NOT NULL DEFAULT 0,    -- the server's Retry-After, which it may not
-            needs_fix INTEGER NOT NULL DEFAULT 0,
-            rest_until REAL NOT NULL DEFAULT 0,    -- no automatic recall before this
-            last_success REAL, last_error TEXT, last_error_at REAL
-        );
-        CREATE TABLE outbox (
-            seq INTEGER PRIMARY KEY AUTOINCREMENT,
-            destination TEXT NOT NULL REFERENCES destinations,
-            id TEXT NOT NULL, session TEXT, record TEXT NOT NULL,
-            due REAL NOT NULL,                     -- 0 once released; until then, when it stops waiting for its session
-            refusal TEXT,
-            UNIQUE (destination, id)
-        );
-        CREATE INDEX outbox_due ON outbox (destination, due) WHERE refusal IS NULL;
-        CREATE INDEX outbox_held ON outbox (session) WHERE due > 0;
-        CREATE TABLE sessions (
-            scope TEXT NOT NULL, id TEXT NOT NULL,
-            held_turns INTEGER NOT NULL DEFAULT 0,
-            last_message TEXT, reset_at REAL NOT NULL DEFAULT 0, compacted_at REAL NOT NULL DEFAULT 0,
-            prompt TEXT, prompt_for TEXT, active_at REAL NOT NULL DEFAULT 0,
-            PRIMARY KEY (scope, id)
-        );
-        -- How often a session has said the same words: part of a turn's id.
-        CREATE TABLE said (words TEXT PRIMARY KEY, times INTEGER NOT NULL) WITHOUT ROWID;
-        -- `by_name` is 0 where the whole project was cleared.
-        CREATE TABLE forgotten (
-            scope TEXT NOT NULL, id TEXT NOT NULL, by_name INTEGER NOT NULL, PRIMARY KEY (scope, id)
-        ) WITHOUT ROWID;
-        CREATE TABLE pauses (since REAL NOT NULL, until REAL);
-        CREATE TABLE carried (route TEXT NOT NULL, id TEXT NOT NULL, PRIMARY KEY (route, id)) WITHOUT ROWID;
-        """,
-    )
+from afterword._system.sqlite import Migration, run_script
 
 
 def local_001_initial(connection: sqlite3.Connection) -> None:
-    _run(
+    run_script(
         connection,
         """
         CREATE TABLE records (
@@ -171,24 +93,9 @@ def local_001_initial(connection: sqlite3.Connection) -> None:
     )
 
 
-def outbox_002_replacements_and_offsets(connection: sqlite3.Connection) -> None:
-    """From this format on, a queued record may also have `details`, which the first release could not read."""
-    _run(
-        connection,
-        """
-        -- What `retain(replaces=...)` was told, for backends that cannot record it.
-        CREATE TABLE replaced (
-            scope TEXT NOT NULL, old TEXT NOT NULL, new TEXT NOT NULL, PRIMARY KEY (scope, old)
-        ) WITHOUT ROWID;
-        -- How many bytes of a transcript the hooks' worker has read. `file` is a hash of its path.
-        CREATE TABLE transcripts (file TEXT PRIMARY KEY, bytes_read INTEGER NOT NULL) WITHOUT ROWID;
-        """,
-    )
-
-
 def local_002_notes_and_evidence(connection: sqlite3.Connection) -> None:
-    _run(connection, _LOCAL_002_TABLES)
-    _run(connection, _LOCAL_002_DATA)
+    run_script(connection, _LOCAL_002_TABLES)
+    run_script(connection, _LOCAL_002_DATA)
 
 
 _LOCAL_002_TABLES = """
@@ -213,9 +120,9 @@ _LOCAL_002_TABLES = """
         -- JSON lists
         commands TEXT NOT NULL DEFAULT '[]', paths TEXT NOT NULL DEFAULT '[]', commits TEXT NOT NULL DEFAULT '[]'
     );
-    -- How many characters of a message a model has read. `recipe` names the model and the prompt.
+    -- How many characters of a message a model has read. `mapped_by` names the model and the prompt.
     CREATE TABLE mapped (
-        scope TEXT NOT NULL, id TEXT NOT NULL, characters INTEGER NOT NULL, recipe TEXT NOT NULL,
+        scope TEXT NOT NULL, id TEXT NOT NULL, characters INTEGER NOT NULL, mapped_by TEXT NOT NULL,
         PRIMARY KEY (scope, id)
     ) WITHOUT ROWID;
 
@@ -235,6 +142,9 @@ _LOCAL_002_TABLES = """
         paused_until REAL NOT NULL DEFAULT 0, reason TEXT, needs_fix INTEGER NOT NULL DEFAULT 0
     );
 
+    ALTER TABLE sessions RENAME COLUMN due TO retry_at;
+    ALTER TABLE sessions RENAME COLUMN recipe TO mapped_by;
+    ALTER TABLE sessions ADD COLUMN lease_until REAL NOT NULL DEFAULT 0;
     ALTER TABLE sessions ADD COLUMN title TEXT;
     ALTER TABLE sessions ADD COLUMN hide_title INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE sessions ADD COLUMN host TEXT;
@@ -277,12 +187,13 @@ _LOCAL_002_DATA = """
     SELECT seq, 'other', iif(instr(text, '→ failed'), 'failed', 'unknown') FROM records WHERE kind = 'tool';
 
     -- A session that a model has read is not sent to it again unasked.
-    UPDATE sessions SET mapped_revision = revision + 1 WHERE recipe NOT LIKE '% extractive' AND digested = revision;
-    INSERT INTO mapped SELECT r.scope, r.id, length(text), s.recipe
+    UPDATE sessions SET mapped_revision = revision + 1
+    WHERE mapped_by NOT LIKE '% extractive' AND digested = revision;
+    INSERT INTO mapped SELECT r.scope, r.id, length(text), s.mapped_by
     FROM records r JOIN sessions s ON s.scope = r.scope AND s.id = r.session WHERE kind = 'turn' AND mapped_revision;
     UPDATE sessions SET written_by = NULL WHERE written_by LIKE 'extractive%';
     UPDATE sessions SET written_by = substr(written_by, 1, instr(written_by, ' (') - 1) WHERE instr(written_by, ' (');
-    UPDATE sessions SET revision = revision + 1, lease = NULL, due = 0, reason = NULL;
+    UPDATE sessions SET revision = revision + 1, lease = NULL, retry_at = 0, reason = NULL;
     UPDATE editions SET made_from = '';
 
     DROP TABLE claims;
@@ -295,6 +206,5 @@ _LOCAL_002_DATA = """
     ALTER TABLE editions DROP COLUMN newest;
 """
 
-OUTBOX_MIGRATIONS: list[Migration] = [outbox_001_initial, outbox_002_replacements_and_offsets]
 LOCAL_MIGRATIONS: list[Migration] = [local_001_initial, local_002_notes_and_evidence]
 DERIVED_TABLES = ("claims", "passages", "postings", "vectors", "token_vectors", "removed")

@@ -1,0 +1,178 @@
+"""Passages: the pieces of each record's text that search finds, with their keyword index and their vectors.
+
+All of this is derived from the records, and can be made again.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from afterword._records import Record
+from afterword.backends.local.prose import split
+from afterword.backends.local.store.tables import Tables
+from afterword.backends.local.words import terms
+
+PASSAGE_CHARS = 600
+_PAGE = 8192
+_TEXT = "substr(text, start + 1, stop - start)"
+_LACKS_VECTOR = "p.scope IN (?, ?) AND NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = ?)"
+
+
+@dataclass(frozen=True)
+class Passage:
+    """`seq` is its record's place in the order of storing."""
+
+    text: str
+    record: Record
+    seq: int
+
+
+class PassageFacts(NamedTuple):
+    """What the search index keeps of a passage. It is a tuple, so that a page of them is quick to turn into columns."""
+
+    id: int
+    term_count: int
+    is_question: bool
+    opens_message: bool
+    epoch: float
+    speaker: str | None
+    session: str | None  # None for a note, which has no place in a conversation
+
+
+@dataclass(frozen=True)
+class LatestChanges:
+    """The highest id that each table has given out. A reader that has seen these has seen everything."""
+
+    passages: int = 0
+    vectors: int = 0
+    removed: int = 0
+
+
+@dataclass(frozen=True)
+class VectorPage:
+    last_seq: int
+    passage_ids: Sequence[int]
+    vectors: Sequence[bytes]
+
+
+class Passages(Tables):
+    def add(self, seq: int, scope: str, text: str) -> None:
+        """Split the text of the record with this `seq`, and index the pieces."""
+        rows, start = [], 0
+        for piece in split(text, PASSAGE_CHARS):
+            if piece.strip():
+                found = terms(piece)
+                is_question = piece.rstrip().endswith(("?", "？")) or "? " in piece[-120:]
+                rows.append((seq, scope, start, start + len(piece), " ".join(set(found)), len(found), is_question))
+            start += len(piece)
+        with self.db.transaction() as db:
+            db.executemany(
+                "INSERT INTO passages (record, scope, start, stop, terms, size, asks) VALUES (?, ?, ?, ?, ?, ?, ?)",
+                rows,
+            )
+
+    def rebuild(self) -> None:
+        """This is done for every project, since they share one keyword index."""
+        with self.db.transaction() as db:
+            db.execute("INSERT INTO postings (postings) VALUES ('rebuild')")
+            db.execute("DELETE FROM passages")
+            for seq, scope, text in db.execute(
+                "SELECT seq, scope, text FROM records r"
+                " LEFT JOIN notes n ON n.record = seq LEFT JOIN tool_calls c ON c.record = seq"
+                " WHERE iif(r.kind = 'tool', status = 'failed', author IS NOT 'extracted' AND hidden IS NOT 1)"
+                " ORDER BY seq"
+            ):
+                self.add(seq, scope, text)
+
+    def scrub(self) -> None:
+        """Remove deleted words from the files. FTS5 only marks a term as deleted until its segments are merged."""
+        self.db.rows("INSERT INTO postings (postings) VALUES ('optimize')")
+        self.db.scrub()
+
+    def by_id(self, ids: Iterable[int]) -> dict[int, Passage]:
+        """A note that was merged into another is left out."""
+        query = (
+            f"SELECT p.id AS passage_id, {_TEXT} AS passage, r.* FROM json_each(?) j"
+            " CROSS JOIN passages p ON p.id = j.value CROSS JOIN records r ON r.seq = p.record"
+            " WHERE NOT EXISTS (SELECT 1 FROM notes n WHERE n.record = r.seq AND merged_into IS NOT NULL)"
+        )
+        rows = self.db.rows(query, json.dumps(list(ids)))
+        return {row["passage_id"]: Passage(row["passage"].strip(), self.record_from(row), row["seq"]) for row in rows}
+
+    def whole_record(self, id: str) -> Passage | None:
+        rows = self.db.rows("SELECT * FROM records WHERE scope IN (?, ?) AND id = ?", *self.scopes, id)
+        return Passage(rows[0]["text"], self.record_from(rows[0]), rows[0]["seq"]) if rows else None
+
+    # What has changed, for keeping an index in memory up to date
+
+    def latest_changes(self) -> LatestChanges:
+        query = "SELECT name, seq FROM sqlite_sequence WHERE name IN ('passages', 'vectors', 'removed')"
+        return LatestChanges(**dict(self.db.rows(query)))
+
+    def added_after(self, id: int) -> list[PassageFacts]:
+        """One page of them."""
+        query = (
+            "SELECT p.id, size, asks, start = 0, epoch, speaker, iif(kind IN ('turn', 'tool'), session, NULL)"
+            " FROM passages p NOT INDEXED CROSS JOIN records r ON r.seq = p.record"
+            " WHERE p.id > ? AND p.scope IN (?, ?) ORDER BY p.id LIMIT ?"
+        )
+        return list(map(PassageFacts._make, self.db.rows(query, id, *self.scopes, _PAGE)))
+
+    def removed_after(self, seq: int) -> list[int]:
+        return [id for (id,) in self.db.rows("SELECT passage FROM removed WHERE seq > ?", seq)]
+
+    def ids_with_term(self, term: str, *, after: int, up_to: int) -> str:
+        """The ids, of any project, joined by commas. numpy parses that much faster than Python can fetch rows."""
+        query = "SELECT group_concat(rowid) FROM postings WHERE postings MATCH ? AND rowid > ? AND rowid <= ?"
+        return self.db.value(query, f'"{term}"', after, up_to) or ""
+
+    # Vectors. Each is stored under the name of its model, so that two models are never mixed.
+
+    def vectors_after(self, seq: int, model: str) -> VectorPage | None:
+        query = (
+            "SELECT v.seq, v.passage, v.vector FROM vectors v NOT INDEXED CROSS JOIN passages p ON p.id = v.passage"
+            " WHERE v.seq > ? AND v.model = ? AND p.scope IN (?, ?) ORDER BY v.seq LIMIT ?"
+        )
+        rows = self.db.rows(query, seq, model, *self.scopes, _PAGE)
+        if not rows:
+            return None
+        seqs, ids, vectors = zip(*rows, strict=True)
+        return VectorPage(seqs[-1], ids, vectors)
+
+    def count_without_vector(self, model: str) -> int:
+        return int(self.db.value(f"SELECT count(*) FROM passages p WHERE {_LACKS_VECTOR}", *self.scopes, model))
+
+    def texts_without_vector(self, model: str, *, after: int, limit: int) -> dict[int, str]:
+        """By passage id, in order."""
+        query = (
+            f"SELECT p.id, {_TEXT} FROM passages p NOT INDEXED CROSS JOIN records r ON r.seq = p.record"
+            f" WHERE p.id > ? AND {_LACKS_VECTOR} ORDER BY p.id LIMIT ?"
+        )
+        return dict(self.db.rows(query, after, *self.scopes, model, limit))
+
+    def add_vector(self, passage: int, model: str, vector: bytes, token_signs: bytes) -> None:
+        """This does nothing if the passage was forgotten while it was being embedded."""
+        with self.db.transaction() as db:
+            query = "INSERT OR IGNORE INTO vectors (passage, model, vector) SELECT id, ?, ? FROM passages WHERE id = ?"
+            added = db.execute(query, (model, vector, passage))
+            if added.rowcount:
+                db.execute("INSERT INTO token_vectors VALUES (?, ?)", (added.lastrowid, token_signs))
+
+    def token_signs(self, passages: Sequence[int], model: str) -> list[bytes]:
+        """One value for each passage, which is empty if the passage is not embedded yet."""
+        query = (
+            "SELECT passage, signs FROM json_each(?) CROSS JOIN vectors v ON passage = value AND model = ?"
+            " CROSS JOIN token_vectors t ON t.vector = v.seq"
+        )
+        found = dict(self.db.rows(query, json.dumps(passages), model))
+        return [found.get(passage, b"") for passage in passages]
+
+    def note_vectors(self, model: str) -> dict[str, bytes]:
+        """By note id, the vector of its first passage."""
+        query = (
+            "SELECT r.id, v.vector FROM records r INDEXED BY records_kind CROSS JOIN passages p ON p.record = r.seq"
+            " CROSS JOIN vectors v ON v.passage = p.id"
+            " WHERE r.scope IN (?, ?) AND r.kind = 'note' AND p.start = 0 AND v.model = ?"
+        )
+        return dict(self.db.rows(query, *self.scopes, model))

@@ -1,0 +1,106 @@
+"""What the core hands to a backend: records to store, queries, and selectors of what to forget."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from afterword._types import Budget, Entry, Hit
+
+# A `turn` is one message of a conversation, and a `tool` record is one tool call.
+# `reset` and `session` records have no text. They say that a session was cleared, has ended, or has a title.
+Kind = Literal["note", "turn", "tool", "reset", "session"]
+
+# The speaker of a note that a model wrote. It keeps the note from being taken for the user's own,
+# even by a backend that drops `details`.
+SUMMARISER = "summariser"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One redacted thing to store. `everywhere` marks a note that holds in all the user's projects.
+
+    `details` is JSON, such as a note's author and sources. A backend need not read it, but should export it unchanged.
+    """
+
+    id: str
+    text: str
+    at: datetime
+    kind: Kind = "note"
+    speaker: str | None = None
+    session: str | None = None
+    ref: str | None = None
+    everywhere: bool = False
+    details: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def as_hit(self, score: float = 0.0) -> Hit:
+        return Hit(
+            id=self.id,
+            text=self.text,
+            ref=self.ref,
+            speaker=self.speaker,
+            at=self.at,
+            session=self.session,
+            score=score,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """A redacted question. `automatic` means that nobody asked for it and a turn is waiting, so skip slow set-up."""
+
+    text: str
+    limit: int = 10
+    budget: Budget = "mid"
+    max_tokens: int = 4096
+    since: datetime | None = None
+    until: datetime | None = None
+    automatic: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selector:
+    """What to forget. Exactly one field is set."""
+
+    id: str | None = None
+    session: str | None = None
+    project: bool = False
+
+    def matches(self, record: Record) -> bool:
+        if self.project:
+            return not record.everywhere
+        return record.id == self.id if self.id else record.session == self.session
+
+
+def record_to_json(record: Record) -> dict[str, Any]:
+    fields = vars(record) | {"at": record.at.isoformat()}
+    if not record.details:
+        del fields["details"]
+    return fields
+
+
+def record_from_json(fields: Mapping[str, Any]) -> Record:
+    return Record(**{**fields, "at": datetime.fromisoformat(fields["at"])})
+
+
+def record_to_entry(record: Record) -> Entry:
+    kind: str = record.kind
+    if record.everywhere:
+        kind = "global"
+    elif record.details.get("author") in ("model", "extracted"):
+        kind = record.details.get("kind") or "note"
+    return Entry(
+        id=record.id,
+        kind=kind,
+        text=record.text,
+        ref=record.ref,
+        speaker=record.speaker,
+        at=record.at,
+        session=record.session,
+        superseded=bool(record.details.get("superseded_by")),
+    )
+
+
+def is_note(found: Hit | Entry) -> bool:
+    """A hit does not carry its kind, but only a message has a speaker other than the summariser."""
+    return found.kind != "turn" if isinstance(found, Entry) else found.speaker in (None, SUMMARISER)

@@ -1,0 +1,78 @@
+"""How the memory tools are described to a model, and the check of the arguments that it gives them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from afterword._errors import InputError
+from afterword._types import Tool
+
+_JSON_TYPES: dict[str, type] = {"string": str, "integer": int, "boolean": bool}
+
+
+def memory_tools() -> list[Tool]:
+    """New objects are made each time, because some frameworks edit a schema in place."""
+    return [
+        define_tool(
+            "retain",
+            "Save one lasting fact for future sessions: a decision and its reason, a preference, a constraint or a "
+            "lesson. Write it so that it makes sense alone. Do not save secrets or passing state. The result shows "
+            "the closest notes that are saved already.",
+            text=("string", "The fact, in a sentence or two."),
+            everywhere=("boolean", "True for a preference that holds in all the user's projects."),
+            replaces=("string", "The id of an earlier note that this fact makes untrue."),
+        ),
+        define_tool(
+            "recall",
+            "Search memory of earlier sessions. Use it when the user refers to past work, or before repeating "
+            "something that may have been decided or tried already.",
+            query=("string", "What to look for, in plain words or identifiers."),
+            limit=("integer", "The most results to return. Default 10."),
+            since=("string", "Only from this date on, as YYYY-MM-DD."),
+            until=("string", "Only before this date, as YYYY-MM-DD."),
+        ),
+        define_tool(
+            "reflect",
+            "Answer a question from many memories together, with sources. Slower than recall; use it for why "
+            "something is as it is, or how it changed over time.",
+            query=("string", "The question."),
+        ),
+    ]
+
+
+def define_tool(name: str, description: str, **arguments: tuple[str, str]) -> Tool:
+    """Each of `arguments` is a JSON type and a description. Only the first is required."""
+    properties = {key: {"type": kind, "description": help} for key, (kind, help) in arguments.items()}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": list(arguments)[:1],
+        "additionalProperties": False,
+    }
+    return Tool(name, description, schema)
+
+
+def checked_arguments(tool: Tool, arguments: object) -> dict[str, Any]:
+    """Raise `InputError`, with advice for the model, if the arguments do not fit the tool."""
+    properties = tool.parameters["properties"]
+    usage = f"{tool.name} takes a JSON object with: " + ", ".join(
+        f"{name} ({schema['type']}{', required' if name in tool.parameters['required'] else ''})"
+        for name, schema in properties.items()
+    )
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            raise InputError(f"the arguments are not valid JSON. {usage}.") from None
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"the arguments are not an object. {usage}.")
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for name, value in given.items():
+        if name not in properties:
+            raise InputError(f"`{name}` is not an argument. {usage}.")
+        if type(value) is not _JSON_TYPES[properties[name]["type"]]:
+            raise InputError(f"`{name}` has the wrong type. {usage}.")
+    for name in tool.parameters["required"]:
+        if not given.get(name, "").strip():
+            raise InputError(f"`{name}` is missing or empty. {usage}.")
+    return given

@@ -1,0 +1,106 @@
+"""The names, arguments, flags and settings that every later release must keep."""
+
+import ast
+import dataclasses
+import inspect
+import re
+from importlib import import_module
+
+import pytest
+
+import afterword
+from afterword import AsyncMemory, AsyncSession, Memory, Session
+from afterword._settings.load import builtin_keys
+from afterword.cli.app import app
+
+from support import ROOT
+from support.helpers import python
+
+PUBLIC_MODULES = [
+    "afterword.testing",
+    *(f"afterword.integrations.{name}" for name in ("pydantic_ai", "openai_agents", "langchain")),
+]
+
+
+def interface():
+    def parameters(function):
+        bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+        return inspect.Signature([each for each in bare if each.name != "self"])
+
+    for name in afterword.__all__:
+        kind = getattr(afterword, name)
+        fields = (
+            [field.name for field in dataclasses.fields(kind) if field.name[0] != "_"]
+            if dataclasses.is_dataclass(kind)
+            else []
+        )
+        yield f"{name}({kind.__base__.__name__.lstrip('_')}) {' '.join(fields)}".strip()
+        for member in sorted(set(vars(kind)) - set(fields)):
+            if member[0] != "_":
+                yield f"{name}.{member}{parameters(value) if callable(value := getattr(kind, member)) else ''}"
+    for module in PUBLIC_MODULES:
+        yield f"{module}: {' '.join(import_module(module).__all__)}"
+    for name, command in sorted(app.commands.items()):
+        yield " ".join(
+            [f"afterword {name}", *(option for each in command.params for option in each.opts if option[0] == "-")]
+        )
+    for name, key in builtin_keys().items():
+        yield f"{name} {key.rules.get('env') or ''}".strip()
+
+
+def parse(line):
+    """A line of the interface as its subject, and the arguments, fields, flags or variable that it lists."""
+    if method := re.fullmatch(r"(\w+\.\w+)\((.*)\)", line):
+        return method[1], method[2].split(", ") if method[2] else []
+    words = line.split()
+    split = 2 if words[0] == "afterword" else 1
+    return " ".join(words[:split]), words[split:]
+
+
+def test_the_public_interface_is_pinned():
+    """Every public name is a promise, so adding one should be deliberate. Update the file when it is."""
+    assert list(interface()) == (ROOT / "tests/fixtures/interface.txt").read_text().splitlines()
+
+
+def test_every_line_of_the_released_interface_still_holds():
+    """The file is as it was released. Never edit it."""
+    current = dict(map(parse, interface()))
+    for line in (ROOT / "tests/fixtures/interface-0.1.0.txt").read_text().splitlines():
+        subject, released = parse(line)
+        assert subject in current, line
+        if subject.startswith("afterword"):  # The order of flags and of a module's names does not matter.
+            assert set(released) <= set(current[subject]), line
+            continue
+        assert current[subject][: len(released)] == released, line
+        if line.endswith(")") and "." in subject:
+            added = current[subject][len(released) :]
+            assert all("=" in argument or argument == "*" for argument in added), line
+
+
+def test_fields_that_were_added_to_released_classes_are_optional():
+    for subject, released in map(parse, (ROOT / "tests/fixtures/interface-0.1.0.txt").read_text().splitlines()):
+        kind = getattr(afterword, subject.partition("(")[0], None)
+        if dataclasses.is_dataclass(kind):
+            required = [name for name, each in inspect.signature(kind).parameters.items() if each.default is each.empty]
+            assert set(required) <= set(released), subject
+
+
+def test_the_package_exposes_only_the_names_that_it_lists():
+    program = "import afterword; from afterword import *; print(*vars(afterword))"
+    exposed = {name for name in python(program).stdout.split() if not name.startswith("_")}
+    assert exposed - {"migrations"} == set(afterword.__all__)
+
+
+@pytest.mark.parametrize(("synchronous", "asynchronous"), [(Memory, AsyncMemory), (Session, AsyncSession)])
+def test_the_async_classes_have_every_call(synchronous, asynchronous):
+    def names(kind):
+        return {name for name in dir(kind) if not name.startswith("_")}
+
+    assert names(asynchronous) == names(synchronous) - {"close"} | {"aclose"}
+
+
+def test_the_cli_and_the_integrations_touch_no_private_member():
+    for path in [*(ROOT / "memory/cli").rglob("*.py"), *(ROOT / "memory/integrations").rglob("*.py")]:
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                assert ast.unparse(node.value) in ("self", "os"), f"{path}:{node.lineno}"
