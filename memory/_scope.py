@@ -1,4 +1,4 @@
-"""Whose memory, about which project. A project is a repository, found without running git."""
+"""Which project and which user a memory belongs to. A project is a repository, found without running git."""
 
 import os
 import re

@@ -1,8 +1,8 @@
-"""The schema of local.db. Its format is the number of migrations that it has had, so only ever append to them."""
+"""The schema of local.db. Never change a migration that has been released: append another."""
 
 import sqlite3
 
-from afterword._system.sqlite import Migration, run_script
+from afterword.migrations.runner import Migration, run_script
 
 
 def local_001_initial(connection: sqlite3.Connection) -> None:

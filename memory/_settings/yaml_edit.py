@@ -15,7 +15,7 @@ from afterword._system.files import encoding_of, file_lock, storage_errors, writ
 
 
 def edit_file(path: Path, home: Path, change: Callable[[Document], str], *, backup: bool = False) -> None:
-    """Rewrite the file under a lock, from a fresh reading, so that two editors cannot undo each other."""
+    """The file is read and rewritten under one lock, so that two editors cannot undo each other's change."""
     if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & stat.S_IWUSR):
         raise StorageError(f"{path} is read-only. Make it writable, or set AFTERWORD_BACKEND instead.")
     with file_lock(home / "run" / "config.lock", wait=10) as won, storage_errors(path):
@@ -74,7 +74,8 @@ def _set(document: Document, setting: str, plain: str) -> str:
         if start < end or section.parent.flow_style:
             return _splice(text, start, end, f"{{{key}: {value}}}")
         indent = " " * (section.key.start_mark.column + 2)
-        return _splice(text, at := _line_end(text, end), at, f"{newline}{indent}{key}: {value}")
+        at = _line_end(text, end)
+        return _splice(text, at, at, f"{newline}{indent}{key}: {value}")
 
     if root and root.flow_style:
         return _insert_first(text, root, f'"{section_name}": {{"{key}": {quoted}}}', newline)

@@ -15,7 +15,7 @@ from afterword._errors import ConfigError
 from afterword._system import limits
 from afterword._system.files import decode
 
-_MAX_ENTRIES = 100_000  # Aliases can multiply a small file.
+_MAX_ENTRIES = 100_000  # With aliases, a small file can expand to any number of entries.
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,11 @@ class Document:
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
-        """Where a name stands twice, the later one wins."""
+        """If a name occurs twice, the later entry is used."""
+        if not self.root:
+            return {}
         entries = {}
-        for count, entry in enumerate(self._walk(self.root, "", 0) if self.root else ()):
+        for count, entry in enumerate(self._walk(self.root, "", 0)):
             if count > _MAX_ENTRIES:
                 raise ConfigError(f"{self.path}: its aliases expand to over {_MAX_ENTRIES:,} keys. Use fewer aliases.")
             entries[entry.name] = entry
@@ -100,8 +102,9 @@ class Document:
             if not isinstance(key, yaml.ScalarNode):
                 continue
             if key.tag.endswith(":merge"):
-                for base in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
-                    yield Entry("<<", key, base, mapping)  # counted, so that empty merges cannot multiply unseen
+                bases = node.value if isinstance(node, yaml.SequenceNode) else [node]
+                for base in reversed(bases):
+                    yield Entry("<<", key, base, mapping)  # This makes even an empty merge count towards the limit.
                     if isinstance(base, yaml.MappingNode):
                         yield from self._walk(base, prefix, depth + 1)
                 continue
@@ -112,8 +115,12 @@ class Document:
     def _check_limits(self) -> None:
         depth = aliases = 0
         for event in yaml.parse(self._spaced, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            aliases += isinstance(event, yaml.AliasEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
+            elif isinstance(event, yaml.AliasEvent):
+                aliases += 1
             if depth > limits.CONFIG_DEPTH:
                 raise ConfigError(f"{self.path} nests deeper than {limits.CONFIG_DEPTH} levels. Flatten it.")
             if aliases > limits.CONFIG_ALIASES:
@@ -122,7 +129,6 @@ class Document:
     def _explain(self, error: yaml.YAMLError) -> str:
         if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
             return f"{self.path} holds characters that YAML does not allow. Save it as plain UTF-8 text."
-        fix = (
-            "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Check the indents, colons and quotes."
-        )
+        has_tab = "\\t" in str(error.problem)
+        fix = "Indent with spaces, not tabs." if has_tab else "Check the indents, colons and quotes."
         return f"{self.path}:{error.problem_mark.line + 1}: not valid YAML ({error.problem}). {fix}"

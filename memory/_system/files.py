@@ -43,7 +43,7 @@ def decode(data: bytes) -> str:
 
 
 def text_stream(binary: BinaryIO) -> io.TextIOWrapper:
-    """Decode a stream by its content and never by the locale."""
+    """Decode a stream. The encoding is told from its content, never from the locale."""
     buffered = io.BufferedReader(binary, 1 << 16)  # type: ignore[type-var]
     return io.TextIOWrapper(buffered, encoding_of(buffered.peek(4)), "afterword-1252")
 
@@ -83,9 +83,10 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 @contextmanager
 def file_lock(path: Path, *, wait: float) -> Iterator[bool]:
-    """Yield whether the lock was won within `wait` seconds.
+    """Yield whether the lock was acquired within `wait` seconds.
 
-    It is SQLite's lock: it holds between threads and processes on every system, and dies with its holder.
+    SQLite's lock is used because it works between threads and processes on every system, and is released if its
+    holder dies.
     """
     with storage_errors(path):
         connection = sqlite3.connect(private_file(path), timeout=max(wait, 0), isolation_level=None)

@@ -3,19 +3,18 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from afterword._errors import StorageError
 from afterword._system.files import private_file, storage_errors
-
-Migration = Callable[[sqlite3.Connection], None]
+from afterword.migrations.runner import Migration, migrate, refuse_newer
 
 
 class Database:
-    """Connects on first use, so that merely holding one creates nothing on disk."""
+    """It connects on first use, so creating one makes no file."""
 
     def __init__(self, path: Path, migrations: Sequence[Migration], *, lock_timeout: float) -> None:
         self.path = path
@@ -35,7 +34,7 @@ class Database:
 
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[sqlite3.Connection]:
-        """All or nothing, on one snapshot. A nested use joins the outer one."""
+        """A transaction. One that is opened inside another becomes part of the outer one."""
         with self._lock, storage_errors(self.path):
             connection = self._connect()
             if connection.in_transaction:
@@ -49,10 +48,10 @@ class Database:
                 connection.rollback()
 
     def refuse_if_newer(self) -> None:
-        """Other faults can wait for first use, but a swap to a store of a later release must fail at once."""
+        """Other faults show on first use, but a swap to a store from a newer release must fail at once."""
         if self.path.exists():
             with suppress(sqlite3.Error), closing(sqlite3.connect(self.path, timeout=0.1)) as connection:
-                _refuse_newer(connection, self.migrations, self.path)
+                refuse_newer(connection, self.migrations, self.path)
 
     def scrub(self) -> None:
         """Empty the write-ahead log, which still holds the bytes of deleted rows."""
@@ -71,10 +70,10 @@ class Database:
             private_file(self.path), timeout=self._lock_timeout, isolation_level=None, check_same_thread=False
         )
         try:
-            _refuse_newer(connection, self.migrations, self.path)
+            refuse_newer(connection, self.migrations, self.path)
             self._use_write_ahead_log(connection)
             connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA foreign_keys = ON")
-            _migrate(connection, self.migrations)
+            migrate(connection, self.migrations)
         except (sqlite3.Error, StorageError):
             connection.close()
             raise
@@ -83,7 +82,7 @@ class Database:
         return connection
 
     def _use_write_ahead_log(self, connection: sqlite3.Connection) -> None:
-        # SQLite does not wait for this lock by itself, and two first launches can meet here.
+        # SQLite's own timeout does not apply to this lock, and two processes may create the file at the same time.
         give_up = time.monotonic() + self._lock_timeout
         while True:
             try:
@@ -93,35 +92,3 @@ class Database:
                 if error.sqlite_errorname != "SQLITE_BUSY" or time.monotonic() > give_up:
                     raise
                 time.sleep(0.01)
-
-
-def run_script(connection: sqlite3.Connection, script: str) -> None:
-    """Run a migration's statements one by one, because `executescript` would commit and release the lock."""
-    statement = ""
-    for line in script.splitlines(keepends=True):
-        statement += line
-        if sqlite3.complete_statement(statement):
-            connection.execute(statement)
-            statement = ""
-
-
-def _refuse_newer(connection: sqlite3.Connection, migrations: Sequence[Migration], path: Path) -> None:
-    if (version := _version(connection)) > len(migrations):
-        raise StorageError(
-            f"{path} has format {version}, from a newer Afterword; this one reads up to {len(migrations)}. "
-            "Upgrade Afterword. The file was not changed."
-        )
-
-
-def _migrate(connection: sqlite3.Connection, migrations: Sequence[Migration]) -> None:
-    if _version(connection) == len(migrations):
-        return
-    with connection:
-        connection.execute("BEGIN IMMEDIATE")  # Another process may be migrating, so read the version again.
-        for version in range(_version(connection), len(migrations)):
-            migrations[version](connection)
-            connection.execute(f"PRAGMA user_version = {version + 1}")
-
-
-def _version(connection: sqlite3.Connection) -> int:
-    return int(connection.execute("PRAGMA user_version").fetchone()[0])

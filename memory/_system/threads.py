@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Worker:
-    """Runs `step` when woken, and again after the seconds that it returns. With None, the thread ends until woken."""
+    """Runs `step` when woken, and again after the seconds that it returns. If it returns None, the thread ends."""
 
     def __init__(self, name: str, step: Callable[[], float | None]) -> None:
         self._name, self._step = name, step
@@ -45,7 +45,7 @@ class Worker:
 
 
 class BackgroundCall(Generic[T]):
-    """One call that its caller may stop waiting for."""
+    """One call on a thread of its own, so that the caller can stop waiting for it."""
 
     def __init__(self, call: Callable[[], T]) -> None:
         self._outcome: list[T] = []
@@ -59,7 +59,7 @@ class BackgroundCall(Generic[T]):
 
     def result(self, timeout: float | None) -> T:
         """Raise what the call raised, or `TimeoutError`."""
-        self._thread.join(timeout and max(timeout, 0))
+        self._thread.join(None if timeout is None else max(timeout, 0))
         if self._error:
             raise self._error
         if not self._outcome:

@@ -3,9 +3,9 @@
 import re
 
 FENCE_TAG = "afterword-memory"
-# Heads every request of our summariser. A host that logs those requests must not feed them back.
+# Every request of our summariser starts with this, so that one which a host has logged is not stored as a turn.
 OWN_REQUEST = "[afterword summariser]"
-# Set in the environment of the programs that we start, so that a hook which one of them sets off does nothing.
+# Set in the environment of the programs that we start, so that our hooks do nothing when those programs run them.
 WORKER_VARIABLE = "AFTERWORD_WORKER"
 
 _INJECTED = f"""{FENCE_TAG} memories mental_models hindsight_memories relevant_memories memory-context
@@ -16,6 +16,7 @@ _INJECTED = f"""{FENCE_TAG} memories mental_models hindsight_memories relevant_m
 _TAG = re.compile(rf"<(/?)({'|'.join(_INJECTED.split())})(?: [^<>\n]{{0,300}})?>", re.I)
 _WRAPPER = re.compile(r"</?(?:command-args|image(?: name=[^<>\n]{0,40})?)>|\[Image(?: #\d+|: [^\]\n]{0,300})\]")
 _INTERRUPTION = re.compile(r"\[Request interrupted by user[^\]\n]{0,40}\]")
+# A message that starts with one of these was written by the host, all of it.
 _WHOLLY_MACHINE = (
     "Caveat: The messages below were generated",
     "This session is being continued from a previous conversation",
@@ -37,7 +38,7 @@ def is_own_request(prompt: str) -> bool:
 
 
 def without_injected(text: str) -> str:
-    """Drop paired blocks. An unclosed one is dropped too if it opens a line, since it was cut short."""
+    """Drop each block between a pair of known tags. Our own block is dropped even if its end was cut off."""
     kept, position = [], 0
     opening: re.Match[str] | None = None
     last_close = {tag[2].lower(): tag.start() for tag in _TAG.finditer(text) if tag[1]}

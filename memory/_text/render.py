@@ -19,7 +19,7 @@ OFF_NOTICE = "Memory is off. The user can turn it on with `afterword use local`.
 
 
 def fenced(*sections: tuple[str, str]) -> str:
-    """One block of titled sections that its contents cannot close; "" if all are empty."""
+    """The titled sections inside our tag, which their text cannot close. This is empty if they all are."""
     body = "\n\n".join(f"## {title}\n{text.strip()}" for title, text in sections if text.strip())
     if not body:
         return ""

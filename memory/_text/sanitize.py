@@ -1,4 +1,7 @@
-"""Outside text becomes a record or a query only here: checked, stripped of injected text, and redacted."""
+"""All outside text passes through here on its way to a record or a query.
+
+It is checked for size, stripped of what a host injected (injected.py), and has its secrets removed (secrets.py).
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -23,14 +26,14 @@ class Sanitizer:
         return redact(without_injected(text), self.secrets).strip()
 
     def message(self, text: str) -> str:
-        """A turn is never refused for its size, since nobody is there to shorten it."""
+        """A message that is too long is cut, not refused, since no person is there to shorten it."""
         return shorten_middle(self.clean(text), limits.ITEM_CHARS)
 
     def query(self, text: object) -> str:
         return self.clean(_sized(text, "The query", limits.QUERY_CHARS))
 
     def label(self, value: object, what: str) -> str | None:
-        """A name stays as it is unless it holds a secret; two such names must not become one."""
+        """A name or an id. If a secret is removed from it, a hash is added, so that two names stay different."""
         if value is None or value == "":
             return None
         text = _sized(str(value) if isinstance(value, int) else value, what, limits.LABEL_CHARS)
@@ -38,7 +41,7 @@ class Sanitizer:
         return safe if safe == text else f"{safe}-{fingerprint(text, length=8)}"
 
     def note(self, text: str, *, session: str | None = None, everywhere: bool = False, **details: str | None) -> Record:
-        """The same words are the same note, so saying them again only makes it newer."""
+        """A note's id comes from its text, so saving the same text again only makes that note newer."""
         text = self.text(text)
         identity = fingerprint("note", everywhere, one_line(text))
         given = self.note_details(details)
@@ -76,10 +79,10 @@ class Sanitizer:
                 self.label(getattr(item, name), f"Item.{name}") for name in ("speaker", "session", "ref")
             )
             kind: Kind = "turn" if speaker or session else "note"
-            # With neither a time nor a ref, the same words may well have been said twice.
-            words = fingerprint(text, speaker, session, ref, at or ref or now())
-            repeats[words] += 1
-            identity = fingerprint(words, ref or repeats[words])
+            # Without a time or a ref, a repeat may be a new message, so the current time makes its id unique.
+            key = fingerprint(text, speaker, session, ref, at or ref or now())
+            repeats[key] += 1
+            identity = fingerprint(key, ref or repeats[key])
             records.append(
                 Record(id=identity, text=text, at=at or now(), kind=kind, speaker=speaker, session=session, ref=ref)
             )
@@ -92,22 +95,23 @@ class Sanitizer:
 
 
 def message_key(session: str, speaker: str, text: str) -> str:
-    """With `turn_id`, gives a turn the same id whether captured live, read from a transcript or imported."""
+    """Equal messages of one session have the same key, whether they are captured live or read from a transcript."""
     return fingerprint(session, speaker, one_line(text))
 
 
-def turn_id(words: str, occurrence: int) -> str:
-    return fingerprint(words, occurrence)
+def turn_id(key: str, occurrence: int) -> str:
+    """The id of the first, second or later message with this `message_key`."""
+    return fingerprint(key, occurrence)
 
 
 def session_record(session: str, facts: Mapping[str, Any]) -> Record:
-    """News of a session for a backend that summarises: that it has ended, or its title, host and branch."""
+    """A record that tells a backend that a session has ended, or gives its title, host and branch."""
     id = fingerprint(session, sorted(facts.items()))
     return Record(id=id, text="", at=now(), kind="session", session=session, details=facts)
 
 
 def now() -> datetime:
-    """With the local offset, which tells a reader what "this evening" meant."""
+    """The time with the local offset, which tells a later reader what "this evening" meant."""
     return datetime.now(UTC).astimezone()
 
 

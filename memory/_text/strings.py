@@ -16,7 +16,7 @@ _EARLIEST, _LATEST = datetime(2, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=
 
 
 def printable(text: str) -> str:
-    """Drop whatever could steer a terminal or fail to encode."""
+    """Remove the characters that could control a terminal or fail to encode."""
     return _UNPRINTABLE.sub("", _ESCAPE_SEQUENCE.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
 
 
@@ -34,7 +34,7 @@ def shorten(text: str, limit: int) -> str:
 
 
 def shorten_middle(text: str, limit: int) -> str:
-    """Cut out the middle: a question may stand before or after what was pasted."""
+    """Keep both ends, because a question may come before or after a long paste."""
     if len(text) <= limit:
         return text
     half = max((limit - 3) // 2, 1)
@@ -42,7 +42,7 @@ def shorten_middle(text: str, limit: int) -> str:
 
 
 def estimate_tokens(text: str) -> int:
-    """A count that errs high for real tokenizers, so that a request sized by it fits its window."""
+    """An estimate that is higher than real tokenizers' counts, so that a request sized by it fits the window."""
     wide_bytes = 0 if text.isascii() else len(text.encode(errors="replace")) - len(text.encode("ascii", "ignore"))
     gibberish = sum(len(run) for run in _GIBBERISH.findall(text)) // 2
     return len(_TOKEN.findall(text)) + wide_bytes + gibberish

@@ -56,15 +56,13 @@ def _make_offers(invocation: Invocation, host: str, yes: bool) -> None:
     with invocation.open() as memory:
         is_on = memory.is_on
     if not is_on:
-        if not accepted(
-            "Memory is off. Turn it on, on this machine only?", "Memory is off. Turn it on with `afterword use local`."
-        ):
+        advice = "Memory is off. Turn it on with `afterword use local`."
+        if not accepted("Memory is off. Turn it on, on this machine only?", advice):
             return
         output.remark(f"Memory is now {transfer.choose_backend(invocation, 'local')[0]}.")
     _offer_model(invocation, host, ask=not yes and output.is_interactive())
-    if not invocation.json and accepted(
-        "Read this project's past transcripts?", "To read past transcripts, run `afterword consolidate`."
-    ):
+    advice = "To read past transcripts, run `afterword consolidate`."
+    if not invocation.json and accepted("Read this project's past transcripts?", advice):
         with invocation.memory() as memory:
             transcripts.run_consolidation(invocation, memory, [])
 

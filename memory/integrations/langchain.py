@@ -16,7 +16,7 @@ from afterword.integrations._sessions import Sessions, Source
 
 __all__ = ["MemoryMiddleware"]
 
-_RUNS_KEPT = 1024  # A run that fails never reaches `after_agent`.
+_RUNS_KEPT = 1024  # A run that fails never reaches `after_agent`, so old entries must be dropped.
 
 
 class MemoryMiddleware(AgentMiddleware[Any, Any]):
@@ -44,7 +44,7 @@ class MemoryMiddleware(AgentMiddleware[Any, Any]):
         await to_thread(self.after_agent, state, runtime)
 
     def _with_memory(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        """A turn may call the model many times, and recalls once."""
+        """A turn may call the model many times, but memory is asked only once."""
         prompt = _last_prompt(request.state["messages"])
         if not (run := self._runs.get(prompt.id)):
             session = self._session()

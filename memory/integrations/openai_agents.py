@@ -37,8 +37,8 @@ class _Hooks(AgentHooks[Any]):
                 setattr(self, name, getattr(self._inner, name))
 
     async def on_start(self, context: Any, agent: Agent[Any]) -> None:
-        said = [item for item in context.turn_input if item.get("role") == "user"]
-        prompt = text_of(said[-1].get("content")) if said else ""
+        prompts = [item for item in context.turn_input if item.get("role") == "user"]
+        prompt = text_of(prompts[-1].get("content")) if prompts else ""
         # The SDK hands each hook its own context object. The usage counter is what they share within a run.
         self._runs[id(context.usage)] = prompt, await to_thread(self._session.before_turn, prompt)
         weakref.finalize(context.usage, self._runs.pop, id(context.usage), None)
@@ -56,9 +56,8 @@ class _Hooks(AgentHooks[Any]):
         await self._inner.on_end(context, agent, output)
 
     async def instructions(self, context: Context, agent: Agent[Any]) -> str:
-        return "\n\n".join(
-            filter(None, [await self._agent.get_system_prompt(context), self._run(context)[1].system_prompt])
-        )
+        parts = [await self._agent.get_system_prompt(context), self._run(context)[1].system_prompt]
+        return "\n\n".join(filter(None, parts))
 
     def tool(self, tool: Tool) -> FunctionTool:
         async def call(context: Context, arguments: str) -> str:
@@ -72,5 +71,5 @@ class _Hooks(AgentHooks[Any]):
         )
 
     def _run(self, context: Context) -> tuple[str, Turn]:
-        """A run that resumes after an approval has had no start."""
+        """The prompt and the turn. `on_start` is not called for a run that resumes after an approval."""
         return self._runs.get(id(context.usage)) or ("", Turn(tools=self._session.tools()))

@@ -39,5 +39,5 @@ CODEX = Host(
 )
 HOSTS = {"claude-code": CLAUDE_CODE, "codex": CODEX}
 
-# Each event that we hook, with the timeout in seconds that `setup` gives it. Codex allows SessionEnd no more.
+# Each event that we hook, with the timeout in seconds that `setup` gives it. Codex allows at most 3 for SessionEnd.
 EVENT_TIMEOUTS = {"SessionStart": 15, "UserPromptSubmit": 15, "Stop": 15, "PreCompact": 15, "SessionEnd": 3}

@@ -35,7 +35,7 @@ class Change:
     after: str
 
     def diff(self) -> str:
-        """Redacted, with little context: a host's settings may hold other programs' keys."""
+        """The diff is redacted and has little context, because a host's settings may hold other programs' keys."""
         name, before, after = str(self.path), self.before.splitlines(), self.after.splitlines()
         return redact("\n".join(difflib.unified_diff(before, after, name, name, n=1, lineterm="")))
 
@@ -47,9 +47,8 @@ def plan(name: str, *, remove: bool, config: Path | None) -> list[Change]:
     hook = None if remove else _quoted([*program, "hook", name])
     changes = [_edited(host.hooks_file, lambda settings: _set_hooks(settings, hook))]
     if remove or has_mcp():
-        changes.append(
-            _edited(host.mcp_file, lambda settings: _set_server(settings, host, None if remove else [*program, "mcp"]))
-        )
+        server = None if remove else [*program, "mcp"]
+        changes.append(_edited(host.mcp_file, lambda settings: _set_server(settings, host, server)))
     return [change for change in changes if change.before != change.after]
 
 
@@ -72,7 +71,7 @@ def installed_hooks(host: Host) -> dict[str, str]:
 
 
 def _program() -> list[str]:
-    """By full path, since a host need not share this shell's PATH. Upgrades keep it, and so Codex's trust."""
+    """The full path, since a host may have another PATH. It survives upgrades, so Codex goes on trusting the hook."""
     script = shutil.which(_NAME, path=sysconfig.get_path("scripts"))
     return [script] if script else [sys.executable, "-P", "-m", _NAME]
 
@@ -87,22 +86,23 @@ def _edited(path: Path, edit: Callable[[Table], None]) -> Change:
     with storage_errors(path):
         before = decode(path.read_bytes()) if path.exists() else ""
     is_toml = path.suffix == ".toml"
+
+    def parse() -> Any:
+        return tomlkit.parse(before) if is_toml else json.loads(before.strip() or "{}")
+
     try:
-        settings, original = (
-            tomlkit.parse(before) if is_toml else json.loads(before.strip() or "{}") for _ in range(2)
-        )
+        settings, original = parse(), parse()
         edit(settings)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         cause = str(error) if isinstance(error, ValueError) else "its layout is not the host's usual one"
         raise InputError(f"{path} cannot be edited: {cause}. Repair it and try again. Nothing was changed.") from error
     if settings == original:
         return Change(path, before, before)
-    indent = re.search(r"^[ \t]+", before, re.M)
-    after = (
-        tomlkit.dumps(settings)
-        if is_toml
-        else json.dumps(settings, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
-    )
+    if is_toml:
+        after = tomlkit.dumps(settings)
+    else:
+        indent = re.search(r"^[ \t]+", before, re.M)
+        after = json.dumps(settings, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
     return Change(path, before, re.sub(r"\r?\n", "\r\n", after) if "\r\n" in before else after)
 
 
