@@ -27,7 +27,7 @@ def new_client(url: str, token: str | None) -> httpx.Client:
 def bounded_request(
     client: httpx.Client, method: str, url: str, timeout: float, peer: str, **options: Any
 ) -> tuple[httpx.Response, bytes]:
-    """`timeout` covers the whole exchange, even if the server sends its reply a byte at a time. `peer` names it in errors."""
+    """`timeout` covers the whole exchange, however slowly the reply comes. `peer` names it in errors."""
     deadline = time.monotonic() + timeout
     content = bytearray()
     timeouts = httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
