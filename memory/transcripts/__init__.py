@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import BinaryIO
 
 from afterword._errors import InputError
 from afterword._system import limits
@@ -14,10 +15,13 @@ from afterword.transcripts.model import Json, Transcript
 
 # Raise this when the readers get more out of a file, so that files which were read before are read again.
 READER_VERSION = 2
-# The loosest test comes last.
+# The first reader that recognises a file is used, so the least specific one comes last.
 _READERS = (claude_code, codex, pi, gemini, messages)
-_HEAD = 64
-_ARCHIVES = frozenset({"preserveData", "replacement_history", "toolUseResult", "details", "data", "snapshot", "files"})
+_RECORDS_TO_RECOGNISE = 64
+# Hosts keep large data under these keys. No reader needs it, so it is skipped in lines that are too long to parse.
+_BULKY_KEYS = frozenset(
+    {"preserveData", "replacement_history", "toolUseResult", "details", "data", "snapshot", "files"}
+)
 
 
 def read_transcript(path: Path, *, offset: int = 0) -> Transcript:
@@ -29,14 +33,14 @@ def read_transcript(path: Path, *, offset: int = 0) -> Transcript:
         with path.open("rb") as binary:
             if offset:
                 binary.seek(offset)
-                while (piece := binary.readline(1 << 20)) and not piece.endswith(b"\n"):
-                    pass
-            stream = JsonStream(text_stream(binary), string_limit=limits.ITEM_CHARS, unwanted=_ARCHIVES)
+                _skip_rest_of_line(binary)
+            stream = JsonStream(text_stream(binary), string_limit=limits.ITEM_CHARS, unwanted=_BULKY_KEYS)
             transcript = _read(stream)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from error
     transcript.skipped += len(stream.bad_lines)
-    if any(message.role == "user" and _is_machine_run(message.text) for message in transcript.messages[:1]):
+    first = transcript.messages[0] if transcript.messages else None
+    if first and first.role == "user" and _is_machine_run(first.text):
         transcript.messages = []
     if transcript.subagent:  # Its prompts were written by another agent.
         transcript.messages = [
@@ -45,14 +49,21 @@ def read_transcript(path: Path, *, offset: int = 0) -> Transcript:
     return transcript
 
 
+def _skip_rest_of_line(binary: BinaryIO) -> None:
+    """The line is read in pieces, because it may be too long to hold in memory."""
+    while piece := binary.readline(1 << 20):
+        if piece.endswith(b"\n"):
+            return
+
+
 def _is_machine_run(first_prompt: str) -> bool:
-    """Our own summariser's request, or the exchange with which Claude Code warms its cache."""
+    """Whether the prompt is our own summariser's request, or the one that Claude Code sends to warm its cache."""
     return is_own_request(first_prompt) or first_prompt == "Warmup"
 
 
 def _read(stream: JsonStream) -> Transcript:
     records = _objects(stream)
-    head = list(islice(records, _HEAD))
+    head = list(islice(records, _RECORDS_TO_RECOGNISE))
     for reader in _READERS:
         if reader.recognises(head):
             transcript: Transcript = reader.read(chain(head, records))

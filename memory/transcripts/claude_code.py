@@ -1,4 +1,8 @@
-"""Claude Code. Read in file order: its parent links fork on parallel calls and break at compactions."""
+"""Read Claude Code transcripts.
+
+Records are read in file order. Their parent links are unreliable, because they fork at parallel tool calls and break at
+compactions.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,17 +16,31 @@ from afterword.transcripts.model import (
     blocks_of,
     mapping,
     prompt_of,
-    spoken,
     string,
+    text_messages,
     text_of,
 )
 from afterword.transcripts.tool_calls import ToolCalls
 
+# Record types that hold no conversation. They are ignored, and are not counted as skipped.
 _BOOKKEEPING = {
-    *("system", "progress", "summary", "file-history-snapshot", "last-prompt", "permission-mode", "mode"),
-    *("agent-name", "bridge-session", "cost-state", "atis-latch"),
-    *("api-request", "api-request-route", "api-request-blob", "api-request-shape"),
+    "system",
+    "progress",
+    "summary",
+    "file-history-snapshot",
+    "last-prompt",
+    "permission-mode",
+    "mode",
+    "agent-name",
+    "bridge-session",
+    "cost-state",
+    "atis-latch",
+    "api-request",
+    "api-request-route",
+    "api-request-blob",
+    "api-request-shape",
 }
+# These two capture the user's own words from a tool result: a reason for refusing a call, or answers to questions.
 _REJECTION = re.compile(r"The user doesn't want to .{0,400}?the user said:\s*(.+?)(?:\n\nNote: .*)?$", re.S)
 _ANSWERS = re.compile(r"User has answered your questions?: (.+?)(?:\. You can now continue.*)?$", re.S)
 
@@ -44,7 +62,8 @@ class _Reader:
         self._messages = self.transcript.messages
         self._calls = ToolCalls()
         self._seen: set[str] = set()
-        self._prompt_under: dict[str, int] = {}  # a parent's id → how many messages stood before its prompt
+        # By the id of a prompt's parent record, the prompt's index in the list of messages.
+        self._prompt_index_by_parent: dict[str, int] = {}
         self._queue: list[str] = []
         self._reply_id: object = None
         self._named_by_user = False
@@ -62,7 +81,7 @@ class _Reader:
             case "attachment":
                 attachment = mapping(record.get("attachment"))
                 if attachment.get("type") == "queued_command" and attachment.get("commandMode", "prompt") == "prompt":
-                    self._typed_meanwhile(prompt_of(attachment.get("prompt")), record)
+                    self._add_mid_turn_prompt(prompt_of(attachment.get("prompt")), record)
             case "queue-operation":
                 self._queue_operation(record)
             case "custom-title":
@@ -73,7 +92,8 @@ class _Reader:
             case "pr-link":
                 self._messages += self._calls.link_pull_request(record.get("prUrl"), record.get("timestamp"))
             case kind:
-                self.transcript.skipped += str(kind) not in _BOOKKEEPING
+                if str(kind) not in _BOOKKEEPING:
+                    self.transcript.skipped += 1
 
     def _in_this_session(self, record: Json) -> bool:
         transcript, sidechain = self.transcript, bool(record.get("isSidechain"))
@@ -82,9 +102,9 @@ class _Reader:
             transcript.scripted = record.get("entrypoint") == "sdk-cli"  # `claude -p`
         transcript.branch = string(record.get("gitBranch")) or transcript.branch
         transcript.cwd = transcript.cwd or string(record.get("cwd"))
-        if session := string(
-            record.get("sessionId")
-        ):  # A resumed file ends with its own id; a subagent has its parent's.
+        # The last id is used, because a resumed file starts with records that carry the earlier session's id.
+        if session := string(record.get("sessionId")):
+            # A subagent's records carry its parent's session id, so the agent's id is added.
             transcript.session = f"{record.get('agentId', 'agent')}-{session}" if transcript.subagent else session
         return sidechain == transcript.subagent
 
@@ -96,39 +116,45 @@ class _Reader:
         for block in blocks_of(content):
             result = text_of(block.get("content")) if block.get("type") == "tool_result" else ""
             if words := _REJECTION.match(result) or _ANSWERS.match(result):
-                self._messages += spoken("user", words[1], at, record.get("uuid"))
+                self._messages += text_messages("user", words[1], at, record.get("uuid"))
         if "<command-name>/clear</command-name>" in text_of(content)[:200]:
             self.transcript.reset_at = parse_time(at)
             self._messages.clear()
-            self._prompt_under.clear()
-        elif prompt := spoken("user", prompt_of(content), at, string(record.get("uuid"))):
+            self._prompt_index_by_parent.clear()
+        elif prompt := text_messages("user", prompt_of(content), at, string(record.get("uuid"))):
             self._rewind_if_second_prompt(string(record.get("parentUuid")))
             self._messages += prompt
 
     def _rewind_if_second_prompt(self, parent: str | None) -> None:
-        """Two prompts under one parent: the user went back, and the first branch was abandoned."""
-        if parent in self._prompt_under:
-            kept = self._prompt_under[parent]
+        """A second prompt with the same parent means that the user rewound, so drop the first and all that followed."""
+        if parent in self._prompt_index_by_parent:
+            kept = self._prompt_index_by_parent[parent]
             del self._messages[kept:]
-            self._prompt_under = {key: count for key, count in self._prompt_under.items() if count <= kept}
+            self._prompt_index_by_parent = {
+                key: count for key, count in self._prompt_index_by_parent.items() if count <= kept
+            }
         elif parent:
-            self._prompt_under[parent] = len(self._messages)
+            self._prompt_index_by_parent[parent] = len(self._messages)
 
     def _assistant(self, record: Json) -> None:
         message, at = mapping(record.get("message")), record.get("timestamp")
         if message.get("model") == "<synthetic>" or record.get("isApiErrorMessage"):
             return
-        for reply in spoken("assistant", text_of(message.get("content")), at, string(record.get("uuid"))):
+        for reply in text_messages("assistant", text_of(message.get("content")), at, string(record.get("uuid"))):
             last = self._messages[-1] if self._messages else None
             if last and last.role == "assistant" and message.get("id") and message.get("id") == self._reply_id:
-                last.text += f"\n\n{reply.text}"  # One reply is spread over a line for each block.
+                last.text += f"\n\n{reply.text}"  # Each block of a reply is a separate record.
             else:
                 self._messages.append(reply)
             self._reply_id = message.get("id")
         self._messages += start_calls(message.get("content"), self._calls, at, record.get("cwd"))
 
     def _queue_operation(self, record: Json) -> None:
-        """A dequeued prompt comes again as a user record. A removed one was handed over mid-turn, and does not."""
+        """Track the prompts that the user typed while the agent was busy.
+
+        A dequeued prompt appears again as a user record. A removed one was given to the agent mid-turn and does not
+        appear again, so it is added here.
+        """
         operation = record.get("operation")
         if operation == "enqueue":
             self._queue.append(prompt_of(record.get("content")))
@@ -137,9 +163,9 @@ class _Reader:
         elif self._queue:
             text = self._queue.pop(0)
             if operation == "remove":
-                self._typed_meanwhile(text, record)
+                self._add_mid_turn_prompt(text, record)
 
-    def _typed_meanwhile(self, text: str, record: Json) -> None:
+    def _add_mid_turn_prompt(self, text: str, record: Json) -> None:
         recent: list[Message] = self._messages[-20:]
         if not any(message.role == "user" and message.ref is None and message.text == text for message in recent):
-            self._messages += spoken("user", text, record.get("timestamp"))
+            self._messages += text_messages("user", text, record.get("timestamp"))

@@ -1,4 +1,4 @@
-"""Codex CLI, in the current envelope and the older bare layout. Messages come from the response items."""
+"""Read Codex CLI transcripts. Current releases wrap each record in a `payload`, and older ones do not."""
 
 import re
 import uuid
@@ -14,12 +14,13 @@ from afterword.transcripts.model import (
     Transcript,
     mapping,
     prompt_of,
-    spoken,
     string,
+    text_messages,
     text_of,
 )
 from afterword.transcripts.tool_calls import ToolCalls, status_from_exit_code
 
+# Record types that hold no conversation. They are ignored, and are not counted as skipped.
 _BOOKKEEPING = {
     "turn_context",
     "additional_tools",
@@ -54,7 +55,7 @@ def _is_old_header(record: Json) -> bool:
     return "type" not in record and {"id", "timestamp", "instructions"} <= record.keys()
 
 
-def _birth_of(identifier: object) -> int | None:
+def _creation_time_of(identifier: object) -> int | None:
     """A version 7 UUID starts with the millisecond when it was made."""
     try:
         parsed = uuid.UUID(str(identifier))
@@ -70,7 +71,8 @@ class _Reader:
         self._call_of_process: dict[str, str] = {}
         self._call_of_poll: dict[str, str] = {}
         self._started: object = None
-        self._replaying: bool | None = None  # None until a turn's id tells
+        # Whether the current turn was copied from the parent session. None if the turn's id does not show that.
+        self._replaying: bool | None = None
 
     def add(self, record: Json) -> None:
         kind, payload = str(record.get("type")), mapping(record.get("payload"))
@@ -101,25 +103,30 @@ class _Reader:
     def _event(self, event: Json) -> None:
         messages = self.transcript.messages
         if event.get("type") == "task_started":
-            turn, fork = _birth_of(event.get("turn_id")), _birth_of(self.transcript.session)
+            turn, fork = _creation_time_of(event.get("turn_id")), _creation_time_of(self.transcript.session)
             self._replaying = turn < fork if turn and fork else None
         elif event.get("type") == "thread_name_updated":
             self.transcript.title = string(event.get("thread_name"))
-        elif event.get("type") == "exec_command_end" and isinstance(code := event.get("exit_code"), int):
-            self._calls.finish(
-                event.get("call_id"), "failed" if code else "ok", text_of(event.get("aggregated_output"))
-            )
+        elif event.get("type") == "exec_command_end" and isinstance(event.get("exit_code"), int):
+            output = text_of(event.get("aggregated_output"))
+            self._calls.finish(event.get("call_id"), "failed" if event["exit_code"] else "ok", output)
         elif event.get("type") == "patch_apply_end" and "success" in event:
             self._calls.finish(event.get("call_id"), "ok" if event["success"] else "failed")
-        elif event.get("type") == "thread_rolled_back" and isinstance(count := event.get("num_turns"), int):
+        elif event.get("type") == "thread_rolled_back" and isinstance(event.get("num_turns"), int):
+            count = event["num_turns"]
             prompts = [index for index, message in enumerate(messages) if message.role == "user"]
             if prompts and count > 0:
                 del messages[prompts[-count:][0] :]
 
     def _is_replay(self, message: Message) -> bool:
-        """Replayed lines are stamped with the time of the fork, which is the clue when turns have no ids."""
-        if not self.transcript.parent or self._replaying is not None:
-            return bool(self.transcript.parent and self._replaying)
+        """Whether a fork copied the message from its parent.
+
+        If turn ids do not show that, the time does, because copied lines are stamped with the time of the fork.
+        """
+        if not self.transcript.parent:
+            return False
+        if self._replaying is not None:
+            return self._replaying
         forked = parse_time(self._started)
         return bool(forked and message.at and message.at - forked < _REPLAY_BURST)
 
@@ -128,19 +135,24 @@ class _Reader:
             case "message" if item.get("role") == "user":
                 if not self.transcript.cwd and (cwd := _CWD.search(text_of(item.get("content")))):
                     self.transcript.cwd = cwd[1]
-                return spoken("user", prompt_of(item.get("content")), at)
+                return text_messages("user", prompt_of(item.get("content")), at)
             case "message":
-                return spoken("assistant", text_of(item.get("content")), at) if item.get("role") == "assistant" else []
+                if item.get("role") == "assistant":
+                    return text_messages("assistant", text_of(item.get("content")), at)
             case "function_call" | "custom_tool_call" | "local_shell_call":
                 return self._call(item, at)
             case "function_call_output" | "custom_tool_call_output":
                 self._result(str(item.get("call_id")), text_of(item.get("output")))
             case kind:
-                self.transcript.skipped += str(kind) not in _BOOKKEEPING
+                if str(kind) not in _BOOKKEEPING:
+                    self.transcript.skipped += 1
         return []
 
     def _call(self, item: Json, at: object) -> list[Message]:
-        """A poll of a running command is no call of its own: its output belongs to that command."""
+        """Start a tool call.
+
+        A poll of a running command is not a separate call, and its output belongs to that command.
+        """
         call_id, arguments = item.get("call_id"), item.get("arguments") or item.get("input") or item.get("action")
         if item.get("name") == "write_stdin":
             process = _POLLED.search(str(arguments))

@@ -32,14 +32,15 @@ def expand(paths: Iterable[Path]) -> list[Path]:
 def discover(cwd: Path) -> list[Path]:
     """The sessions that were recorded in this repository, its subfolders or its worktrees."""
     root = find_repository(cwd)[0]
-    return [
-        file
-        for folder in usual_places()
-        for file in _files(folder)
-        if file.suffix in _SUFFIXES
-        and (recorded := _recorded_folder(file, cwd))
-        and find_repository(recorded)[0] == root
-    ]
+    found = []
+    for folder in usual_places():
+        for file in _files(folder):
+            if file.suffix not in _SUFFIXES:
+                continue
+            recorded = _recorded_folder(file, cwd)
+            if recorded and find_repository(recorded)[0] == root:
+                found.append(file)
+    return found
 
 
 def usual_places() -> list[Path]:
@@ -68,7 +69,7 @@ def folder_of(transcript: Transcript, file: Path, cwd: Path) -> Path:
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    """Every file that is not hidden, since a transcript is known by its content."""
+    """Every file that is not hidden. Transcripts are recognised by their content, not by their names."""
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(set(folders) - _NEVER_TRANSCRIPTS)
         files = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
@@ -76,7 +77,10 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _recorded_folder(file: Path, cwd: Path) -> Path | None:
-    """Look only at the start: the folder names that agents derive from a path lose information."""
+    """The working directory that is recorded near the start of the file.
+
+    Agents also encode it in the name of the transcript's folder, but that name cannot be decoded reliably.
+    """
     if file.parent.name == "chats":
         return _gemini_folder(file, file.parent.parent.name, cwd)
     try:

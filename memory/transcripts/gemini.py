@@ -1,4 +1,4 @@
-"""Gemini CLI, as one document or as JSON Lines. It records a hash of its folder, not the folder."""
+"""Read Gemini CLI transcripts, as one document or as JSON Lines. They record only a hash of the working directory."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,8 +9,8 @@ from afterword.transcripts.model import (
     blocks_of,
     mapping,
     prompt_of,
-    spoken,
     string,
+    text_messages,
     text_of,
 )
 from afterword.transcripts.tool_calls import ToolCalls, status_from_exit_code
@@ -32,11 +32,12 @@ def read(records: Iterable[Json]) -> Transcript:
             transcript.session = string(header.get("sessionId")) or transcript.session
             transcript.cwd_hash = string(header.get("projectHash")) or transcript.cwd_hash
             transcript.title = string(header.get("summary")) or transcript.title
-            transcript.subagent |= header.get("kind") == "subagent"
+            if header.get("kind") == "subagent":
+                transcript.subagent = True
         elif record["type"] in ("user", "gemini"):
             by_id[str(record.get("id", number))] = _messages(record, calls)
-        else:
-            transcript.skipped += record["type"] not in ("info", "error", "warning")
+        elif record["type"] not in ("info", "error", "warning"):
+            transcript.skipped += 1
     transcript.messages = [message for messages in by_id.values() for message in messages]
     return transcript
 
@@ -44,8 +45,8 @@ def read(records: Iterable[Json]) -> Transcript:
 def _messages(record: Json, calls: ToolCalls) -> list[Message]:
     at = record.get("timestamp")
     if record["type"] == "user":  # `content` has the text of mentioned files expanded into it.
-        return spoken("user", prompt_of(record.get("displayContent") or record.get("content")), at)
-    messages = spoken("assistant", text_of(record.get("content")), at)
+        return text_messages("user", prompt_of(record.get("displayContent") or record.get("content")), at)
+    messages = text_messages("assistant", text_of(record.get("content")), at)
     for call in blocks_of(record.get("toolCalls")):
         messages.append(calls.start(call.get("id"), call.get("name"), call.get("args"), at))
         responses = [

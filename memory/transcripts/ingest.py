@@ -38,7 +38,11 @@ class Ingester:
     def records(
         self, messages: Sequence[Message], fallback_time: datetime, forgotten: Collection[str] = ()
     ) -> Ingested:
-        """A message with no time takes that of the one before. Tool calls go when all else of their turn has gone."""
+        """Convert messages to records, leaving out those whose ids are in `forgotten`.
+
+        A message without a time takes the time of the one before it. If all the messages of a turn were forgotten, its
+        tool calls are left out too.
+        """
         result = Ingested()
         at = next((message.at for message in messages if message.at), fallback_time)
         root = _checkout_root(self.cwd)
@@ -53,17 +57,17 @@ class Ingester:
                 result.occurrences[key] += 1
                 id = turn_id(key, result.occurrences[key])
                 if message.call:
-                    # Format 1 knew a call by its text, and what was forgotten then must stay so.
+                    # Format 1 made a call's id from its text. A call forgotten under that id must stay forgotten.
                     was_forgotten = id in forgotten or turn_id(key, 1) in forgotten
                     calls[message.call_key] += 1
                     id = turn_id(message_key(self.session, "call", message.call_key), calls[message.call_key])
                     if was_forgotten:
                         continue
                 records.append(self._record(message, id, text, at, root))
-            spoken = [record for record in records if record.kind == "turn"]
-            if not spoken or any(record.id not in forgotten for record in spoken):
+            turn_messages = [record for record in records if record.kind == "turn"]
+            if not turn_messages or any(record.id not in forgotten for record in turn_messages):
                 result.records += [record for record in records if record.id not in forgotten]
-            result.is_partial |= any(record.id in forgotten for record in spoken)
+            result.is_partial |= any(record.id in forgotten for record in turn_messages)
         return result
 
     def facts(self, transcript: Transcript, *, hide_title: bool) -> dict[str, Any]:
@@ -82,7 +86,7 @@ class Ingester:
 
     @cached_property
     def _clean(self) -> Callable[[str], str]:
-        """The same folders, paths and commands come up again and again."""
+        """The sanitizer with a cache, since the same folders, paths and commands occur many times."""
         return lru_cache(maxsize=1024)(self.sanitizer.message)
 
     def _record(self, message: Message, id: str, text: str, at: datetime, root: str | None) -> Record:
@@ -98,7 +102,10 @@ class Ingester:
         )
 
     def _cleaned(self, call: ToolCall, root: str | None) -> ToolCall:
-        """Redacted, and with paths from the project's root, which are the same in every clone."""
+        """The call, redacted.
+
+        Its paths are made relative to the project's root, so they are the same in every clone.
+        """
         clean = self._clean
         commands = (
             replace(each, text=clean(each.text), folder=clean(_relative(each.folder, self.cwd, root)))

@@ -1,7 +1,9 @@
 """Read JSON values one at a time, in bounded memory, from files that are not always well formed.
 
-JSON Lines, pretty-printed values and values glued on one line all come out the same. A top-level list, or the
-list under a top-level `messages` key, comes out member by member, so one huge document streams too.
+JSON Lines, pretty-printed values and several values on one line are all accepted. A top-level list, or the list under a
+top-level `messages` key, is yielded member by member, so that one huge document is streamed too.
+
+A "torn" record is one that was only partly written, because its writer died.
 """
 
 import io
@@ -13,14 +15,17 @@ from typing import Any, TextIO
 
 from afterword._system import limits
 
+# A long line is read in pieces of this many characters.
 _PIECE = 1 << 20
 _SMALL_DOCUMENT = 1 << 22
-_HOPELESS = 100  # bad lines before any good one: this is not JSON
+_MOST_LEADING_BAD_LINES = 100  # After this many bad lines and no good one, the file is taken not to be JSON.
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 _STRING_BODY = re.compile(r'(?:[^"\\\n]++|\\.)*+')
+# Text up to the next quote or bracket. `_SKIPPED_RUN` is the same, but also passes over complete strings.
 _PLAIN_RUN = re.compile(r'[^"\[\]{}]*')
 _SKIPPED_RUN = re.compile(r'(?:[^"\[\]{}]++|"(?:[^"\\\n]++|\\.)*+")*+')
 _RECORD_START = re.compile(r'\{\s*"')
+# An incomplete Unicode escape at the end of a string that was cut short.
 _CUT_ESCAPE = re.compile(r"(?<!\\)((?:\\\\)*+)\\u[0-9a-fA-F]{0,3}$")
 _DECODER = json.JSONDecoder(strict=False)
 _UNREADABLE = (ValueError, RecursionError)
@@ -42,7 +47,7 @@ class JsonStream:
         self._piece, self._position, self._starts_line, self._seen_value = "\n", 0, True, False
 
     def __iter__(self) -> Iterator[Any]:
-        while self._advance() and (self._seen_value or len(self.bad_lines) < _HOPELESS):
+        while self._advance() and (self._seen_value or len(self.bad_lines) < _MOST_LEADING_BAD_LINES):
             try:
                 value = self._whole_value()
             except _UNREADABLE:
@@ -56,7 +61,8 @@ class JsonStream:
         self._starts_line = self._piece.endswith("\n")
         self._piece = self._read_ahead.readline(_PIECE) or self._text.readline(_PIECE)
         self._position = 0
-        self.line += self._starts_line
+        if self._starts_line:
+            self.line += 1
         return bool(self._piece)
 
     def _whole_value(self) -> Any:
@@ -80,10 +86,11 @@ class JsonStream:
                 self._seen_value = True
             except _UNREADABLE:
                 self.bad_lines.append(line)
-                moved_on = self._piece is not piece and self._starts_line and self._position == 0
-                if self.line == line + moved_on:
+                at_new_line = self._piece is not piece and self._starts_line and self._position == 0
+                last_line_of_value = self.line - 1 if at_new_line else self.line
+                if last_line_of_value == line:
                     yield from _value_after_tear(piece, start)
-                if not (moved_on and self._piece.startswith("{")):
+                if not (at_new_line and self._piece.startswith("{")):
                     while not self._piece.endswith("\n") and self._advance():
                         pass
                     return
@@ -102,7 +109,7 @@ class JsonStream:
             more = self._skip(_PLAIN_RUN)
             text = self._piece[start : self._position]
             if not more:
-                self._read_on()
+                self._continue_value()
             elif (mark := self._piece[self._position]) == '"':
                 key = self._scan_string(self._string_limit)
                 text += key
@@ -163,7 +170,7 @@ class JsonStream:
         depth = 0
         while True:
             if not self._skip(_SKIPPED_RUN):
-                self._read_on()
+                self._continue_value()
             elif (mark := self._piece[self._position]) == '"':
                 self._scan_string(0)
             else:
@@ -172,8 +179,11 @@ class JsonStream:
                 if not depth:
                     return
 
-    def _read_on(self) -> None:
-        """Go on inside a value. A brace in the first column is the next record, and this one was torn."""
+    def _continue_value(self) -> None:
+        """Read the next piece of an unfinished value.
+
+        A brace in the first column starts the next record, which means that the current one is torn.
+        """
         in_list = self._piece.rstrip().endswith(("[", "},")) and not self._seen_value
         if not self._advance():
             raise ValueError("the value never ends")
@@ -191,11 +201,14 @@ def _members(value: Any) -> Iterator[Any]:
     if isinstance(value, dict) and isinstance(value.get("messages"), list):
         yield value | {"messages": []}
         value = value["messages"]
-    yield from value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        yield from value
+    else:
+        yield value
 
 
 def _value_after_tear(line: str, start: int) -> Iterator[Any]:
-    """A writer that died mid-record leaves its successor's record on the same line."""
+    """Recover a complete record that was appended to the same line as a torn one."""
     for candidate in islice(_RECORD_START.finditer(line, start + 1), 50):
         try:
             value, end = _DECODER.raw_decode(line, candidate.start())

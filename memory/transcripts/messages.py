@@ -10,7 +10,7 @@ from afterword.transcripts.model import (
     blocks_of,
     mapping,
     prompt_of,
-    spoken,
+    text_messages,
     text_of,
 )
 from afterword.transcripts.tool_calls import ToolCalls, status_from_exit_code
@@ -30,9 +30,10 @@ def read(records: Iterable[Json]) -> Transcript:
         match _role(record):
             case "user":
                 finish_calls(content, calls)
-                transcript.messages += spoken("user", prompt_of(content), at)
+                transcript.messages += text_messages("user", prompt_of(content), at)
             case "assistant":
-                transcript.messages += spoken("assistant", text_of(content), at) + start_calls(content, calls, at)
+                transcript.messages += text_messages("assistant", text_of(content), at)
+                transcript.messages += start_calls(content, calls, at)
                 for call in blocks_of(record.get("tool_calls")):
                     function = mapping(call.get("function"))
                     started = calls.start(call.get("id"), function.get("name"), function.get("arguments"), at)
@@ -45,12 +46,13 @@ def read(records: Iterable[Json]) -> Transcript:
             case "system" | "developer":
                 pass
             case _:
-                transcript.skipped += "messages" not in record
+                if "messages" not in record:  # The object that wraps the list of messages is expected.
+                    transcript.skipped += 1
     return transcript
 
 
 def start_calls(content: object, calls: ToolCalls, at: object, folder: object = None) -> list[Message]:
-    """Anthropic's `tool_use` blocks."""
+    """Start a tool call for each of Anthropic's `tool_use` blocks."""
     return [
         calls.start(block.get("id"), block.get("name"), block.get("input"), at, folder)
         for block in blocks_of(content)
@@ -59,7 +61,7 @@ def start_calls(content: object, calls: ToolCalls, at: object, folder: object = 
 
 
 def finish_calls(content: object, calls: ToolCalls) -> None:
-    """Anthropic's `tool_result` blocks."""
+    """Finish a tool call for each of Anthropic's `tool_result` blocks."""
     for block in blocks_of(content):
         if block.get("type") == "tool_result":
             call_id, output = block.get("tool_use_id"), text_of(block.get("content"))

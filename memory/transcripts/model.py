@@ -1,4 +1,4 @@
-"""The neutral shape of a transcript, and the helpers that every reader shares."""
+"""The format-independent model of a transcript, and the helpers that every reader shares."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,7 +31,10 @@ class Message:
 
 @dataclass
 class Transcript:
-    """The live branch of one session, after its latest reset. `scripted` means that a program wrote the prompts."""
+    """The messages of one session since its latest reset, without those that the user undid by rewinding.
+
+    `scripted` means that a program wrote the prompts. `skipped` counts the records that could not be understood.
+    """
 
     format: str
     session: str | None = None
@@ -47,8 +50,8 @@ class Transcript:
     skipped: int = 0
 
 
-def spoken(role: Role, text: str, at: object, ref: str | None = None) -> list[Message]:
-    """One message without harness text, or none if nothing else was in it."""
+def text_messages(role: Role, text: str, at: object, ref: str | None = None) -> list[Message]:
+    """A list of one message, without the text that the host injected. The list is empty if no other text is left."""
     text = typed_by_user(text) if role == "user" else without_injected(text)
     return [Message(role, text, parse_time(at), ref)] if text else []
 
@@ -75,7 +78,10 @@ def text_of(content: object) -> str:
 
 
 def prompt_of(content: object) -> str:
-    """A host may put its own text in one block and the user's in the next, so each is judged alone."""
+    """The text that the user typed.
+
+    Each block is cleaned separately, since a host may put its own text in one block and the user's in the next.
+    """
     return "\n\n".join(filter(None, map(typed_by_user, texts_of(content))))
 
 

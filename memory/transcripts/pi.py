@@ -1,4 +1,7 @@
-"""omp and pi: a header, then entries that form a tree whose live leaf is the last one."""
+"""Read omp and pi transcripts.
+
+After a header, the entries form a tree. The conversation is the path from the root to the last entry in the file.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,16 +16,30 @@ from afterword.transcripts.model import (
     blocks_of,
     mapping,
     prompt_of,
-    spoken,
     string,
+    text_messages,
     text_of,
 )
 from afterword.transcripts.tool_calls import ToolCalls
 
+# Entry types that hold no conversation. They are not counted as skipped.
 _BOOKKEEPING = {
-    *("compaction", "branch_summary", "reset_boundary", "custom", "custom_message", "label", "title_change"),
-    *("model_change", "model_usage", "thinking_level_change", "service_tier_change", "mode_change"),
-    *("session_info", "session_init", "ttsr_injection", "credential_pin"),
+    "compaction",
+    "branch_summary",
+    "reset_boundary",
+    "custom",
+    "custom_message",
+    "label",
+    "title_change",
+    "model_change",
+    "model_usage",
+    "thinking_level_change",
+    "service_tier_change",
+    "mode_change",
+    "session_info",
+    "session_init",
+    "ttsr_injection",
+    "credential_pin",
 }
 
 
@@ -35,9 +52,9 @@ class _Entry:
 
 
 def recognises(head: Sequence[Json]) -> bool:
-    return any(record.get("type") == "session" and "id" in record for record in head[:3]) or any(
-        record.get("type") == "message" and "role" in mapping(record.get("message")) for record in head[:5]
-    )
+    if any(record.get("type") == "session" and "id" in record for record in head[:3]):
+        return True
+    return any(record.get("type") == "message" and "role" in mapping(record.get("message")) for record in head[:5])
 
 
 def read(records: Iterable[Json]) -> Transcript:
@@ -52,9 +69,12 @@ def read(records: Iterable[Json]) -> Transcript:
             transcript.title = string(record.get("title") or record.get("name")) or transcript.title
         if kind in ("session", "title"):
             continue
-        transcript.skipped += kind != "message" and kind not in _BOOKKEEPING
-        transcript.subagent |= kind == "session_init"
-        # Version 1 has no links, and a link to a torn line leads nowhere: both continue from the entry before.
+        if kind != "message" and kind not in _BOOKKEEPING:
+            transcript.skipped += 1
+        if kind == "session_init":
+            transcript.subagent = True
+        # Version 1 has no parent links, and a link may point to an unreadable line. In both cases the previous entry is
+        # taken as the parent.
         link = record.get("parentId", "")
         parent = None if link is None else entries.get(str(link), leaf)
         messages = _messages(record, calls) if kind == "message" else []
@@ -63,6 +83,12 @@ def read(records: Iterable[Json]) -> Transcript:
         if "id" in record:
             entries[str(record["id"])] = leaf
 
+    _collect_messages(transcript, leaf, forked_at)
+    return transcript
+
+
+def _collect_messages(transcript: Transcript, leaf: _Entry | None, forked_at: datetime | None) -> None:
+    """Follow the parent links from the last entry back to the root, or to the latest reset."""
     while leaf and not leaf.is_reset:
         transcript.messages += reversed(leaf.messages)
         leaf = leaf.parent
@@ -70,7 +96,6 @@ def read(records: Iterable[Json]) -> Transcript:
     transcript.reset_at = leaf.at if leaf else None
     for message in transcript.messages:
         message.inherited = bool(forked_at and message.at and message.at < forked_at)
-    return transcript
 
 
 def _read_header(header: Json, transcript: Transcript) -> datetime | None:
@@ -86,18 +111,20 @@ def _messages(record: Json, calls: ToolCalls) -> list[Message]:
     content, at = message.get("content"), record.get("timestamp") or message.get("timestamp")
     match message.get("role"):
         case "user" if message.get("attribution", "user") == "user" and not message.get("synthetic"):
-            return spoken("user", prompt_of(content), at)
+            return text_messages("user", prompt_of(content), at)
         case "assistant" if message.get("stopReason") != "error":  # A retry repeats what the failed reply began.
-            return spoken("assistant", text_of(content), at) + [
+            started = [
                 calls.start(block.get("id"), block.get("name"), block.get("arguments"), at)
                 for block in blocks_of(content)
                 if block.get("type") == "toolCall"
             ]
+            return text_messages("assistant", text_of(content), at) + started
         case "toolResult":
             calls.finish(message.get("toolCallId"), "failed" if message.get("isError") else "ok", text_of(content))
         case "bashExecution":
             call = calls.start("!", "bash", message, at)
-            if isinstance(code := message.get("exitCode"), int):
+            code = message.get("exitCode")
+            if isinstance(code, int):
                 calls.finish("!", "failed" if code else "ok", str(message.get("output", "")))
             return [call]
     return []

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from afterword._backend.tool_call import Command, ToolStatus
 from afterword._text.strings import shorten
 
+# The line that opens a here-document. `cat` matches if it is inside "$(cat ...)", and `end` is its delimiter.
 _HEREDOC = re.compile(r"""(?P<cat>"?\$\(cat +)?(?<!<)<<-? ?['"\\]?(?P<end>\w+)['"]?(?P<rest>[^\n]*)\n""")
 _SUBSTITUTION_END = re.compile(r'\s*\)"?')
 _TOKEN = re.compile(
@@ -26,7 +27,8 @@ _CONTROL_WORDS = frozenset(
     {"!", "if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac"}
 )
 _QUOTED = re.compile(r"""'(?P<single>[^']*+)'|"(?P<double>(?:[^"\\]++|\\.)*+)"|\\(?P<escaped>.)""", re.S)
-_DEEPEST, _COMMAND_CHARS = 20, 200
+_MAX_SUBSHELL_DEPTH, _COMMAND_CHARS = 20, 200
+# The message option of `git commit`: -m, alone or after other short flags as in -am, or --message.
 _MESSAGE_FLAG = re.compile(r"-[aqsnvS]*m(.*)|--message(?:=(.*))?", re.S)
 _TRAILER = re.compile(r"^(?:[\w-]+-by: .*|\W{0,4}Generated with \[.*)$", re.I | re.M)
 
@@ -56,7 +58,7 @@ def parse(script: str) -> list[Invocation]:
                 current.words.append(token[0])
             redirect = ""
         elif token[0] in ("(", ")"):
-            depth = min(depth + 1, _DEEPEST) if token[0] == "(" else max(depth - 1, 0)
+            depth = min(depth + 1, _MAX_SUBSHELL_DEPTH) if token[0] == "(" else max(depth - 1, 0)
         elif token.lastgroup == "operator" and current.words:
             current.operator = token[0].replace("\n", ";").replace("|&", "|")
             invocations.append(Invocation())
@@ -90,7 +92,7 @@ def commands(invocations: Sequence[Invocation], status: ToolStatus, folder: str)
         if program in _CHANGES_FOLDER:
             folders[-1] = _folder_after(folders[-1], arguments if program != "popd" else ["-"])
         elif program in ("source", ".") and invocation.words[-1].endswith("activate"):
-            activation = f"{' '.join(invocation.words)} && "  # What follows would not work without it.
+            activation = f"{' '.join(invocation.words)} && "  # Later commands need this virtual environment.
         elif not after_pipe and program not in _CONTROL_WORDS:
             yield Command(_first_line(activation + " ".join(invocation.words)), own_status, folders[-1])
         after_pipe = invocation.operator == "|"
@@ -116,7 +118,10 @@ def _first_line(command: str) -> str:
 
 
 def _folder_after(folder: str, arguments: Sequence[str]) -> str:
-    """A folder that cannot be known is given as the shell would name it, which puts it outside the project."""
+    """The working directory after a `cd`.
+
+    One that cannot be known is returned as `~` or `$NAME`, which callers treat as outside the project.
+    """
     target = _unquote(arguments[-1]) if arguments else "~"
     if target == "-":
         return "$OLDPWD"
@@ -142,7 +147,7 @@ def _inline_heredocs(script: str) -> str:
 
 
 def _unquote(word: str) -> str:
-    """`shlex.split` does the same a character at a time, which is slow on long commit messages."""
+    """Remove shell quoting. `shlex.split` would work too, but it is slow on long commit messages."""
 
     def inside(part: re.Match[str]) -> str:
         if part["double"] is not None:

@@ -53,8 +53,9 @@ class ToolCalls:
         kind = _kind(name, script, is_patch=bool(paths))
         label = _excerpt(f"{name} {_subject(fields) or ', '.join(paths)}", 200)
         if kind in ("edit", "read") and not paths:
-            paths = [path for key in _PATH_KEYS if (path := string(fields.get(key)))][:1]
-        folder = next((value for key in _FOLDER_KEYS if (value := string(fields.get(key)))), string(folder) or "")
+            path = _first_string(fields, _PATH_KEYS)
+            paths = [path] if path else []
+        folder = _first_string(fields, _FOLDER_KEYS) or string(folder) or ""
         script = redact(script[: limits.SCRIPT_CHARS]) if kind == "command" else ""
         call = ToolCall(kind=kind, paths=tuple(path[:500] for path in paths[:_MOST_PATHS]))
         message = Message("tool", label, parse_time(at), call=call, call_key=f"{call_id} {label}")
@@ -72,8 +73,11 @@ class ToolCalls:
         if not started or not (call := started.message.call):
             return
         status = call.status if status == "unknown" else status
-        error = (_cause(output) or call.error) if status == "failed" else ""
-        results = _script_results(call, started, status if ran else "unknown", output) if started.invocations else {}
+        error = ""
+        if status == "failed":
+            error = _cause(output) or call.error
+        script_status: ToolStatus = status if ran else "unknown"
+        results = _script_results(call, started, script_status, output) if started.invocations else {}
         call = ToolCall(kind=call.kind, status=status, error=error, paths=call.paths, **results)
         ending = {"ok": " → ok", "failed": f" → failed: {error}".rstrip(": "), "unknown": ""}[status]
         started.message.text, started.message.call = started.label + ending, call
@@ -116,26 +120,36 @@ def status_from_exit_code(text: str, default: ToolStatus = "unknown") -> ToolSta
 
 
 def _script_results(earlier: ToolCall, started: _Started, status: ToolStatus, output: str) -> dict[str, Any]:
-    """The fields of a call that depend on its script. What an `earlier` result showed still holds."""
+    """The fields of a call that depend on its script.
+
+    Commits and a pull request from an `earlier` result are kept unless this result has its own.
+    """
     invocations, commits, url = started.invocations, [], None
     output = f"{output[:_OUTPUT_END_CHARS]}\n{output[-_OUTPUT_END_CHARS:]}"
     if "commit" in started.script:
-        # Git prints the subject of a commit that it made, which settles the matter when the status cannot.
-        commits = [
-            message
-            for invocation, own_status in zip(invocations, shell.statuses(invocations, status), strict=True)
-            if (message := shell.commit_message(invocation))
-            and (own_status == "ok" or message.partition("\n")[0].strip() in _COMMIT_MADE.findall(output))
-        ]
-    if " create" in started.script and any(
-        _OPENS_PULL_REQUEST.search(" ".join(each.words[:5])) for each in invocations
-    ):
+        # If the status is not known to be ok, a commit still counts when git printed its subject.
+        for invocation, own_status in zip(invocations, shell.statuses(invocations, status), strict=True):
+            message = shell.commit_message(invocation)
+            if message and (own_status == "ok" or message.partition("\n")[0].strip() in _COMMIT_MADE.findall(output)):
+                commits.append(message)
+    if " create" in started.script and any(map(_opens_pull_request, invocations)):
         url = _PULL_REQUEST_URL.search(output)
     return {
         "commands": tuple(shell.commands(invocations, status, started.folder))[-_MOST_COMMANDS:],
         "commits": tuple(commits) or earlier.commits,
         "pull_request": url[0] if url else earlier.pull_request,
     }
+
+
+def _opens_pull_request(invocation: shell.Invocation) -> bool:
+    return bool(_OPENS_PULL_REQUEST.search(" ".join(invocation.words[:5])))
+
+
+def _first_string(fields: Json, keys: Iterable[str]) -> str | None:
+    for key in keys:
+        if value := string(fields.get(key)):
+            return value
+    return None
 
 
 def _as_fields(arguments: object) -> Json:
@@ -165,12 +179,12 @@ def _kind(name: str, script: str, *, is_patch: bool) -> ToolKind:
 
 
 def _subject(fields: Json) -> str:
-    subject = next((value for key in _SUBJECT_KEYS if (value := fields.get(key))), "")
+    subject = next((fields[key] for key in _SUBJECT_KEYS if fields.get(key)), "")
     return " ".join(map(str, subject)) if isinstance(subject, list) else str(subject)
 
 
 def _cause(output: str) -> str:
-    # Redact before choosing a line: half a secret is not recognised.
+    # Redact before choosing a line, because a secret that has been cut in two is no longer recognised.
     output = redact(output[:1500])
     line = _ERROR_LINE.search(output)
     return shorten(one_line(line[0] if line else output), 120)
