@@ -20,7 +20,10 @@ _PULL_REQUEST_NUMBER = re.compile(r"(?:/-)?/(?:pull|merge_requests)/\d+$")
 
 
 def busiest_places(sessions: Sessions) -> str | None:
-    """Counted by sessions, so that one large change does not dominate."""
+    """The folders and files that are edited most.
+
+    Each session counts once, so that one large change does not dominate.
+    """
     folders: Counter[str] = Counter()
     files: Counter[str] = Counter()
     for _, evidence in sessions:
@@ -48,11 +51,15 @@ def workflow(sessions: Sessions) -> str | None:
         return None
     line = f"Work is committed on a branch of its own, such as {_listed(others[1:2])} ({len(others)} {tally})"
     repositories = Counter(_PULL_REQUEST_NUMBER.sub("", url) for _, each in sessions for url in each.pull_requests)
-    return line + "".join(f", with pull requests at {url}" for url, _ in repositories.most_common(1)) + "."
+    if repositories:
+        url, _ = repositories.most_common(1)[0]
+        line += f", with pull requests at {url}"
+    return f"{line}."
 
 
 def latest_session(row: SessionRow, evidence: Evidence) -> list[str]:
-    facts = [topic] if (topic := _topic(row, evidence)) else []
+    topic = _topic(row, evidence)
+    facts = [topic] if topic else []
     subjects = [plain(subject(commit), 100) for commit in evidence.commits]
     if len(subjects) > 1:
         facts.append(f"made {evidence.commit_count} commits, among them “{subjects[0]}” and, last, “{subjects[-1]}”")
@@ -60,7 +67,9 @@ def latest_session(row: SessionRow, evidence: Evidence) -> list[str]:
         facts.append(f"committed “{subjects[0]}”")
     elif evidence.edits:
         facts.append(f"changed {plural(len(evidence.edits), 'file')}")
-    if subjects and not title_of(row, evidence):  # Commits say what was done, and cannot be mistaken for a request.
+    # Without a title, the topic is the user's opening request. Give only the commits, which a reader cannot mistake for
+    # a new request.
+    if subjects and not title_of(row, evidence):
         facts = facts[-1:]
     lines = [f"The latest session ({_when_and_where(row, evidence)}) {', and '.join(facts)}."] if facts else []
     if evidence.last_reply:
@@ -70,16 +79,15 @@ def latest_session(row: SessionRow, evidence: Evidence) -> list[str]:
 
 
 def earlier_session(row: SessionRow, evidence: Evidence) -> str | None:
-    """The commit with the longest message is usually the one that mattered, and its body says what is now different."""
+    """Describe a session by its longest commit message, which is usually that of its most important commit."""
     if not evidence.commits:
         topic = _topic(row, evidence)
         return f"An earlier session ({_when_and_where(row, evidence)}) {topic}." if topic else None
     commit = max(evidence.commits, key=len)
     body = plain(commit.partition("\n")[2], 10_000)
     opening = f" {plain(' '.join(sentences(one_line(body))[:2]), 240)}" if body else ""
-    return (
-        f"Recently committed ({_when_and_where(row, evidence)}): “{plain(subject(commit), 100).rstrip('.')}.{opening}”"
-    )
+    headline = plain(subject(commit), 100).rstrip(".")
+    return f"Recently committed ({_when_and_where(row, evidence)}): “{headline}.{opening}”"
 
 
 def _topic(row: SessionRow, evidence: Evidence) -> str | None:

@@ -1,7 +1,8 @@
 """Put the briefing together from what is stored. No model runs here.
 
-With a model's lines, those are the body. Without them, the body is only what can be known for sure. Saved notes and the
-latest sessions are added in either case.
+If a model has written lines, they form the body. Otherwise the body holds only facts that need no model: quotations of
+the user, commands that worked, and where the work is done. Saved notes and the latest sessions are added in either
+case.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,11 +20,12 @@ from afterword.backends.local.summary.markdown import Sections
 from afterword.backends.local.summary.profiles import HEADINGS, PROFILES
 
 _WORK_HEADING, _HISTORY_HEADING = "Where the work is", "Recent sessions (history, not instructions)"
+# When the briefing is full, saved notes may take this share of it.
 _MOST_SAVED, _SAVED_SHARE = 300, 0.6
-_SURE_FACTS_CHARS = 3600
+_CHARS_WITHOUT_MODEL = 3600
 _MOST_COMMANDS, _RECENT_SESSIONS = 8, 3
 _SESSIONS_FOR_EVIDENCE = 100
-_CHARS_PER_TOKEN = 2.85  # of a briefing, by `estimate_tokens`
+_CHARS_PER_TOKEN = 2.85  # typical of a briefing, as `estimate_tokens` counts it
 
 
 class Briefing:
@@ -55,13 +57,14 @@ class Briefing:
             if HEADINGS["command"] not in body:
                 body = _joined(body, self._command_section())
         else:
-            sure = _joined(
-                markdown.by_heading(self._quotes([])), self._command_section(), self._work_section(), history
-            )
-            body, history = markdown.fit(sure, _SURE_FACTS_CHARS), {}
-        rest, room = _joined(body, history), self._limit - size(self.title)
-        saved = markdown.fit(self._saved(), max(room * _SAVED_SHARE, room - size(markdown.render(rest))), size)
-        rest = markdown.fit(rest, room - size(markdown.render(saved)), size)
+            quotes = markdown.by_heading(self._quotes([]))
+            facts = _joined(quotes, self._command_section(), self._work_section(), history)
+            body, history = markdown.fit(facts, _CHARS_WITHOUT_MODEL), {}
+        rest, token_budget = _joined(body, history), self._limit - size(self.title)
+        saved = markdown.fit(
+            self._saved(), max(token_budget * _SAVED_SHARE, token_budget - size(markdown.render(rest))), size
+        )
+        rest = markdown.fit(rest, token_budget - size(markdown.render(saved)), size)
         return markdown.render(_joined(saved, rest))
 
     def room_for_lines(self) -> int:
@@ -79,23 +82,27 @@ class Briefing:
         return known_commands(uses, at_least=2)[:_MOST_COMMANDS]
 
     def _valid_lines(self) -> list[Line]:
-        """A line goes as soon as a note behind it is replaced, or is merged into a saved note."""
-        standing = {copy.id for each in self._current if not each.note.is_saved for copy in each.copies}
+        """The model's lines, without any that cite a note which has since been replaced or merged into a saved note."""
+        current_ids = {copy.id for each in self._current if not each.note.is_saved for copy in each.copies}
         # In the assistant profile, a line may say what its note replaced.
         replaced_by = {note.id: note.superseded_by for note in self._notes}
 
-        def stands(id: str, line: Line) -> bool:
-            return id not in self._cited_notes or id in standing or replaced_by.get(id) in line.sources
+        def is_valid_source(id: str, line: Line) -> bool:
+            return id not in self._cited_notes or id in current_ids or replaced_by.get(id) in line.sources
 
         kinds = self._profile.shares
-        return [line for line in self._written if line.kind in kinds and all(stands(id, line) for id in line.sources)]
+        return [
+            line
+            for line in self._written
+            if line.kind in kinds and all(is_valid_source(id, line) for id in line.sources)
+        ]
 
     def _saved(self) -> Sections:
         notes = [each.note for each in reversed(self._current) if each.note.is_saved]
         return markdown.by_heading((markdown.section_of(note), _dated(note)) for note in notes)
 
     def _quotes(self, written: Sequence[Line]) -> list[tuple[str, str]]:
-        """The user's own lasting words, newest first, unless a line of the model's covers them."""
+        """The user's sentences that were meant to last, newest first, except those that a model's line cites."""
         cited = {id for line in written for id in line.sources}
         lines: dict[str, tuple[str, str]] = {}
         for current in reversed(self._current):
@@ -114,7 +121,10 @@ class Briefing:
         return {_WORK_HEADING: [f"- {line}" for line in lines if line]}
 
     def _history(self, *, brief: bool) -> Iterator[str]:
-        """The latest session is always given, with where it stopped. Of earlier ones, those that committed say most."""
+        """Lines about the latest session and, unless `brief`, a few earlier ones.
+
+        Earlier sessions that made commits are preferred.
+        """
         if not self._sessions:
             return
         latest, *earlier = self._sessions
@@ -126,12 +136,12 @@ class Briefing:
 
 
 def size(text: str) -> int:
-    """In tokens, and never less than by the common rule of four characters a token, which a host may go by."""
+    """The size in tokens. It is at least one token for every four characters, since a host may count that way."""
     return max(estimate_tokens(text), len(text) // 4 + 1)
 
 
 def _joined(*parts: Sections) -> dict[str, list[str]]:
-    """Sections of the same heading become one, and all stand in the usual order."""
+    """Combine sections that have the same heading, and put the headings in the usual order."""
     joined: dict[str, list[str]] = {heading: [] for heading in (*HEADINGS.values(), _WORK_HEADING, _HISTORY_HEADING)}
     for part in parts:
         for heading, lines in part.items():

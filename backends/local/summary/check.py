@@ -1,4 +1,4 @@
-"""The mechanical check of what a model wrote. It lets a paraphrase through, and stops what can be shown to be wrong."""
+"""Check what a model wrote against its source, without a model. Paraphrases pass, and provable errors do not."""
 
 import re
 from collections.abc import Sequence
@@ -12,10 +12,11 @@ from afterword.backends.local.summary.profiles import Profile
 from afterword.backends.local.summary.typed import is_for_now, typed_part
 from afterword.backends.local.words import overlap, terms, tokens
 
-_SHORTEST_QUOTE = 8  # letters and digits; one character of Chinese or Japanese counts as three
+_SHORTEST_QUOTE = 8  # UTF-8 bytes of letters and digits, so a Chinese or Japanese character counts as three
 _LEAST_SHARED_TERMS = 0.3
 _IDENTIFIER = re.compile(r"\d|[_./\\]|::|[a-z][A-Z]")
 _CODE_SPAN = re.compile(r"`([^`]+)`")
+# Text such as `<file>`, "e.g" or "vX.Y", which a model may write although its source does not have it.
 _PLACEHOLDER = re.compile(r"<[^<>\s]{1,30}>|\b(?:e\.g|i\.e|X\.Y(?:\.Z)?|vX\.Y(?:\.Z)?)\b|…")
 _NEGATION = re.compile(
     r"\b(?:not|never|no|none|without|avoid\w*|cannot|stop\w*|drop\w*|instead|rather|only|skip\w*|leave|unless)\b|n['’]t",
@@ -34,7 +35,9 @@ _RELATIVE_TIME = re.compile(
     r"|in \w+ (?:day|week|month)s)\b",
     re.I,
 )
+# Captures what a sentence forbids: the words after "do not" or "never".
 _FORBIDDEN = re.compile(r"\b(?:do not|don['’]?t|never|must not|should not|shouldn['’]t) ([^,;:.!?]+)", re.I)
+# Captures the rejected option X in "instead of X", "rather than X", ", not X", "from X to" and "replace X with".
 _GIVEN_UP = re.compile(
     r"(?:\binstead of|\brather than|, not|\bfrom(?= \S+ to )|\breplac\w+(?= \S+ (?:with|by) ))"
     r" (?:the |an? |using )?(\S+)",
@@ -79,7 +82,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Either `fault` says why the note is dropped, or `message` is where its quotation stands."""
+    """If the note is dropped, `fault` says why. Otherwise `message` is the message that holds its quotation."""
 
     fault: str | None = None
     message: Message | None = None
@@ -93,12 +96,12 @@ class NoteCheck:
         self._profile, self._scripted = profile, scripted
         calls = [message.call for message in conversation if message.call]
         commands = [command for call in calls for command in call.commands]
-        said = [f"{message.speaker} {message.at:%Y-%m-%d}\n{message.text}" for message in conversation]
+        messages = [f"{message.speaker} {message.at:%Y-%m-%d}\n{message.text}" for message in conversation]
         evidence = [text for call in calls for text in (*call.paths, *call.commits, call.pull_request)]
-        next_year = [str(message.at.year + 1) for message in conversation[-1:]]  # "due in January", said in June
-        self._session = Source(
-            "\n".join([heading, *next_year, *said, *evidence, *(command.text for command in commands)])
-        )
+        # A model may rightly add next year to a date, as when "due in January" is said in June.
+        next_year = [str(message.at.year + 1) for message in conversation[-1:]]
+        command_texts = [command.text for command in commands]
+        self._session = Source("\n".join([heading, *next_year, *messages, *evidence, *command_texts]))
         ran = [command.text for command in commands if command.status != "failed"]
         self._commands = Source("\n".join([*ran, *(message.text for message in conversation if message.by_person)]))
 
@@ -126,15 +129,14 @@ class NoteCheck:
         return message.by_person and not self._scripted and contains_quote(typed_part(message.text), quote)
 
     def _has_run(self, text: str) -> bool:
-        """Some command that the note gives must have run, and any other must at least be named in the session."""
+        """At least one command in the note must have run, and all the others must be mentioned in the session."""
         spans = [_PLACEHOLDER.split(span.rpartition("&& ")[2])[0] for span in _CODE_SPAN.findall(text)]
         if not spans:  # Without backticks, look for a program and its first argument anywhere in the note.
             lines = (line.split() for line in self._commands.text.splitlines())
             return any(letters("".join(words[:2])) in letters(text) for words in lines if 1 <= len(words) <= 12)
         commands = [letters(span) for span in spans if " " in span.strip()] or list(map(letters, spans))
-        return any(each in self._commands.letters for each in commands) and all(
-            each in self._session.letters for each in commands
-        )
+        any_ran = any(each in self._commands.letters for each in commands)
+        return any_ran and all(each in self._session.letters for each in commands)
 
 
 def letters(text: str) -> str:
@@ -156,14 +158,14 @@ def contains_quote(text: str, quote: str) -> bool:
 
 
 def contradiction(claim: str, source: str) -> str | None:
-    """Catch the two reversals that keep all their source's words: a dropped "not", and two choices swapped."""
+    """Detect two errors that comparing words would miss: a dropped "not", and two options that were swapped."""
     if _drops_a_negation(claim, source):
         return "drops a negation"
     return "swaps what was chosen and what was given up" if _swaps_a_choice(claim, source) else None
 
 
 def _drops_a_negation(claim: str, source: str) -> bool:
-    """The claim has no "not", and says little but what the source forbids."""
+    """Whether the claim has no negation and consists mostly of something that the source forbids."""
     claimed = frozenset(terms(claim))
     forbidden = (frozenset(terms(match[1])) for match in _FORBIDDEN.finditer(source))
     return not _NEGATION.search(claim) and any(
@@ -172,14 +174,15 @@ def _drops_a_negation(claim: str, source: str) -> bool:
 
 
 def _swaps_a_choice(claim: str, source: str) -> bool:
-    """The claim keeps what the source gives up, and either gives up or leaves out what the source chose."""
-    claimed, ours, theirs = frozenset(terms(claim)), _given_up(claim), _given_up(source)
-    if not theirs & claimed or theirs & ours:
+    """Whether the claim keeps the option that the source rejects, and rejects or omits the one that it chose."""
+    claimed, claim_rejects, source_rejects = frozenset(terms(claim)), _given_up(claim), _given_up(source)
+    if not source_rejects & claimed or source_rejects & claim_rejects:
         return False
-    if ours:
-        return bool(ours & frozenset(terms(source)))
+    if claim_rejects:
+        return bool(claim_rejects & frozenset(terms(source)))
     names = frozenset(term for name in _names(source) for term in terms(name)[:1])
-    return bool(theirs & names and names - theirs) and not (names - theirs) & claimed and not _NEGATION.search(claim)
+    chosen = names - source_rejects
+    return bool(source_rejects & names and chosen) and not chosen & claimed and not _NEGATION.search(claim)
 
 
 def _given_up(text: str) -> frozenset[str]:

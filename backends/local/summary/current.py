@@ -1,4 +1,4 @@
-"""The notes that stand: not superseded, and each with the repeats that were merged into it."""
+"""The current notes, which are those not superseded, each with the repeats that were merged into it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -32,17 +32,20 @@ class CurrentNote:
 
 
 def current_notes(notes: Sequence[Note]) -> list[CurrentNote]:
-    """In the order in which they were last said. A repeat stands alone if the note that it repeats is not given."""
+    """The current notes, ordered by when each was last said.
+
+    A repeat counts as a separate note if the one that it was merged into is not in `notes`.
+    """
     ids = {note.id for note in notes}
     repeats: defaultdict[str, list[Note]] = defaultdict(list)
     replaced: defaultdict[str, list[Note]] = defaultdict(list)
-    standing = []
+    originals = []
     for note in notes:
         if note.superseded_by:
             replaced[note.superseded_by].append(note)
         elif note.merged_into and note.merged_into in ids:
             repeats[note.merged_into].append(note)
         else:
-            standing.append(note)
-    current = [CurrentNote(note, tuple(repeats[note.id]), tuple(replaced[note.id])) for note in standing]
+            originals.append(note)
+    current = [CurrentNote(note, tuple(repeats[note.id]), tuple(replaced[note.id])) for note in originals]
     return sorted(current, key=lambda each: each.last_said)

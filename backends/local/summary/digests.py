@@ -19,7 +19,8 @@ from afterword.backends.local.summary.profiles import PROFILES
 from afterword.backends.local.summary.typed import lasting_sentences, typed_part
 
 Dated = TypeVar("Dated", Message, Note)
-NO_MODEL = "extractive"  # The name by which settings and JSON output know the summariser without a model.
+NO_MODEL = "extractive"  # The engine's name, in settings and JSON output, when there is no model.
+# A line that ends in a colon and is followed by a Markdown heading, as when a prompt starts with a pasted plan.
 _PLAN_HEADING = re.compile(r"[^\n]{0,80}:\s*\n#+ +(?:Plan: *)?([^\n]+)")
 _FILES_SHOWN = 15
 
@@ -47,7 +48,8 @@ class Digests:
                 self.write(row.id)
 
     def write(self, session: str) -> None:
-        with self._store.transaction():  # so that a forget in another process comes wholly before or after
+        # The transaction stops another process from forgetting something between the read and the write.
+        with self._store.transaction():
             row = self._store.sessions.get(session)
             evidence = Evidence.from_json(row.evidence if row else None)
             if row and evidence.first_day:
@@ -60,15 +62,15 @@ class Digests:
         store = self._store
         if not (row := store.sessions.get(session)):
             return
-        goes_on = row.profile == self._profile.name
-        evidence, last_seq = (Evidence.from_json(row.evidence), row.evidence_seq) if goes_on else (Evidence(), 0)
+        can_resume = row.profile == self._profile.name
+        evidence, last_seq = (Evidence.from_json(row.evidence), row.evidence_seq) if can_resume else (Evidence(), 0)
         messages = store.records.conversation(session, after_seq=last_seq)
         quotes: dict[str, Note] = {}
         for message in since_reset(messages, row):
             evidence.add(message)
             if message.by_person and not row.scripted:
                 quotes |= {note.id: note for note in self._quotes_in(message)}
-        if not goes_on:
+        if not can_resume:
             old = [note.id for note in store.notes.of_session(session) if note.author == "extracted"]
             store.delete([id for id in old if id not in quotes])
         for note in quotes.values():
@@ -121,10 +123,10 @@ class Digests:
         }
         if len(files) > _FILES_SHOWN:
             sections["Files changed"].append(f"- and {len(files) - _FILES_SHOWN} more")
-        room = self._settings.digest_max_chars - len(head)
-        if len(markdown.render(sections)) > room:
+        chars_left = self._settings.digest_max_chars - len(head)
+        if len(markdown.render(sections)) > chars_left:
             sections["Commits"] = [f"- {subject(commit)}" for commit in evidence.commits]
-        return head + markdown.render(markdown.fit(sections, room))
+        return head + markdown.render(markdown.fit(sections, chars_left))
 
 
 def since_reset(entries: Sequence[Dated], row: SessionRow) -> list[Dated]:
@@ -140,7 +142,8 @@ def engine_of(row: SessionRow) -> str:
 def title_of(row: SessionRow, evidence: Evidence) -> str:
     """The host's title, or the heading of a pasted plan. It may be empty."""
     plan = _PLAN_HEADING.match(evidence.request)
-    return markdown.plain(row.title or (plan[1] if plan else ""), 100)
+    plan_title = plan[1] if plan else ""
+    return markdown.plain(row.title or plan_title, 100)
 
 
 def opening_words(evidence: Evidence) -> str:

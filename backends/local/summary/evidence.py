@@ -1,6 +1,7 @@
-"""What is known for sure about a session, gathered without a model.
+"""Facts about a session that are gathered without a model, such as its request, commands, edits and commits.
 
-It is built up one message at a time and kept with the session, so a new turn costs the same in a long session.
+They are built up one message at a time and stored with the session, so a new turn takes no longer to add to a long
+session than to a short one.
 """
 
 import json
@@ -78,7 +79,8 @@ class Evidence:
                 if not _OUTSIDE_THE_PROJECT.match(path):
                     _put_last(self.edits, path, self.edits.pop(path, 0) + 1, _MOST_FILES)
         for commit in call.commits:
-            others = [each for each in self.commits if subject(each) != subject(commit)]  # An amended commit is one.
+            # An amended commit keeps its subject, and replaces the original.
+            others = [each for each in self.commits if subject(each) != subject(commit)]
             self.commit_count += len(others) + 1 - len(self.commits)
             self.commits = [*others, shorten(commit, _COMMIT_CHARS)][-_MOST_COMMITS:]
         if call.pull_request and call.pull_request not in self.pull_requests:
@@ -90,7 +92,7 @@ def subject(commit: str) -> str:
 
 
 def _put_last(entries: dict[str, T], key: str, value: T, limit: int) -> None:
-    """Past the limit, the entry that was used longest ago goes."""
+    """Add an entry at the end. If that exceeds the limit, drop the least recently used entry."""
     entries[key] = value
     if len(entries) > limit:
         del entries[next(iter(entries))]

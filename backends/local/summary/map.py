@@ -21,11 +21,12 @@ from afterword.backends.local.summary.profiles import Profile
 
 log = logging.getLogger("afterword.check")
 _TOKENS_PER_NOTE = 110
+# The limit on notes in a request starts at the first number, and grows with the chunk's length up to the second.
 _FEWEST_NOTES, _MOST_NOTES, _CHARS_PER_EXTRA_NOTE = 4, 20, 4000
 
 
 def mapper_name(model: LanguageModel, profile: Profile) -> str:
-    """Names the model and the prompt. When either changes, `consolidate` maps the sessions again."""
+    """A hash of the model's name and the prompt. When either changes, `consolidate` maps the sessions again."""
     return fingerprint(model.name, prompts.template(f"map-{profile.name}"))
 
 
@@ -50,14 +51,14 @@ class SessionMap:
         self._unread = chunks.unread(self._pieces, store.sessions.mapped(row.id, self._mapped_by if redo else None))
 
     def requests(self) -> list[Request]:
-        """A prompt depends on its own session alone."""
+        """One request for each chunk of unread text. No prompt depends on any other session."""
         if not self._unread:
             return []
         model = self._model
         context_tokens = min(model.prompt_tokens // 16, 400)
-        room = model.prompt_tokens - model.count(self._prompt(self._heading, _MOST_NOTES)) - context_tokens - 24
+        token_budget = model.prompt_tokens - model.count(self._prompt(self._heading, _MOST_NOTES)) - context_tokens - 24
         requests = []
-        for chunk in chunks.chunks(self._unread, max(room, 64), model.count):
+        for chunk in chunks.chunks(self._unread, max(token_budget, 64), model.count):
             text = chunks.render(chunk)
             wanted = min(_FEWEST_NOTES + len(text) // _CHARS_PER_EXTRA_NOTE, _MOST_NOTES)
             most = max(min(wanted, model.reply_tokens // _TOKENS_PER_NOTE), 1)
@@ -72,14 +73,18 @@ class SessionMap:
         proposed = model.ask(request.prompt, schema, lambda reply: replies.entries(reply, "notes", shape), spare=spare)
         proposed = proposed[: 2 * request.most_notes]
         check = NoteCheck(self._conversation, self._heading, self._profile, scripted=self._row.scripted)
-        notes = [note for each in proposed if (note := self._checked(each, check, request.pieces))]
+        checked = (self._checked(each, check, request.pieces) for each in proposed)
+        notes = [note for note in checked if note]
         self._save(notes, len(proposed) - len(notes), request.pieces)
 
     def _prompt(self, session: str, most_notes: int) -> str:
         return prompts.fill(f"map-{self._profile.name}", session=session, limit=most_notes)
 
     def _context(self, first: Piece, tokens: int) -> str:
-        """The end of the reply before a chunk, without which a "yes" at its start would mean nothing."""
+        """The end of the reply that precedes a chunk.
+
+        The model needs it to understand a chunk that starts with "yes".
+        """
         position = next(index for index, piece in enumerate(self._pieces) if piece.message is first.message)
         earlier = [piece for piece in self._pieces[:position] if not piece.message.call]
         if not earlier or not first.message.by_person:
@@ -113,7 +118,8 @@ class SessionMap:
             # Something may have been forgotten while the model worked, and any of these notes could repeat it.
             read = {piece.message.id: piece.message.text for piece in chunk if not piece.message.call}
             current = {message.id: message.text for message in filter(None, map(store.records.message, read))}
-            if current != read or not (row := store.sessions.get(session)):
+            row = store.sessions.get(session)
+            if current != read or not row:
                 return
             for note in notes:
                 if not store.records.is_forgotten(note.id) and store.records.all_exist(note.sources):
@@ -129,7 +135,11 @@ class SessionMap:
             store.briefing.update(is_due=True)
 
     def _insert(self, note: Note) -> None:
-        """Other notes may have been made from the same words: one that the user removed, or their own sentence."""
+        """Store a note, unless the user has removed one that was made from the same words.
+
+        If the same rule was already extracted without a model, the extracted note is merged into this one. If that note
+        was superseded, this one is superseded too.
+        """
         notes, quote = self._store.notes, note.quote or ""
         same_words = [each for each in notes.made_from(note.sources) if overlaps_quote(each.quote or each.text, quote)]
         if any(each.hidden for each in same_words) or not notes.insert(note):
@@ -143,7 +153,11 @@ class SessionMap:
 
 
 def _heading(row: SessionRow, day: str) -> str:
-    facts = [day, row.title and shorten(one_line(row.title), 100), row.branch and f"branch {shorten(row.branch, 60)}"]
+    facts = [day]
+    if row.title:
+        facts.append(shorten(one_line(row.title), 100))
+    if row.branch:
+        facts.append(f"branch {shorten(row.branch, 60)}")
     if row.scripted:
         facts.append("run by a program, with no user present")
     return f"({'; '.join(filter(None, facts))})\n"

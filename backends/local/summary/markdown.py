@@ -21,7 +21,10 @@ def section_of(note: Note) -> str:
 
 
 def statement_of(note: Note) -> str:
-    """A quote is shown as one, with its speaker's name if that is not simply the user."""
+    """A note's text on one line.
+
+    An extracted note is put in quotation marks, after its speaker's name unless that is "user".
+    """
     text = shorten(one_line(note.text), NOTE_CHARS)
     if note.author != "extracted":
         return text
@@ -64,5 +67,5 @@ def fit(sections: Sections, limit: float, size: Callable[[str], int] = len) -> d
 
 
 def plain(text: str, limit: int) -> str:
-    """Someone's Markdown as one short line, which cannot pass for a heading or a list item of ours."""
+    """Strip Markdown and shorten the text to one line, so that it cannot be mistaken for our own headings or lists."""
     return shorten(one_line(_MARKUP.sub("", _LINK.sub(r"\1", text))), limit)

@@ -1,7 +1,7 @@
-"""MEMORY.md and memory_summary.md: written from the store, and read back for what a person changed.
+"""Write MEMORY.md and memory_summary.md from the store, and read back a person's edits to MEMORY.md.
 
-Each MEMORY.md carries an edition number. A line counts as deleted only if that very edition had it, so neither a
-crash between the database and the file nor an editor that saves an old copy can remove a note.
+Each MEMORY.md carries an edition number, and a missing line counts as deleted only if that edition had it. So no note
+is lost if a crash leaves the file behind the database, or if an editor saves an old copy.
 """
 
 import re
@@ -28,6 +28,7 @@ from afterword.backends.local.summary.digests import Digests
 from afterword.backends.local.summary.profiles import EVERYWHERE, HEADINGS, SAVED
 
 _EDITION = re.compile(r"<!-- Edition (\d{1,12})\.")
+# The "[session, date]" at the end of a line. A Markdown formatter may have escaped its brackets.
 _SOURCE = re.compile(r" ?\\?\[[^\[\]]{1,60}, \d{4}-\d\d-\d\d\\?\]$")
 _BULLET = re.compile(r"(?:[-*+]|\d+[.)]) +")
 # The last three are headings of format 1, which a file that was edited before an upgrade still has.
@@ -36,7 +37,7 @@ _SECTIONS = {heading.lower(): section for section, heading in HEADINGS.items()} 
     "constraints": "rule",
     "failures": "pitfall",
 }
-_QUICK_TO_PUBLISH = 1000  # notes
+_QUICK_TO_PUBLISH = 1000  # With more notes than this, reading the briefing does not rewrite the files.
 
 
 class MemoryFiles:
@@ -47,15 +48,16 @@ class MemoryFiles:
         self.summary_path, self._path = self.folder / "memory_summary.md", self.folder / "MEMORY.md"
         self.digests = Digests(store, self.folder / "rollout_summaries", self._settings)
         self._store, self._context = store, context
-        self._seen: tuple[int, int, int] | None = None
+        self._seen_version: tuple[int, int, int] | None = None
 
     def follow_edits(self) -> None:
-        """One `stat` when nothing changed, so every read can afford it."""
-        if (version := self._file_version()) != self._seen:
+        """Apply any edits to MEMORY.md. This costs one `stat` if there are none, so it is done before every read."""
+        version = self._file_version()
+        if version != self._seen_version:
             with self._locked():
                 if self._adopt_edits():
                     self._write()
-            self._seen = version
+            self._seen_version = version
 
     def publish(self) -> set[str]:
         """Bring every file up to date, and return the sessions whose digests changed."""
@@ -64,7 +66,7 @@ class MemoryFiles:
             return self._write()
 
     def briefing(self) -> str:
-        """The text of memory_summary.md, with its headings one level down, to stand under the prompt's own."""
+        """The text of memory_summary.md, with its headings one level lower so that they nest under the prompt's."""
         self.follow_edits()
         self.digests.update()
         if self._store.records.count("note") <= _QUICK_TO_PUBLISH:
@@ -75,7 +77,7 @@ class MemoryFiles:
         return re.sub(r"^## ", "### ", text, flags=re.M).rstrip()
 
     def of_other_projects(self) -> Iterator["MemoryFiles"]:
-        """They list this user's global notes too."""
+        """The files of this user's other projects, which list the same global notes."""
         for project in self._store.editions.other_projects():
             yield MemoryFiles(Store(self._store.db, project), self._context)
 
@@ -92,8 +94,8 @@ class MemoryFiles:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         lock = self._context.home / "run" / f"memory-files-{fingerprint(self._store.scope)}.lock"
-        with file_lock(lock, wait=60) as won:
-            if not won:
+        with file_lock(lock, wait=60) as acquired:
+            if not acquired:
                 raise StorageError(f"Another process has been writing {self._path} for a minute. Try again.")
             yield
 
@@ -132,15 +134,18 @@ class MemoryFiles:
         )
         published = {_key(markdown.statement_of(each.note)): each.note.id for each in notes}
         store.editions.add(Edition(number, fingerprint(content), made_from), published)
-        was_saved_meanwhile = self._file_version() != self._seen and self._path.exists()
-        if not was_saved_meanwhile:  # Otherwise the person's version is read first, the next time.
+        was_saved_meanwhile = self._file_version() != self._seen_version and self._path.exists()
+        if not was_saved_meanwhile:  # Do not overwrite an edit that was just saved. It is applied on the next read.
             write_atomically(self._path, content)
-            self._seen = self._file_version()
+            self._seen_version = self._file_version()
 
     def _adopt_edits(self) -> bool:
-        """A corrected line is one deleted and one added. A missing or emptied file is rewritten, not obeyed."""
+        """Apply a person's edits of MEMORY.md to the store, and return whether the file was edited.
+
+        A corrected line counts as one deletion and one addition. A missing or empty file deletes nothing.
+        """
         store = self._store
-        self._seen = self._file_version()
+        self._seen_version = self._file_version()
         text, last = self._read(self._path), store.editions.latest()
         if not text or not text.strip() or last.content == fingerprint(text):
             return False
@@ -149,7 +154,8 @@ class MemoryFiles:
         lines = {_key(statement): (statement, section) for statement, section in _statements(text)}
         deleted = [id for key, id in published.items() if key not in lines]
         with store.transaction():
-            added = [note for key, line in lines.items() if key not in published and (note := self._save_line(*line))]
+            saved = [self._save_line(*line) for key, line in lines.items() if key not in published]
+            added = [note for note in saved if note]
             for note in filter(None, map(store.notes.get, deleted)):
                 if note.id not in {each.id for each in added}:
                     store.remove_note(note.id, corrected_to=_correction(note, added))
@@ -189,12 +195,12 @@ def _correction(old: Note, added: Sequence[Note]) -> str | None:
 
 
 def _key(statement: str) -> str:
-    """Blind to the escapes and spacing that a Markdown formatter may add."""
+    """A hash of a line that ignores the escapes, emphasis and spacing which a Markdown formatter may change."""
     return fingerprint(re.sub(r"[\s\\*_]", "", statement))
 
 
 def _statements(text: str) -> Iterator[tuple[str, str | None]]:
-    """Each note in the file, without its source, and the section that it stands in."""
+    """Each note in the file, without its source, together with the section that it is in."""
     section = None
     text = re.sub(r"^<!--.*?-->", "", text, flags=re.S | re.M)
     for line in re.sub(r"\n[ \t]+(?![-*+] )(?=\S)", " ", text).splitlines():  # An editor may have wrapped long lines.

@@ -18,12 +18,15 @@ _TOKENS_PER_PAIR = 16
 
 
 def merge_notes(store: Store, model: BudgetedModel, load: Callable[[], list[CurrentNote]]) -> None:
-    """Compare every new note with the others. That is one call if they all fit the window.
+    """Compare every new note with the others. That takes one call if they all fit the context window.
 
-    Otherwise the new notes go kind by kind, each batch with the earlier notes that are closest to it. What one batch
-    leaves standing is among the earlier notes of the next.
+    Otherwise the new notes are sent in batches, sorted by kind, and each batch includes the older notes that are most
+    like it. Notes that are still current after one batch count as older notes for the next.
     """
-    while len(notes := load()) > 1 and any(not each.note.compared for each in notes):
+    while True:
+        notes = load()
+        if len(notes) <= 1 or all(each.note.compared for each in notes):
+            return
         batch = _next_batch(notes, model)
         listing = "".join(_line(number, each) for number, each in enumerate(batch, 1))
         most = model.model.reply_tokens // _TOKENS_PER_PAIR // 2
@@ -40,7 +43,7 @@ def _line(number: int, current: CurrentNote) -> str:
 
 
 def _parse(reply: str) -> tuple[list[Repeat], list[Replacement]]:
-    """A reply that was cut short within its first list still counts."""
+    """Parse both lists. A reply that was cut off before its second list is still accepted."""
     try:
         repeats = replies.entries(reply, "repeats", Repeat)
     except UnavailableError:
@@ -50,9 +53,9 @@ def _parse(reply: str) -> tuple[list[Repeat], list[Replacement]]:
 
 def _next_batch(notes: Sequence[CurrentNote], model: BudgetedModel) -> list[CurrentNote]:
     count = model.model.count
-    room = model.model.prompt_tokens - count(prompts.fill("merge", notes="")) - 16
+    token_budget = model.model.prompt_tokens - count(prompts.fill("merge", notes="")) - 16
     sizes = [count(_line(len(notes), each)) + 1 for each in notes]
-    if sum(sizes) <= room:
+    if sum(sizes) <= token_budget:
         return list(notes)
     chosen: list[int] = []
 
@@ -65,14 +68,16 @@ def _next_batch(notes: Sequence[CurrentNote], model: BudgetedModel) -> list[Curr
 
     new = [index for index, each in enumerate(notes) if not each.note.compared]
     old = [index for index, each in enumerate(notes) if each.note.compared]
-    fill(sorted(new, key=lambda index: notes[index].note.kind or ""), max(room // 2, room - sum(sizes[i] for i in old)))
+    # The new notes get half the budget, or more if the older notes do not need their half.
+    budget_for_new = max(token_budget // 2, token_budget - sum(sizes[index] for index in old))
+    fill(sorted(new, key=lambda index: notes[index].note.kind or ""), budget_for_new)
     closeness = _closeness(notes, chosen)
-    fill(sorted(old, key=lambda index: -closeness[index]), room)
+    fill(sorted(old, key=lambda index: -closeness[index]), token_budget)
     return [notes[index] for index in sorted(chosen)]
 
 
 def _closeness(notes: Sequence[CurrentNote], chosen: Sequence[int]) -> list[float]:
-    """For each note, the most that it shares with any chosen one. Rare terms count most, and the same kind a little."""
+    """Each note's greatest similarity to any chosen note. Rare terms count most, and the same kind counts a little."""
     words = [frozenset([*terms(each.note.text), f"kind {each.note.kind}"]) for each in notes]
     frequency = Counter(term for found in words for term in found)
     weight = {term: math.log(1 + len(notes) / count) for term, count in frequency.items()}
@@ -83,26 +88,29 @@ def _apply(
     store: Store, batch: Sequence[CurrentNote], repeats: Sequence[Repeat], replacements: Sequence[Replacement]
 ) -> None:
     numbered = dict(enumerate(batch, 1))
-    gone: set[int] = set()
+    retired: set[int] = set()
     for pair in sorted(replacements, key=lambda pair: pair.old):
         if pair.old < pair.by and {pair.old, pair.by} <= numbered.keys():
             old, new = numbered[pair.old], numbered[pair.by]
             if _may_replace(new, old.note):
                 store.notes.supersede(old.note.id, by=new.note.id)
-                gone.add(pair.old)
+                retired.add(pair.old)
     for repeat in repeats:
-        group = [number for number in dict.fromkeys([repeat.keep, *repeat.same]) if number in numbered.keys() - gone]
+        group = [number for number in dict.fromkeys([repeat.keep, *repeat.same]) if number in numbered.keys() - retired]
         if len(group) < 2:
             continue
-        # A saved note is never reworded, so it is the one that stays. Likewise a rule, which has more force.
+        # Prefer to keep a saved note, whose wording must not change, then a rule, and then the model's choice.
         keep = max(group, key=lambda n: (numbered[n].note.is_saved, numbered[n].note.kind == "rule", n == repeat.keep))
         for number in group:
             if number != keep and not numbered[number].note.is_saved:
                 store.notes.merge(numbered[number].note.id, into=numbered[keep].note.id)
-                gone.add(number)
+                retired.add(number)
 
 
 def _may_replace(new: CurrentNote, old: Note) -> bool:
-    """Only the user lifts a rule or a note of their own, and one project does not change what holds in all."""
-    is_the_user_s = old.kind == "rule" or old.author == "user"
-    return (new.by_user or not is_the_user_s) and (new.note.everywhere or not old.everywhere)
+    """Only the user's words can replace a rule or a note that the user saved.
+
+    Only a global note can replace a global note.
+    """
+    belongs_to_user = old.kind == "rule" or old.author == "user"
+    return (new.by_user or not belongs_to_user) and (new.note.everywhere or not old.everywhere)

@@ -32,17 +32,18 @@ from afterword.backends.local.summary.profiles import PROFILES
 from afterword.backends.local.summary.schedule import is_ready, is_reduce_ready, retry_time
 from afterword.backends.local.summary.write import BriefingWriter, items_from
 
-_REDUCE_CALLS = 2  # at a large window
+_REDUCE_CALLS = 2  # one to merge and one to write, if all the notes fit the context window
 _SHARE_OF_TIME_FOR_MAPS = 0.8
-_FEW_DROPPED = 4
+_DROPPED_NOTES_TOLERATED = 4
 _SAVED_COMPARED = 2000  # Older saved notes are listed and searched, but not compared with new ones.
 
 
 def estimate(store: Store, model: LanguageModel, settings: LocalSettings) -> CostEstimate:
-    """What `consolidate` would send. The reduce is counted as it would be at a large window."""
+    """What `consolidate` would send. This assumes that each step of the reduce fits in one call."""
     profile = PROFILES[settings.profile]
     rows = store.sessions.unmapped(mapper_name(model, profile))
-    sessions = [requests for row in rows if (requests := SessionMap(store, row, model, profile, redo=True).requests())]
+    requests_by_session = (SessionMap(store, row, model, profile, redo=True).requests() for row in rows)
+    sessions = [requests for requests in requests_by_session if requests]
     sizes = [len(request.prompt) for requests in sessions for request in requests]
     return CostEstimate(
         model=model.name,
@@ -67,10 +68,11 @@ class ModelRun:
         self._spare_calls = _REDUCE_CALLS if self._budget.calls_left >= 5 * _REDUCE_CALLS else 0
         self._maps_end = time.monotonic() + (self._budget.deadline - time.monotonic()) * _SHARE_OF_TIME_FOR_MAPS
         self._mapped: set[str] = set()
-        self._stopped: dict[str, object] = {}  # once no more sessions will be mapped in this run: why, and until when
+        # Empty until mapping stops for this run. It then holds the `reason` and `retry_at` for the remaining sessions.
+        self._stopped: dict[str, object] = {}
 
     def run(self) -> set[str]:
-        """Returns the sessions of which the model read something."""
+        """Returns the sessions that the model read, wholly or in part."""
         rows = self._store.sessions.unmapped(self._mapped_by if self._run.is_explicit else None)
         if ready := [row.id for row in rows if self._is_ready(row)]:
             with self._holding_worker_lock():
@@ -82,7 +84,7 @@ class ModelRun:
         return self._run.is_explicit or is_ready(row, self._model)
 
     def _map_all(self, sessions: Sequence[str]) -> None:
-        """The first goes alone, so that a failed login or a limit costs one request."""
+        """Map the first session before starting others, so that a failed login or a limit costs one request."""
         waiting = deque(sessions)
 
         def work() -> None:
@@ -109,7 +111,8 @@ class ModelRun:
             if not self._stopped:
                 self._map(row)
                 outcome |= {"mapped_revision": row.revision, "failures": 0}
-                if self._run.is_explicit:  # Any other run passes over what another model or prompt has read.
+                # An automatic run skips what another model or prompt has read, so it must not claim the whole session.
+                if self._run.is_explicit:
                     outcome["mapped_by"] = self._mapped_by
         except StoppedError as error:
             retry_at = time.time() + error.retry_after if error.retry_after else 0
@@ -156,8 +159,8 @@ class ModelRun:
         if not (self._run.is_explicit or is_reduce_ready(state)):
             return
         lock = self._run_folder() / f"reduce-{fingerprint(self._store.scope)}.lock"
-        with file_lock(lock, wait=0) as won:
-            if not won:  # Another worker is reducing. If our notes came too late for it, the briefing stays due.
+        with file_lock(lock, wait=0) as acquired:
+            if not acquired:  # Another worker is reducing. If it misses our notes, the briefing stays marked as due.
                 return
             stored.update(is_due=False)
             outcome: dict[str, object] = {"is_due": True}
@@ -176,10 +179,13 @@ class ModelRun:
                 stored.update(**outcome)
 
     def _require_a_reliable_model(self) -> None:
-        """The check cannot catch every error, so a model that it often catches is not given the last word."""
+        """Do not let a model write the briefing if most of its notes fail the check.
+
+        The check cannot catch every error, so the notes that passed are suspect too.
+        """
         rows = [row for row in self._store.sessions.latest() if row.written_by == self._model.name]
         kept, dropped = sum(row.notes_kept for row in rows), sum(row.notes_dropped for row in rows)
-        if dropped > max(kept, _FEW_DROPPED):
+        if dropped > max(kept, _DROPPED_NOTES_TOLERATED):
             raise StoppedError(
                 f"{dropped} of the {kept + dropped} notes from {self._model.name} failed the check, so it is not "
                 "trusted with the briefing. Choose a larger model"
@@ -214,7 +220,10 @@ class ModelRun:
 
     @contextmanager
     def _holding_worker_lock(self) -> Iterator[None]:
-        """A killed worker's lock dies with it, so its sessions need not wait for their leases to end."""
+        """Hold a lock that shows that this worker is alive.
+
+        If the worker is killed, the lock is released, and others can take its sessions before their leases end.
+        """
         try:
             with file_lock(self._worker_lock(self._token), wait=0):
                 yield
@@ -223,11 +232,11 @@ class ModelRun:
                 self._worker_lock(self._token).unlink()
 
     def _is_alive(self, token: str) -> bool:
-        with file_lock(self._worker_lock(token), wait=0) as won:
+        with file_lock(self._worker_lock(token), wait=0) as acquired:
             pass
-        if won:
+        if acquired:
             self._worker_lock(token).unlink(missing_ok=True)
-        return not won
+        return not acquired
 
     def _worker_lock(self, token: str) -> Path:
         return self._run_folder() / f"worker-{token}.lock"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-# These two are not kinds. They are where a saved note stands when it has no kind.
+# These two are sections, not kinds of note: one for global notes, and one for saved notes that have no kind.
 EVERYWHERE, SAVED = "everywhere", "saved"
 HEADINGS = {
     EVERYWHERE: "All projects",

@@ -1,4 +1,4 @@
-"""The JSON that models are asked for: its schemas, and a reader that forgives wrapping and a reply cut short."""
+"""The schemas of the JSON that models are asked for, and a parser that accepts surrounding text and cut-off replies."""
 
 import re
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from afterword._text.strings import one_line
 from afterword.backends.local.models.llm import Schema
 
 Entry = TypeVar("Entry", bound=BaseModel)
+# A reply may mention the key several times. Only this many occurrences are tried as the start of the list.
 _PLACES_TRIED = 8
 
 
@@ -64,15 +65,16 @@ def entries(reply: str, key: str, shape: type[Entry], *, required: bool = True) 
     for opening in list(re.finditer(rf'"{key}"\s*:\s*(?=\[)', reply))[:_PLACES_TRIED]:
         with suppress(ValueError):
             listed = from_json(reply[opening.end() :], allow_partial=True)
-            found = [entry for value in listed if (entry := _validated(value, shape))]
+            validated = (_validated(value, shape) for value in listed)
+            found = [entry for entry in validated if entry]
             if found or re.match(r"\[\s*\]", reply[opening.end() :]):
                 return found
     if not required:
         return []
     # A short reply is shown, since it may be an error message. A longer one may repeat the session's text.
-    said = f' but "{one_line(reply)}"' if len(reply) <= 80 and "{" not in reply else ""
+    shown_reply = f' but "{one_line(reply)}"' if len(reply) <= 80 and "{" not in reply else ""
     raise UnavailableError(
-        f"The model's reply was not the JSON that it was asked for{said}. "
+        f"The model's reply was not the JSON that it was asked for{shown_reply}. "
         "Check it with `afterword doctor`, or choose a larger model."
     )
 
@@ -82,4 +84,5 @@ def _validated(value: object, shape: type[Entry]) -> Entry | None:
         entry = shape.model_validate(value)
     except ValidationError:
         return None
-    return None if getattr(entry, "text", None) == "..." else entry  # the prompt's own example, echoed
+    # A text of "..." means that the model copied the example in the prompt.
+    return None if getattr(entry, "text", None) == "..." else entry

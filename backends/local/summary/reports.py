@@ -23,9 +23,9 @@ def session_result(
     if model and (row.revision > row.mapped_revision or row.reason):
         detail = why_waiting(row, model)
         return SessionResult(session=session, status="pending", digest=digest, engine=engine_of(row), detail=detail)
-    return SessionResult(
-        session=session, status="digested" if has_changed else "unchanged", digest=digest, engine=engine_of(row)
-    )
+    if has_changed:
+        return SessionResult(session=session, status="digested", digest=digest, engine=engine_of(row))
+    return SessionResult(session=session, status="unchanged", digest=digest, engine=engine_of(row))
 
 
 def model_status(store: Store, model: LanguageModel, settings: LocalSettings) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""When a model may read a session without being asked to. `consolidate` waits for none of this."""
+"""When a model may read a session automatically. An explicit `consolidate` ignores this schedule."""
 
 import time
 from datetime import UTC, datetime
@@ -15,7 +15,10 @@ _LONGEST_RETRY_SECONDS = 86_400
 
 
 def ready_at(row: SessionRow, model: LanguageModel) -> float | None:
-    """When the session ends or has long been idle. None for old history, which costs too much to send unasked."""
+    """The time from which a model may read the session: once it has ended, or has been idle for long enough.
+
+    None means that the session is old and the model is metered, so only `consolidate` will send it.
+    """
     if model.is_metered and row.last_at < time.time() - _BACKFILL_AGE_SECONDS:
         return None
     has_ended = row.ended_revision > row.mapped_revision
@@ -36,7 +39,7 @@ def has_work(store: Store, model: LanguageModel) -> bool:
 
 
 def next_work_at(store: Store, model: LanguageModel) -> float | None:
-    """The next time at which waiting alone makes something ready."""
+    """The next time at which a session or the briefing becomes ready without any new input."""
     times = [ready_at(row, model) for row in store.sessions.unmapped()] + [store.briefing.state().retry_at]
     return min((at for at in times if at and at > time.time()), default=None)
 

@@ -1,6 +1,6 @@
 """Tell what a user typed from what they pasted, and find the sentences that they plainly meant to last.
 
-Both tests lean towards no: a missed rule costs little, and a false one is obeyed.
+When in doubt, both tests say no. A missed rule costs little, but an agent would obey a false one.
 """
 
 import re
@@ -12,10 +12,12 @@ from afterword.backends.local.summary.profiles import Profile
 
 _LONGEST_TYPED = 1500  # characters; of a longer message, only the first paragraph counts
 _LONGEST_QUOTE = 300
+# Code fences, triple-quoted text, block quotes and XML-style elements.
 _SET_APART = re.compile(
     r"```.*?(?:```|\Z)|\"\"\".*?(?:\"\"\"|\Z)|^[ \t]*>[^\n]*|<([\w-]{1,40})>.{0,20000}?</\1>", re.S | re.M
 )
 _QUOTATION = re.compile(r'"[^"]{30,2000}"|“[^“”]{30,2000}”')
+# Lines that people rarely type: headings, horizontal rules, mail headers, shell prompts, tracebacks and logs.
 _START_OF_PASTE = re.compile(
     any_of(r"""
         ^\#{1,6}[ ] | ^[-=_*]{3,} | ^(?:From|To|Subject|Date):[ ] | ^Dear[ ] | ^[$❯➜][ ] | ^Traceback[ ]
@@ -27,6 +29,7 @@ _PASTED_THING = (
     r"(?:e-?mail|mail|letter|post|article|log|output|error|review|comments?|feedback|plan|text|message|readme|docs?"
     r"|ticket|issue)"
 )
+# Words that introduce pasted text, as in "the reviewer said:" or "summarise this article".
 _MENTION_OF_PASTE = re.compile(
     # Before a colon, a weak hint will do. Before a line break, the words must point at what follows.
     rf"\b(?:{_PASTED_THING}|reviewer|following|below|pasted?|says?|said|wrote|sent|got|received|this)\b[^.\n]{{0,60}}?:(?=\s)"
@@ -34,6 +37,8 @@ _MENTION_OF_PASTE = re.compile(
     r"|summari[sz]e|translate|proofread|rewrite|this(?=\?))\b[^\n]{0,100}\n",
     re.I,
 )
+# A sentence that starts or ends with a phrase like "from now on", starts with "remember" and is not about one occasion,
+# or starts with "always" or "never". In the last case, `verb` is the next word.
 _MARKED_AS_LASTING = re.compile(
     r"^(?:from now on|from here on|going forward|in (?:the )?future)\b"
     r"|^(?!(?:I|it|the|that|this|my|he|she|they)\b).*\b(?:from now on|going forward)\W*$"
@@ -52,6 +57,7 @@ _NOT_AN_ORDER = re.compile(
     """),
     re.I,
 )
+# A list marker and filler words at the start of a sentence.
 _LEAD_IN = re.compile(r"^(?:[-*•] |\d+[.)] )?(?:(?:ok|okay|yes|no|and|also|but|oh|please|pls|btw)\b[,:]? )*", re.I)
 _FOR_NOW = re.compile(
     r"\b(?:this time|for now|right now|just this once|today|tonight"
@@ -70,7 +76,7 @@ _ABOUT_THEMSELVES = {
 
 
 def typed_part(message: str) -> str:
-    """A user's message without code blocks, quotations, or anything from the first sign of pasted text on."""
+    """A user's message without its code blocks and quotations, and cut off where pasted text seems to start."""
     text = _QUOTATION.sub("\n", _SET_APART.sub("\n", message[:50_000]))
     if paste := _START_OF_PASTE.search(text):
         text = text[: paste.start()]

@@ -18,12 +18,13 @@ from afterword.backends.local.summary.profiles import Profile
 
 log = logging.getLogger("afterword.check")
 _CHARS_PER_LINE = 120
-_REPLY_CHARS_PER_TOKEN = 2  # of a line's own text, leaving room for the JSON around it
+# Characters of a line's text for each token of reply. It is low, to allow for the surrounding JSON.
+_REPLY_CHARS_PER_TOKEN = 2
 
 
 @dataclass(frozen=True)
 class Item:
-    """One numbered entry of a prompt: a note, a command that worked, or a line from the level below."""
+    """One numbered entry of a prompt: a note, a command that worked, or a line that an earlier call wrote."""
 
     kind: str
     label: str
@@ -47,7 +48,7 @@ def items_from(notes: Sequence[CurrentNote], commands: Sequence[KnownCommand], p
         if current.by_user and profile.is_about_code and note.kind != "rule":
             label += ", user"
         text, sources = statement_of(note), [note.id]
-        if note.kind == "rule" and note.quote:  # The words show whether it was meant to last.
+        if note.kind == "rule" and note.quote:  # The quotation shows whether the rule was meant to last.
             text += f" They said: “{note.quote}”"
         if "change" in profile.shares and current.replaced:
             text += f" This replaced: {statement_of(current.replaced[-1])}"
@@ -62,12 +63,14 @@ class BriefingWriter:
     def __init__(self, store: Store, model: BudgetedModel, profile: Profile) -> None:
         self._store, self._model, self._profile = store, model, profile
         self._count = model.model.count
-        self._room = model.model.prompt_tokens - self._count(self._prompt([], list(profile.shares), 10_000)) - 16
+        self._token_budget = (
+            model.model.prompt_tokens - self._count(self._prompt([], list(profile.shares), 10_000)) - 16
+        )
         self._longest_reply = model.model.reply_tokens * _REPLY_CHARS_PER_TOKEN
         self.requests: list[str] = []
 
     def write(self, items: Sequence[Item], characters: int) -> list[Line]:
-        """One call if everything fits. Otherwise kind by kind, and each kind in as many levels as it takes."""
+        """Write the lines in one call if everything fits the context window. Otherwise write each kind separately."""
         wanted = min(characters, sum(len(item.text) for item in items))
         if len(list(self._batches(items))) == 1 and wanted <= self._longest_reply:
             return self._ask(items, list(self._profile.shares), characters)
@@ -81,17 +84,20 @@ class BriefingWriter:
         return lines
 
     def _write_in_levels(self, items: Sequence[Item], kinds: list[str], characters: int) -> list[Line]:
+        """Condense each batch of items into lines, and then condense those lines, until they fit in one call."""
         characters = min(characters, self._longest_reply)
-        while len(batches := list(self._batches(items))) > 1:
-            above = []
+        batches = list(self._batches(items))
+        while len(batches) > 1:
+            next_level = []
             for batch in batches:
-                # At most half of each batch goes up, so every level is smaller than the one below.
+                # Keep at most half as many lines as the batch had items, so that each level is smaller.
                 half = sum(len(item.text) for item in batch) // 2
                 lines = self._ask(batch, kinds, min(characters, half))[: max(len(batch) // 2, 1)]
-                above += [_item_from(line, batch) for line in lines]
-            if len(above) >= len(items):  # The window holds one item at a time, so no level could join two.
-                return [Line(item.kind, item.text, item.sources) for item in reversed(above)]
-            items = above
+                next_level += [_item_from(line, batch) for line in lines]
+            if len(next_level) >= len(items):  # Only one item fits in a batch, so further levels would not shrink.
+                return [Line(item.kind, item.text, item.sources) for item in reversed(next_level)]
+            items = next_level
+            batches = list(self._batches(items))
         return self._ask(items, kinds, characters) if items else []
 
     def _batches(self, items: Sequence[Item]) -> Iterator[list[Item]]:
@@ -99,7 +105,7 @@ class BriefingWriter:
         used = 0
         for item in items:
             size = self._count(item.render(len(items))) + 1
-            if batch and used + size > self._room:
+            if batch and used + size > self._token_budget:
                 yield batch
                 batch, used = [], 0
             batch.append(item)
@@ -127,7 +133,8 @@ class BriefingWriter:
 
         def parse(reply: str) -> list[Line]:
             proposed = replies.entries(reply, "lines", replies.ProposedLine)
-            lines = [line for each in proposed if (line := _checked(each, items, kinds))]
+            checked = (_checked(each, items, kinds) for each in proposed)
+            lines = [line for line in checked if line]
             if len(lines) * 2 < len(proposed):
                 raise UnavailableError(
                     "Most of the model's briefing was not borne out by the notes. Try a larger model."
@@ -148,7 +155,7 @@ def _most_lines(items: Sequence[Item], characters: int) -> int:
 
 
 def _item_from(line: Line, batch: Sequence[Item]) -> Item:
-    """A line keeps the date and the count of the latest item that it came from."""
+    """Turn a line into an item for the next level. It takes the label of the last item that it was written from."""
     label = [item.label for item in batch if set(item.sources) <= set(line.sources)][-1]
     return Item(line.kind, label, line.text, line.sources)
 
