@@ -45,19 +45,19 @@ class HindsightBackend(Backend):
         self.address = asdict(self._bank)
         self._tags = project_tags(self._scope) if self._bank.tagged else []
         self._mission_sent = False
-        self._running: dict[Record, str] = {}  # records whose operation outlasted a timeout
+        self._operations: dict[Record, str] = {}  # by record, the id of the server operation that is storing it
         self._interrupted = threading.Event()
 
     def retain(self, records: Sequence[Record]) -> None:
         self._send_missions()
-        if fresh := [record for record in records if record not in self._running]:
+        if fresh := [record for record in records if record not in self._operations]:
             items = [documents.to_item(record, self._scope, self._tags, self._settings) for record in fresh]
             body = {"items": list({item["document_id"]: item for item in items}.values()), "async": True}
             reply = self._client.request("POST", "memories", json=body, timeout_ms=self._settings.retain_timeout_ms)
-            self._running |= dict.fromkeys(fresh, reply.get("operation_id") or "")
-        for operation in {self._running[record] for record in records}:
+            self._operations |= dict.fromkeys(fresh, reply.get("operation_id") or "")
+        for operation in {self._operations[record] for record in records}:
             outcome = self._outcome(operation) if operation else {"status": "completed"}
-            self._running = {record: each for record, each in self._running.items() if each != operation}
+            self._operations = {record: each for record, each in self._operations.items() if each != operation}
             if outcome["status"] == "failed":
                 cause = shorten(one_line(redact(str(outcome.get("error_message")))), 200)
                 raise RejectedError(f"Hindsight failed to process it ({cause}). `afterword sync` sends it again.")
@@ -70,30 +70,31 @@ class HindsightBackend(Backend):
         if not re.search(r"[^\W_]", query.text):  # The server refuses a query without a word.
             return []
         body = {
-            "query": _fitted(query.text),
+            "query": _shortened_query(query.text),
             "budget": query.budget,
             "max_tokens": query.max_tokens,
             "query_timestamp": now().isoformat(),
             "include": {"entities": None},
             **({"types": list(self._settings.recall_types)} if self._settings.recall_types else {}),
-            **self._visible(),
+            **self._tag_filter(),
         }
         reply = self._client.request_if_found(
             "POST", "memories", "recall", json=body, timeout_ms=self._settings.recall_timeout_ms
         )
-        hits = (documents.to_hit(fact) for fact in (reply["results"] if reply is not None else []))
-        return [_cleaned(hit) for hit in hits if _within(hit, query)][: query.limit]
+        facts = reply["results"] if reply is not None else []
+        hits = (documents.to_hit(fact) for fact in facts)
+        return [_redacted(hit) for hit in hits if _is_in_time_range(hit, query)][: query.limit]
 
     def reflect(self, query: Query) -> Answer:
         self._send_missions()
-        body = {"query": query.text, "budget": query.budget, "include": {"facts": {}}, **self._visible()}
+        body = {"query": query.text, "budget": query.budget, "include": {"facts": {}}, **self._tag_filter()}
         reply = self._client.request("POST", "reflect", json=body, timeout_ms=self._settings.reflect_timeout_ms)
         facts = (reply.get("based_on") or {}).get("memories") or []
-        return Answer(redact(reply["text"]), [_cleaned(documents.to_hit(fact)) for fact in facts])
+        return Answer(redact(reply["text"]), [_redacted(documents.to_hit(fact)) for fact in facts])
 
     def forget(self, selector: Selector) -> list[str]:
         self._wait_for_writes()
-        self._running = {record: each for record, each in self._running.items() if not selector.matches(record)}
+        self._operations = {record: each for record, each in self._operations.items() if not selector.matches(record)}
         removed = []
         for document in list(self._selected(selector)):
             if self._client.request_if_found(
@@ -120,7 +121,7 @@ class HindsightBackend(Backend):
         return replace(record_to_entry(record), before=entries(before), after=entries(after))
 
     def briefing(self) -> str:
-        """The bank's mental models that are this project's, or nobody's in particular."""
+        """The bank's mental models that are tagged for this project or have no tags."""
         if not self._settings.mental_models_enabled:
             return ""
         models = self._client.pages("mental-models", detail="content", timeout_ms=self._settings.recall_timeout_ms)
@@ -158,19 +159,21 @@ class HindsightBackend(Backend):
         token = self._settings.api_token if self._bank.url == self._settings.api_url.rstrip("/") else None
         return Client(self._bank, token, debug=self._settings.debug)
 
-    def _visible(self) -> dict[str, Any]:
+    def _tag_filter(self) -> dict[str, Any]:
         """`any` also matches untagged memories, which is where global notes are."""
         return {"tags": self._tags, "tags_match": "any"} if self._tags else {}
 
-    def _is_visible(self, thing: dict[str, Any]) -> bool:
-        return not (self._tags and thing.get("tags")) or bool(set(thing["tags"]) & set(self._tags))
+    def _is_visible(self, item: dict[str, Any]) -> bool:
+        if not self._tags or not item.get("tags"):
+            return True
+        return bool(set(item["tags"]) & set(self._tags))
 
     def _documents(self, containing: str = "") -> Iterator[dict[str, Any]]:
-        wanted = self._visible() | ({"q": containing} if containing else {})
+        wanted = self._tag_filter() | ({"q": containing} if containing else {})
         return self._client.pages("documents", timeout_ms=self._settings.request_timeout_ms, **wanted)
 
     def _documents_with_id(self, id: str) -> Iterator[dict[str, Any]]:
-        """The id is that of a record which we wrote, or of another client's document."""
+        """`id` is either the id of one of our records or the id of another client's document."""
         part = documents.record_part(id)
         yield from (each for each in self._documents(part) if each["id"].endswith(part) and self._is_visible(each))
         yield from (each for each in self._documents(id) if each["id"] == id and self._is_visible(each))
@@ -195,19 +198,18 @@ class HindsightBackend(Backend):
             return
         for document in self._documents():
             is_own = document["id"].startswith(own) or set(document.get("tags") or ()) & set(self._tags)
-            if (
-                is_own or (selector.session and document["id"].startswith(documents.shared_owner()))
-            ) and selector.matches(documents.to_record(document, "")):
+            may_be_global_from_session = selector.session and document["id"].startswith(documents.shared_owner())
+            if (is_own or may_be_global_from_session) and selector.matches(documents.to_record(document, "")):
                 yield document
 
     def _send_missions(self) -> None:
-        """Only the missions that are set here, so that the bank owner's are left alone."""
+        """Send only the missions that are configured here, so that those set by the bank's owner are not erased."""
         missions = {"reflect_mission": self._settings.bank_mission, "retain_mission": self._settings.retain_mission}
         body = {name: redact(text) for name, text in missions.items() if text}
         if body and not self._mission_sent and not self.context.address:
             try:
                 self._client.request("PUT", json=body, timeout_ms=self._settings.request_timeout_ms)
-            except RejectedError as error:  # It is not the queued items that are at fault.
+            except RejectedError as error:  # The settings are at fault, so the queued writes must not be rejected.
                 raise UnavailableError(f"{error} Check hindsight.bankMission.", needs_fix=True) from error
             self._mission_sent = True
 
@@ -221,7 +223,10 @@ class HindsightBackend(Backend):
         raise UnavailableError("Hindsight has the writes but is still processing them (hindsight.retainTimeoutMs).")
 
     def _wait_for_writes(self) -> None:
-        """A write that a killed process left running on the server would otherwise outlive the forget."""
+        """Wait for the server to finish all writes.
+
+        A write that a killed process left running could otherwise bring back what is being forgotten.
+        """
         for _ in self._polls():
             if not any(self._has_writes(status) for status in ("pending", "processing")):
                 return
@@ -235,6 +240,7 @@ class HindsightBackend(Backend):
         return bool(listing and listing.get("operations"))
 
     def _polls(self) -> Iterator[None]:
+        """Yield once for each poll, with a growing pause in between, until the retain timeout or an interruption."""
         deadline, pause = time.monotonic() + self._settings.retain_timeout_ms / 1000, _FIRST_POLL_SECONDS
         yield
         while time.monotonic() < deadline and not self._interrupted.wait(pause):
@@ -242,18 +248,18 @@ class HindsightBackend(Backend):
             yield
 
 
-def _fitted(query: str) -> str:
+def _shortened_query(query: str) -> str:
     while estimate_tokens(query) > _QUERY_TOKENS:
         query = shorten_middle(query, len(query) * 9 // 10)
     return query
 
 
-def _within(hit: Hit, query: Query) -> bool:
+def _is_in_time_range(hit: Hit, query: Query) -> bool:
     if not hit.at:
         return not (query.since or query.until)
     return not (query.since and hit.at < query.since) and not (query.until and hit.at >= query.until)
 
 
-def _cleaned(hit: Hit) -> Hit:
+def _redacted(hit: Hit) -> Hit:
     """Other clients write to the same bank, and may not redact."""
     return replace(hit, text=redact(hit.text))

@@ -21,7 +21,10 @@ class Bank:
 
 
 def bank_for(settings: HindsightSettings, scope: Scope, origins: Mapping[str, str]) -> Bank:
-    """A bank that is named after a folder is still tagged, since two repositories may share that name."""
+    """Choose the bank for a scope.
+
+    A bank that is named after a folder is still tagged, since two repositories may share that name.
+    """
     if settings.dynamic_bank_id:
         source, name = "hindsight.agentName", f"{settings.agent_name}::{_safe(scope.name)}"
     elif settings.scoping == "per-project":
@@ -29,7 +32,7 @@ def bank_for(settings: HindsightSettings, scope: Scope, origins: Mapping[str, st
     else:
         source, name = "hindsight.bankId", settings.bank_id
     name = f"{settings.bank_id_prefix}-{name}" if settings.bank_id_prefix else name
-    # A bank of one's own, because tags would not keep a user's memories out of the bank's mental models.
+    # Each user gets a separate bank, because tags would not keep their memories out of shared mental models.
     name = f"{name}::{_safe(scope.user)}" if scope.user else name
     if problem := _problem(name):
         origin = origins.get(source) or origins.get("hindsight.bankIdPrefix", source)
@@ -38,12 +41,15 @@ def bank_for(settings: HindsightSettings, scope: Scope, origins: Mapping[str, st
 
 
 def project_tags(scope: Scope) -> list[str]:
-    """The remote's tag is shared by every clone. The path's keeps memories in reach when a remote is added later."""
+    """One tag for the git remote and one for the local path.
+
+    Every clone shares the remote's tag. The path's tag lets older memories be found if a remote is added later.
+    """
     return [f"project:{key}" for key in (scope.remote, scope.key) if key]
 
 
 def _safe(part: str) -> str:
-    """A name that the user did not choose for this purpose must still make an id, and one of its own."""
+    """Make a folder or user name valid within a bank id. A hash keeps different names apart."""
     if len(part.encode()) <= 64 and part.isprintable() and "/" not in part and "::" not in part:
         return part
     return f"{''.join(filter(str.isalnum, part))[:12]}-{fingerprint(part)}"

@@ -1,4 +1,4 @@
-"""One bank's HTTP API. Every failure leaves here as a typed error that holds no token and none of what was sent."""
+"""The HTTP API of one bank. Failures are raised as typed errors that hold neither the token nor the request."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ class Client:
         self._http = new_client(bank.url, token)
 
     def request(self, method: str, *path: str, timeout_ms: float, **options: Any) -> dict[str, Any]:
-        """`path` is below the bank, a segment at a time. `options` are httpx's `json` and `params`."""
+        """`path` holds the URL's segments after the bank's id. `options` are httpx's `json` and `params`."""
         route = "/".join(_segment(part) for part in (self._bank.id, *path))
         started = time.perf_counter()
         url = f"{self._bank.url}/v1/default/banks/{route}"
@@ -65,7 +65,8 @@ class Client:
                     return
                 yield from items
                 offset, previous = offset + len(items), items
-                if offset >= page.get("total", offset + (len(items) == _PAGE)):
+                is_last_page = offset >= page["total"] if "total" in page else len(items) != _PAGE
+                if is_last_page:
                     return
 
     def close(self) -> None:
@@ -78,7 +79,7 @@ class Client:
 
     def _error(self, status: int, body: Any, retry_after: str | None) -> Exception:
         detail = body.get("detail") if isinstance(body, dict) else None
-        if isinstance(detail, list):  # Each fault also echoes its input, which is left out.
+        if isinstance(detail, list):  # Each validation error also repeats the input, which must not be shown.
             detail = "; ".join(str(fault.get("msg")) for fault in detail if isinstance(fault, dict))
         detail = shorten(one_line(redact(str(detail or "")[:2000], filter(None, [self._token]))), 200).rstrip(".")
         answered = f"{self._peer} answered {status}" + (f" ({detail})." if detail else ".")
@@ -90,7 +91,7 @@ class Client:
             return UnavailableError(f"{answered} Check hindsight.apiUrl; redirects are not followed.", needs_fix=True)
         if status in (400, 413, 422):
             return RejectedError(answered)
-        return UnavailableError(answered, retry_after=_seconds(retry_after))
+        return UnavailableError(answered, retry_after=_retry_after_seconds(retry_after))
 
 
 def _segment(part: str) -> str:
@@ -98,7 +99,7 @@ def _segment(part: str) -> str:
     return quote(part, safe="") if part.strip(".") else "%2E" * len(part)
 
 
-def _seconds(retry_after: str | None) -> float | None:
+def _retry_after_seconds(retry_after: str | None) -> float | None:
     try:
         pause = float(retry_after or "")
     except ValueError:

@@ -1,7 +1,8 @@
-"""Records as Hindsight documents, and back.
+"""Convert records to Hindsight documents, and back.
 
-Each record is a document of its own, under an id made from the record's. That is what makes a resend harmless,
-lets one turn be forgotten, and keeps each turn's own time; appending to one document a session would do none of it.
+Each record is a separate document, whose id is made from the record's id. As a result, sending a record again is
+harmless, a single turn can be forgotten, and each turn keeps its own time. None of that would hold if a session's turns
+were appended to one document.
 """
 
 import json
@@ -23,7 +24,7 @@ _EVERYWHERE = "all"
 
 
 def owners(scope: Scope) -> list[str]:
-    """How the id of one of this project's documents starts, the usual way first."""
+    """The prefixes of this project's document ids. New documents use the first one."""
     return [f"{_PREFIX}:{key}:" for key in (scope.remote, scope.key) if key]
 
 
@@ -40,7 +41,7 @@ def record_part(record_id: str) -> str:
 
 
 def document_id(record: Record, scope: Scope) -> str:
-    """A note's session is only where it was last said, and must not make it a second document."""
+    """A note's id leaves out its session, so that saving it in another session does not duplicate it."""
     owner = shared_owner() if record.everywhere else owners(scope)[0]
     session = session_part(record.session if record.kind == "turn" else None)
     return owner[:-1] + session[:-1] + record_part(record.id)
@@ -50,7 +51,9 @@ def to_item(record: Record, scope: Scope, tags: Sequence[str], settings: Hindsig
     metadata = {"id": record.id, "kind": record.kind, "at": record.at.isoformat()}
     metadata |= {"speaker": record.speaker or "", "session_id": record.session or "", "ref": record.ref or ""}
     metadata["details"] = _details_text(record)
-    context = [redact(settings.retain_context), record.speaker and f"said by {record.speaker}"]
+    context = [redact(settings.retain_context)]
+    if record.speaker:
+        context.append(f"said by {record.speaker}")
     item: dict[str, Any] = {
         "content": record.text,
         "document_id": document_id(record, scope),
@@ -60,19 +63,23 @@ def to_item(record: Record, scope: Scope, tags: Sequence[str], settings: Hindsig
     }
     if settings.retain_mode == "full-session" and record.kind == "turn" and record.session:
         context.append(f"in session {record.session}")
-        if (
-            tags
-        ):  # Observations still pool across the project. Without tags, one more would hide it from tagged readers.
+        # If the project has no tags, a session tag would hide the document from clients that filter by tag.
+        if tags:
+            # `observation_scopes` makes the server combine observations across the project, not for each session.
             item |= {"tags": [*tags, f"session:{record.session}"], "observation_scopes": [list(tags[:1])]}
     return item | {"context": ", ".join(filter(None, context))}
 
 
 def to_hit(fact: Mapping[str, Any]) -> Hit:
-    """Another client's fact goes by its document's id, and an observation, which has none, by its own."""
+    """A fact from another client is identified by its document's id.
+
+    An observation has no document, so it keeps its own id.
+    """
     metadata = fact.get("metadata") or {}
     is_ours = str(fact.get("document_id")).startswith(f"{_PREFIX}:")
+    record_id = metadata.get("id") if is_ours else None
     return Hit(
-        id=str((is_ours and metadata.get("id")) or fact.get("document_id") or fact["id"]),
+        id=str(record_id or fact.get("document_id") or fact["id"]),
         text=str(fact["text"]),
         ref=metadata.get("ref"),
         speaker=metadata.get("speaker"),
@@ -87,8 +94,9 @@ def to_record(document: Mapping[str, Any], text: str) -> Record:
     metadata, name = document.get("document_metadata") or {}, str(document["id"])
     is_ours = name.startswith(f"{_PREFIX}:")
     retained = document.get("retain_params") or {}
+    record_id = metadata.get("id") if is_ours else None
     return Record(
-        id=(is_ours and metadata.get("id")) or name,
+        id=record_id or name,
         text=text,
         at=_time(metadata.get("at"), retained.get("event_date"), document.get("created_at")) or now(),
         kind="turn" if metadata.get("kind") == "turn" or (not is_ours and metadata.get("session_id")) else "note",
@@ -101,7 +109,10 @@ def to_record(document: Mapping[str, Any], text: str) -> Record:
 
 
 def _details_text(record: Record) -> str:
-    """Tool calls stay behind: the server copies metadata to every fact, and may show it to its extractor."""
+    """The record's details as JSON, without tool calls.
+
+    The server copies metadata to every fact, and may show it to the model that extracts facts.
+    """
     details = dict(record.details)
     if attached := [each for each in details.pop("attached", ()) if each["kind"] != "tool"]:
         details["attached"] = attached

@@ -39,7 +39,8 @@ class HindsightSettings:
     recall_context_turns: int | None = setting(None, "HINDSIGHT_RECALL_CONTEXT_TURNS", ge=0, le=100)
     recall_max_query_chars: int | None = setting(None, "HINDSIGHT_RECALL_MAX_QUERY_CHARS", ge=0)
 
-    # These are omp's, and mean nothing here. An omp config.yml may hold them without a warning.
+    # These settings belong to the omp agent and have no effect here. They are listed so that an omp config.yml loads
+    # without warnings.
     ignored_keys: ClassVar = (
         "retainOverlapTurns",
         "mentalModelAutoSeed",

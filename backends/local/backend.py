@@ -103,7 +103,9 @@ class LocalBackend(Backend):
             "engine": self._model.name if self._model else "extractive",
             "search": self._describe_search(),
         }
-        return details | model_status(self._store, self._model, self._settings) if self._model else details
+        if self._model:
+            details |= model_status(self._store, self._model, self._settings)
+        return details
 
     def check_health(self, repair: bool) -> list[Check]:
         from afterword._system.sqlite_repair import check_database
@@ -167,9 +169,8 @@ class LocalBackend(Backend):
             report.summaries.append(files.summary_path)
         for session in sessions:
             path = files.digests.path(session)
-            report.sessions.append(
-                session_result(store.sessions.get(session), session, path, model, session in changed)
-            )
+            row = store.sessions.get(session)
+            report.sessions.append(session_result(row, session, path, model, session in changed))
         return report
 
     def update_index(self, run: MaintenanceRun) -> bool:
@@ -192,7 +193,10 @@ class LocalBackend(Backend):
         return read
 
     def _for_a_direct_call(self, model: LanguageModel) -> BudgetedModel:
-        """Someone is waiting for the answer, so only the daily limit and a pause apply."""
+        """The model without the limits of a maintenance run, for a call that a user is waiting for.
+
+        The daily limit and any pause still apply.
+        """
         from afterword.backends.local.models.budget import BudgetedModel
 
         unlimited = replace(self._settings, max_calls_per_run=sys.maxsize, max_seconds_per_run=sys.maxsize)

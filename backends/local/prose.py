@@ -1,8 +1,10 @@
-"""Where text may be cut without cutting a thought."""
+"""Split text at natural boundaries: paragraphs, lines, sentences and words."""
 
 import re
 from collections.abc import Callable, Iterator
 
+# A full-width stop always ends a sentence. An ASCII one must be followed by white space, and must not belong to an
+# ellipsis, a common abbreviation or a list number. Closing quotes and brackets stay with their sentence.
 _SENTENCE_END = re.compile(
     r"""[.!?。！？](?: (?<=[。！？])
       | (?<![.!?]{2}) (?<!\be\.g\.) (?<!\bi\.e\.) (?<!\bvs\.) (?<!\betc\.) (?<!^\d\.) (?!\.\.\))
@@ -13,12 +15,12 @@ _BOUNDARIES = (re.compile(r"\n\s*\n"), re.compile(r"\n"), _SENTENCE_END, re.comp
 
 
 def any_of(phrases: str) -> str:
-    """A pattern from a readable list of patterns, set apart by line breaks and by bars with spaces around them."""
+    """Build a regex that matches any of several patterns, which are given one to a line or separated by " | "."""
     return "(?:" + "|".join(re.split(r" \| |\s*\n\s*", phrases.strip())) + ")"
 
 
 def sentences(line: str) -> list[str]:
-    return [sentence for piece in _cut_after(line, _SENTENCE_END) if (sentence := piece.strip())]
+    return [sentence for sentence in map(str.strip, _cut_after(line, _SENTENCE_END)) if sentence]
 
 
 def all_sentences(text: str) -> list[str]:
@@ -26,13 +28,18 @@ def all_sentences(text: str) -> list[str]:
 
 
 def split(text: str, limit: int, size: Callable[[str], int] = len, level: int = 0) -> list[str]:
-    """Pieces within `limit` that join back to `text`, cut at the largest boundary that will do."""
+    """Split `text` into pieces whose `size` is within `limit`, and which join back to `text`.
+
+    Larger boundaries are preferred. `level` is the index in `_BOUNDARIES` of the largest one that is still to be tried.
+    """
+    # `size` may be slow, so it is not called on text that is plainly too long.
     if len(text) <= 1 or (len(text) <= limit * 16 and size(text) <= limit):
         return [text]
     if level == len(_BOUNDARIES):
         middle = len(text) // 2
         return split(text[:middle], limit, size, level) + split(text[middle:], limit, size, level)
     pieces: list[str] = []
+    # Starting over the limit makes the first part begin a new piece.
     used = limit + 1
     for part in _cut_after(text, _BOUNDARIES[level]):
         for piece in split(part, limit, size, level + 1):

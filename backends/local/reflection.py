@@ -13,7 +13,8 @@ from afterword.backends.local.summary import prompts
 from afterword.backends.local.words import overlap, terms
 
 _CITATION = re.compile(r"\[(\d{1,4}(?:, ?\d{1,4})*)\]")
-_SUPPORT = 0.4
+# The share of an answer's terms that must occur in the question or in the evidence that it cites.
+_LEAST_SHARED_TERMS = 0.4
 
 
 def reflect(question: str, hits: Sequence[Hit], budgeted: BudgetedModel | None) -> Answer:
@@ -27,7 +28,7 @@ def reflect(question: str, hits: Sequence[Hit], budgeted: BudgetedModel | None) 
         return evidence_only(hits, f"The language model failed ({str(error).rstrip('.')})")
     cited = [number for number in dict.fromkeys(_numbers(text)) if 1 <= number <= len(evidence)]
     known = frozenset(terms(question + numbered([evidence[number - 1] for number in cited])))
-    if not cited or overlap(frozenset(terms(_CITATION.sub("", text))), known) < _SUPPORT:
+    if not cited or overlap(frozenset(terms(_CITATION.sub("", text))), known) < _LEAST_SHARED_TERMS:
         return evidence_only(hits, f"{model.name} gave no answer that the evidence supports")
 
     def renumber(citation: re.Match[str]) -> str:
@@ -37,16 +38,20 @@ def reflect(question: str, hits: Sequence[Hit], budgeted: BudgetedModel | None) 
 
 
 def _reduced(question: str, lines: list[str], budgeted: BudgetedModel) -> str:
-    """Partial answers keep their citations and become the next level's evidence, cut so that each level is smaller."""
+    """Answer from each batch of evidence, and then from those partial answers, until one answer is left.
+
+    Partial answers keep their citations. Each is cut to a third of the budget, so every round has fewer batches.
+    """
     model = budgeted.model
-    room = model.prompt_tokens - model.count(prompts.fill("reflect", evidence="", question=question)) - 16
+    token_budget = model.prompt_tokens - model.count(prompts.fill("reflect", evidence="", question=question)) - 16
     while True:
-        batches = split("\n".join(lines), room, model.count)
+        batches = split("\n".join(lines), token_budget, model.count)
         requests = [prompts.fill("reflect", evidence=batch, question=question) for batch in batches]
-        answers = [answer for request in requests if _CITATION.search(answer := budgeted.ask(request, None, str))]
+        replies = [budgeted.ask(request, None, str) for request in requests]
+        answers = [reply for reply in replies if _CITATION.search(reply)]
         if len(answers) <= 1:
             return "".join(answers)
-        lines = [split(" ".join(answer.split()), room // 3, model.count)[0] for answer in answers]
+        lines = [split(" ".join(answer.split()), token_budget // 3, model.count)[0] for answer in answers]
 
 
 def _numbers(text: str) -> Iterator[int]:

@@ -25,7 +25,8 @@ class LocalSettings:
     embedding_model: str = setting("Xenova/all-MiniLM-L6-v2", "AFTERWORD_EMBEDDING_MODEL")
     rerank_model: str = "none"  # It has no effect, and is accepted so that older config files still load.
 
-    # These are omp's, and mean nothing here. An omp config.yml may hold them without a warning.
+    # These settings belong to the omp agent and have no effect here. They are listed so that an omp config.yml loads
+    # without warnings.
     ignored_keys: ClassVar = (
         "maxRolloutsPerStartup",
         "maxRolloutAgeDays",

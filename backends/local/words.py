@@ -1,4 +1,4 @@
-"""Text as terms, for search and for the summariser alike."""
+"""Turn text into terms (stemmed words without stop words), for both search and the summariser."""
 
 import re
 import threading
@@ -19,16 +19,17 @@ STOP_WORDS = frozenset(_STOP_WORDS.split())
 # Scripts that put no space between words, or glue particles to them: kana, Han, Hangul, Thai.
 _UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\u0e00-\u0e7f"
 _LETTER = f"(?:[^\\W_{_UNSPACED}]|[\u0900-\u0dff])"
-# These two are slow to compile, so they are left to `re` to compile if text that needs them ever comes.
+# These two patterns are slow to compile, so they stay as strings until non-ASCII text needs them.
 _TOKEN = f"[{_UNSPACED}]+|{_LETTER}+(?:(?:[_./\\\\-]{{1,2}}|::){_LETTER}+)*|[\u2600-\u27bf\U0001f300-\U0001faff]"
 _UNSPACED_START = f"[{_UNSPACED}]"
 _ASCII_TOKEN = re.compile(r"[A-Za-z0-9]+(?:(?:[_./\\-]{1,2}|::)[A-Za-z0-9]+)*")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _STROKED = str.maketrans("øØłŁđĐ", "oOlLdD")
+# Where an identifier splits into parts: at punctuation, and at the changes of case in `loadUser` and `HTTPServer`.
 _PART_BOUNDARY = re.compile(r"[_./\\:-]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _LONGEST_TERM = 80
 
-# English forms that no suffix rule can relate.
+# Irregular English forms, which the stemmer cannot reduce to their base form.
 _IRREGULAR = dict(
     pair.split(":")
     for pair in """went:go gone:go made:make took:take taken:take got:get gotten:get gave:give given:give ran:run
@@ -54,22 +55,26 @@ def terms(text: str) -> list[str]:
 
 
 def whole_terms(text: str) -> frozenset[str]:
-    """The terms of a text, with each identifier as one."""
-    return frozenset(found[0] for token in tokens(text) if (found := terms_of_token(token)))
+    """The terms of a text, where an identifier counts as one term and is not split into its parts."""
+    return frozenset(found[0] for found in map(terms_of_token, tokens(text)) if found)
 
 
 @lru_cache(maxsize=65_536)
 def terms_of_token(token: str) -> tuple[str, ...]:
-    """An identifier gives itself first, then its parts. `load_user` and `loadUser` give the same."""
+    """An identifier gives a term for the whole and then one for each part.
+
+    `load_user` and `loadUser` give the same terms. Text in an unspaced script gives each pair of characters and each
+    single character.
+    """
     if not token.isascii() and re.match(_UNSPACED_START, token):
         return (*(token[start : start + 2] for start in range(len(token) - 1)), *token)
     parts = _PART_BOUNDARY.split(token)
-    stems = [_stem(word) for part in parts if (word := part.casefold()) not in STOP_WORDS]
+    stems = [_stem(word) for word in map(str.casefold, parts) if word not in STOP_WORDS]
     if len(parts) == 1:
         return tuple(stems)
     components = re.split(r"[/\\]", token)
     names = dict.fromkeys([token, *components, *(name for component in components for name in component.split("."))])
-    joined = (_stem("".join(pieces).casefold()) for name in names if len(pieces := _PART_BOUNDARY.split(name)) > 1)
+    joined = (_stem("".join(pieces).casefold()) for pieces in map(_PART_BOUNDARY.split, names) if len(pieces) > 1)
     return (*joined, *stems)
 
 

@@ -1,4 +1,4 @@
-"""Every call to a language model goes through here, and is held to the run's budget, the daily cap and any pause."""
+"""Enforces the run's budget, the daily limit and any pause. Every call to a language model goes through here."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ class StoppedError(UnavailableError):
 
 
 class BudgetedModel:
-    """A model for the length of one run. It may be called from several threads."""
+    """A language model with the limits of one maintenance run. It may be called from several threads."""
 
     def __init__(self, model: LanguageModel, usage: ModelUsage, run: MaintenanceRun, settings: LocalSettings) -> None:
         self.model = model
@@ -43,7 +43,11 @@ class BudgetedModel:
         return left
 
     def ask(self, prompt: str, schema: Schema | None, parse: Callable[[str], T], *, spare: int = 0) -> T:
-        """`parse` raises `UnavailableError` for a reply that is of no use. `spare` calls are left for later steps."""
+        """Call the model, and return its parsed reply.
+
+        `parse` must raise `UnavailableError` if the reply is unusable. The call is refused unless `spare` calls would
+        remain in the budget for later steps.
+        """
         with self._lock:
             self._take_one_call(spare)
         try:
@@ -62,7 +66,8 @@ class BudgetedModel:
         run, name = self._run, self.model.name
         if pause := self._usage.current_pause(name):
             raise _paused(pause)
-        if len(failures := list(self._failures)) >= _FAILURES_IN_A_ROW:
+        failures = list(self._failures)  # This is a copy, because another thread may clear the list.
+        if len(failures) >= _FAILURES_IN_A_ROW:
             raise StoppedError(failures[-1])
         if run.model_calls + spare >= self._run_limit or time.monotonic() > self.deadline or run.is_cancelled():
             raise StoppedError(OUT_OF_BUDGET)

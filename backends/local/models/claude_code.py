@@ -20,12 +20,13 @@ _ISOLATION = [
     "--no-session-persistence",
 ]
 _VARIABLES = {
-    "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1",  # or it would read and send the file that an @path names
+    "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1",  # Otherwise it reads and sends any file that an @path names.
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     "CLAUDE_CODE_MAX_RETRIES": "1",
 }
-# A hook inherits these from the session that fired it, and our child is no part of that session.
-_OF_THE_PARENT_SESSION = ("CLAUDECODE", "CLAUDE_PROJECT_DIR", "CLAUDE_CODE_SESSION", "CLAUDE_CODE_MESSAGING")
+# Prefixes of the variables that a hook inherits from the Claude Code session that ran it. They are removed, because the
+# process that we start is not part of that session.
+_PARENT_SESSION_PREFIXES = ("CLAUDECODE", "CLAUDE_PROJECT_DIR", "CLAUDE_CODE_SESSION", "CLAUDE_CODE_MESSAGING")
 
 
 class ClaudeCodeModel(ProgramModel):
@@ -50,7 +51,7 @@ class ClaudeCodeModel(ProgramModel):
 
     def _environment(self) -> dict[str, str]:
         inherited = super()._environment().items()
-        return {name: value for name, value in inherited if not name.startswith(_OF_THE_PARENT_SESSION)} | _VARIABLES
+        return {name: value for name, value in inherited if not name.startswith(_PARENT_SESSION_PREFIXES)} | _VARIABLES
 
     def _complete(self, prompt: str, schema: Schema | None) -> str:
         arguments = ["--print", *_ISOLATION, f"--model={self._model}", "--effort=low", "--output-format=json"]
@@ -65,9 +66,9 @@ class ClaudeCodeModel(ProgramModel):
             status = result.get("api_error_status")
             raise self._failure(f"{result.get('result') or finished.stderr}" + (f" ({status})" if status else ""))
         structured = result.get("structured_output")
-        return unescape_mentions(
-            json.dumps(structured, ensure_ascii=False) if structured else result.get("result") or ""
-        )
+        if structured:
+            return unescape_mentions(json.dumps(structured, ensure_ascii=False))
+        return unescape_mentions(result.get("result") or "")
 
 
 def _json_object(text: str) -> dict[str, Any]:

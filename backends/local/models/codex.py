@@ -59,7 +59,7 @@ class CodexModel(ProgramModel):
 
     @cached_property
     def _features_to_disable(self) -> list[str]:
-        """Naming a feature that this release does not have is fatal."""
+        """The unwanted features that the installed Codex has. It exits with an error if given one that it lacks."""
         listing = self._run(["features", "list"], timeout=30)
         if listing.code:
             raise self._failure(listing.stderr)
@@ -70,9 +70,8 @@ class CodexModel(ProgramModel):
         with tempfile.TemporaryDirectory(prefix="afterword-") as folder:
             instructions, schema_file = Path(folder, "instructions.md"), Path(folder, "schema.json")
             instructions.write_text("Answer the request exactly as it asks. Use no tools.", encoding="utf-8")
-            servers = ", ".join(
-                f"{json.dumps(name)}={{enabled=false}}" for name in _user_config().get("mcp_servers", {})
-            )
+            server_names = _user_config().get("mcp_servers", {})
+            servers = ", ".join(f"{json.dumps(name)}={{enabled=false}}" for name in server_names)
             overrides = [*_OVERRIDES, f"model_instructions_file={json.dumps(str(instructions))}"]
             overrides.append(f"mcp_servers={{{servers}}}")
             arguments = ["exec", "--json", *_ISOLATION, *(f"--config={override}" for override in overrides)]
@@ -108,5 +107,6 @@ def _user_config() -> dict[str, Any]:
 def _events(output: str) -> Iterator[dict[str, Any]]:
     for line in output.split("\n"):
         with suppress(ValueError, RecursionError):
-            if isinstance(event := json.loads(line), dict):
+            event = json.loads(line)
+            if isinstance(event, dict):
                 yield event

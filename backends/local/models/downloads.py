@@ -15,18 +15,18 @@ _RETRY_SECONDS = 600
 
 
 def fetch(home: Path, model: str, names: Sequence[str], *, download: bool = True, retry: bool = False) -> Path:
-    """The first of `names` that the model has.
+    """The path of the first file in `names` that the model has.
 
-    The answer is noted under `home`, so that later processes neither import the hub's client nor wait again for a
-    hub that cannot be reached.
+    The path, or the failure, is cached under `home`. Later processes then need not import the hub's client, or wait
+    again for a hub that cannot be reached.
     """
     if (folder := Path(model).expanduser()).is_dir():
         if found := next((folder / name for name in names if (folder / name).is_file()), None):
             return found
         raise UnavailableError(f"{folder} has no {' or '.join(names)}.", needs_fix=True)
-    note = _note(home, model, names)
+    cache_file = _cache_file(home, model, names)
     with suppress(OSError, ValueError, KeyError):
-        known = json.loads(note.read_bytes())
+        known = json.loads(cache_file.read_bytes())
         if "path" in known and Path(known["path"]).is_file():
             return Path(known["path"])
         if time.time() < known["retry_at"] and not retry:
@@ -38,25 +38,25 @@ def fetch(home: Path, model: str, names: Sequence[str], *, download: bool = True
             raise UnavailableError(f"{model} is not downloaded yet.") from error
         cause = shorten(one_line(str(error)), 160).rstrip(".")
         message = f"{model} cannot be downloaded ({cause}). Check its name and the network, or name a folder instead."
-        _write(note, {"error": message, "retry_at": time.time() + _RETRY_SECONDS})
+        _write_cache(cache_file, {"error": message, "retry_at": time.time() + _RETRY_SECONDS})
         raise UnavailableError(message) from error
-    _write(note, {"path": str(path)})
+    _write_cache(cache_file, {"path": str(path)})
     return path
 
 
 def last_failure(home: Path, model: str, names: Sequence[str]) -> str | None:
     with suppress(OSError, ValueError, KeyError):
-        return str(json.loads(_note(home, model, names).read_bytes())["error"])
+        return str(json.loads(_cache_file(home, model, names).read_bytes())["error"])
     return None
 
 
-def _note(home: Path, model: str, names: Sequence[str]) -> Path:
+def _cache_file(home: Path, model: str, names: Sequence[str]) -> Path:
     return home / "cache" / f"model-{fingerprint(model, *names)}.json"
 
 
-def _write(note: Path, content: dict[str, object]) -> None:
+def _write_cache(cache_file: Path, content: dict[str, object]) -> None:
     with suppress(StorageError):
-        write_atomically(note, json.dumps(content))
+        write_atomically(cache_file, json.dumps(content))
 
 
 def _from_hub(model: str, names: Sequence[str], *, download: bool) -> Path:
@@ -64,7 +64,8 @@ def _from_hub(model: str, names: Sequence[str], *, download: bool) -> Path:
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     for name in names:
-        if isinstance(cached := try_to_load_from_cache(model, name), str):
+        cached = try_to_load_from_cache(model, name)
+        if isinstance(cached, str):
             return Path(cached)
     if not download:
         raise FileNotFoundError(model)

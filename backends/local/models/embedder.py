@@ -27,7 +27,10 @@ class Embedding:
         return scaled.clip(-127, 127).astype(np.int8).tobytes()
 
     def packed_signs(self) -> bytes:
-        """One bit a dimension: a thirty-second of the space, and enough to match tokens by."""
+        """The token vectors, with only the sign of each dimension.
+
+        This takes 1/32 of the space, and is precise enough for matching tokens.
+        """
         return np.packbits(self.tokens > 0, axis=1).tobytes()
 
 
@@ -45,7 +48,8 @@ class Embedder:
     def embed(self, texts: Sequence[str]) -> list[Embedding]:
         encoded = [self._tokenizer.encode(text, padding=None, truncation=Truncation(_MAX_TOKENS)).ids for text in texts]
         embeddings: dict[int, Embedding] = {}
-        waiting = sorted(range(len(texts)), key=lambda index: -len(encoded[index]))  # Like lengths need little padding.
+        # Batching texts of similar length keeps the padding small.
+        waiting = sorted(range(len(texts)), key=lambda index: -len(encoded[index]))
         while waiting:
             size = max(_BATCH_TOKENS // len(encoded[waiting[0]]), 1)
             batch, waiting = waiting[:size], waiting[size:]
@@ -62,6 +66,7 @@ class Embedder:
         embeddings = []
         for state, sequence in zip(states, batch, strict=True):
             mean = state[: len(sequence)].mean(axis=0)
-            words = state[1 : len(sequence) - 1] if len(sequence) > 2 else state[:1]  # without the start and end marks
+            # Leave out the special tokens at the start and the end.
+            words = state[1 : len(sequence) - 1] if len(sequence) > 2 else state[:1]
             embeddings.append(Embedding(mean / np.linalg.norm(mean), words))
         return embeddings

@@ -1,4 +1,4 @@
-"""Loads the embedding model on first use. If it cannot be had, that is reported, and search goes on by keywords."""
+"""Loads the embedding model on first use. If that fails, the failure is reported and search uses keywords only."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class EmbedderLoader:
 
     @property
     def fault(self) -> str | None:
-        """Why the model is missing, even if it was another process that found out."""
+        """Why the model is unavailable. This includes a download that failed in another process."""
         cause = self._fault or downloads.last_failure(self._home, self.name, _WEIGHTS)
         return f"Searching by keywords only: {cause}" if cause and not self._embedder else None
 

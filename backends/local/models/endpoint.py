@@ -13,10 +13,10 @@ from afterword.backends.local.models.llm import LanguageModel, PauseError, Schem
 from afterword.backends.local.settings import LocalSettings
 
 _ATTEMPTS = 3
-_LONGEST_WAIT_SECONDS = 60  # A server that asks for more is paused instead.
+_LONGEST_WAIT_SECONDS = 60  # If a server asks for a longer wait, the model is paused instead.
 _LOGIN_PAUSE_SECONDS = 3600
 _HOSTED_WINDOW, _HOSTED_CONCURRENCY = 64_000, 4
-_BUSY = (408, 429, 500, 502, 503, 504, 529)
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504, 529)
 
 
 class _BusyError(UnavailableError):
@@ -30,7 +30,7 @@ class EndpointModel(LanguageModel):
         self._url = url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
         self._model, self._key = model, key
         self._refused: set[str] = set()  # parameters that this server does not take
-        self._needs_room_to_think = False
+        self._omit_token_limit = False
         # A plain HTTP server is usually the user's own, and may silently cut a prompt that exceeds a small window.
         if parts.scheme == "https":
             self.default_window = _HOSTED_WINDOW
@@ -61,7 +61,10 @@ class EndpointModel(LanguageModel):
         return retrying(self._adapt_and_ask, prompt, schema)
 
     def _adapt_and_ask(self, prompt: str, schema: Schema | None) -> str:
-        """Each repeat has one parameter fewer than the last, so this ends."""
+        """Send the request, and send it again without any parameter that the server refuses.
+
+        Each parameter can be dropped only once, so the loop ends.
+        """
         while not self._interrupted.is_set():
             body = self._body(prompt, schema)
             status, headers, content = self._post(body)
@@ -74,12 +77,13 @@ class EndpointModel(LanguageModel):
             was_capped = body.keys() & {"max_tokens", "max_completion_tokens"}
             if finish_reason != "length" or without_thinking(text) or not was_capped:
                 return text
-            self._needs_room_to_think = True
+            # The model spent the whole token limit on thinking, so ask again without a limit.
+            self._omit_token_limit = True
         raise UnavailableError(f"The request to {self.name} was interrupted.")
 
     def _body(self, prompt: str, schema: Schema | None) -> dict[str, Any]:
         options: dict[str, Any] = {"temperature": 0}
-        if not self._needs_room_to_think:
+        if not self._omit_token_limit:
             options["max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"] = self.reply_tokens
         if schema:
             options["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
@@ -107,34 +111,34 @@ class EndpointModel(LanguageModel):
                 text = "".join(part["text"] for part in text if part["type"] == "text")
             return str(text), choice.get("finish_reason")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise UnavailableError(
-                f"{self.name} sent no chat completion{self._said(content)}. Check its URL."
-            ) from None
+            detail = self._error_suffix(content)
+            raise UnavailableError(f"{self.name} sent no chat completion{detail}. Check its URL.") from None
 
     def _failure(self, status: int, headers: Mapping[str, str], content: bytes) -> UnavailableError:
-        answer = f"{self.name} answered {status}{self._said(content)}."
-        retry_after = _seconds(headers.get("retry-after"))
+        answer = f"{self.name} answered {status}{self._error_suffix(content)}."
+        retry_after = _retry_after_seconds(headers.get("retry-after"))
         if status in (401, 402, 403) or b"insufficient_quota" in content:
             advice = "Check memories.modelApiKey and its account."
             return PauseError(f"{answer} {advice}", retry_after=_LOGIN_PAUSE_SECONDS, needs_fix=True)
-        if status not in _BUSY:
+        if status not in _BUSY_STATUSES:
             return UnavailableError(f"{answer} Check the model's name, its URL and memories.contextWindow.")
         if retry_after and retry_after > _LONGEST_WAIT_SECONDS:
             return PauseError(answer, retry_after=min(retry_after, 86_400))
         return _BusyError(answer, retry_after=retry_after)
 
-    def _said(self, content: bytes) -> str:
+    def _error_suffix(self, content: bytes) -> str:
         message = one_line(self._redacted(_message_of(content)))
         return f": {shorten(message, 200).rstrip('.')}" if message else ""
 
 
 def _refused_parameter(body: Mapping[str, Any], message: str) -> str | None:
-    """The parameter that an error names. Failing that, the schema, which many servers refuse without saying so."""
-    named = [
-        name for name in ("max_tokens", "max_completion_tokens", "temperature") if name in body and name in message
-    ]
-    if named:
-        return named[0]
+    """The parameter that an error message names.
+
+    If it names none, assume `response_format`, which many servers refuse without saying so.
+    """
+    for name in ("max_tokens", "max_completion_tokens", "temperature"):
+        if name in body and name in message:
+            return name
     return "response_format" if "response_format" in body and "context" not in message else None
 
 
@@ -145,7 +149,7 @@ def _message_of(content: bytes) -> str:
     return content[:2000].decode(errors="replace")
 
 
-def _seconds(retry_after: str | None) -> float | None:
+def _retry_after_seconds(retry_after: str | None) -> float | None:
     """The header gives either a number of seconds or a date."""
     if retry_after and retry_after.replace(".", "", 1).isdecimal():
         return float(retry_after)

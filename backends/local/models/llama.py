@@ -55,6 +55,6 @@ class LlamaModel(LanguageModel):
                 response_format={"type": "json_object", "schema": schema} if schema else None,
                 max_tokens=self.reply_tokens,
                 temperature=0,
-                repeat_penalty=1.1,  # Small models otherwise loop until they run out of room.
+                repeat_penalty=1.1,  # Small models otherwise repeat themselves until the token limit.
             )
         return str(reply["choices"][0]["message"]["content"] or "")

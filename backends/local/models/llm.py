@@ -1,4 +1,4 @@
-"""What every language model offers, whatever runs it."""
+"""The interface that all language models share."""
 
 import re
 import threading
@@ -22,7 +22,7 @@ _UNFINISHED_THOUGHT = re.compile(r"\A\s*<think(?:ing)?>.*", re.S)
 
 
 class PauseError(UnavailableError):
-    """A usage limit or a failed login. The model is left alone for `retry_after` seconds."""
+    """A usage limit or a failed login. The model is not called again for `retry_after` seconds."""
 
 
 class LanguageModel(ABC):
@@ -47,18 +47,21 @@ class LanguageModel(ABC):
 
     @property
     def prompt_tokens(self) -> int:
-        """The most that a prompt may have, for it and its reply to fit the window."""
+        """The most tokens that a prompt may have, so that it fits the context window together with its reply."""
         return self.window - self.reply_tokens - _TEMPLATE_TOKENS
 
     def count(self, text: str) -> int:
         return estimate_tokens(text)
 
     def who_pays(self) -> str:
-        """A sentence for the user. Finding out calls no model."""
+        """A sentence that tells the user who pays for calls. This does not call the model."""
         return "It runs on this machine, at no cost."
 
     def check_installed(self) -> None:  # noqa: B027
-        """Raise `ConfigError` if what runs the model is missing. This is quick, and calls no model."""
+        """Raise `ConfigError` if the program or library that runs the model is missing.
+
+        This does not call the model.
+        """
 
     def interrupt(self) -> None:
         """Stop waiting for replies, as far as the engine can."""
@@ -81,7 +84,8 @@ class LanguageModel(ABC):
 
     def _redacted(self, text: str) -> str:
         key = self._settings.model_api_key
-        return redact(text, [key] if key and len(key) >= 8 else [])  # A key such as "none" would ruin ordinary text.
+        # A short placeholder key, such as "none", is not redacted, because it would match ordinary words.
+        return redact(text, [key] if key and len(key) >= 8 else [])
 
     @abstractmethod
     def _complete(self, prompt: str, schema: Schema | None) -> str: ...

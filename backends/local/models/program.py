@@ -23,7 +23,8 @@ from afterword._text.strings import one_line, shorten
 from afterword.backends.local.models.llm import LanguageModel, PauseError, Schema
 from afterword.backends.local.settings import LocalSettings
 
-_PAUSE_SECONDS = 3600  # Programs give the end of a limit only in prose, so ask again after an hour.
+_PAUSE_SECONDS = 3600  # Programs do not say in a parsable form when a limit ends, so try again after an hour.
+# These recognise a usage limit and a failed login in an error message. "line 429" in a traceback is not a status.
 _LIMIT = re.compile(
     r"(?<!line )\b429\b|(?:usage|rate|session|weekly|hit your)[ _]limit|limit reached|quota|too many req", re.I
 )
@@ -91,14 +92,14 @@ class ProgramModel(LanguageModel):
         return Finished(child.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
 
     def _failure(self, message: str) -> UnavailableError:
-        """The programs tell a limit from a failed login only in their words."""
+        """Classify a failure by its message, which is all that distinguishes a usage limit from a failed login."""
         message = one_line(redact(message[-100_000:])[-2000:])
-        said = f"{self.name} failed: {shorten(message, 240).rstrip('.') or 'it gave no reason'}."
+        description = f"{self.name} failed: {shorten(message, 240).rstrip('.') or 'it gave no reason'}."
         if _LIMIT.search(message):
-            return PauseError(said, retry_after=_PAUSE_SECONDS)
+            return PauseError(description, retry_after=_PAUSE_SECONDS)
         if _LOGIN.search(message):
-            return PauseError(f"{said} {self.login_advice}", retry_after=_PAUSE_SECONDS, needs_fix=True)
-        return UnavailableError(said)
+            return PauseError(f"{description} {self.login_advice}", retry_after=_PAUSE_SECONDS, needs_fix=True)
+        return UnavailableError(description)
 
     @contextmanager
     def _child(self, arguments: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
@@ -169,7 +170,7 @@ def _write(pipe: IO[bytes], data: bytes) -> None:
 
 
 def _read(pipe: IO[bytes], into: bytearray) -> None:
-    """Past the limit the pipe is closed, which ends a program that prints without end."""
+    """Read up to the size limit and then close the pipe, which stops a program that would print forever."""
     with pipe:
         while len(into) <= limits.REPLY_BYTES and (data := os.read(pipe.fileno(), 1 << 16)):
             into += data

@@ -1,4 +1,4 @@
-"""From the value of `memories.model` to a language model. Engines are imported only when named."""
+"""Build the language model that `memories.model` names. Engines are imported only when they are needed."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from afterword.backends.local.models.llama import LlamaModel
 from afterword.backends.local.models.llm import FunctionModel, LanguageModel
 from afterword.backends.local.settings import LocalSettings
 
+# A file on the Hugging Face hub, such as hf:OWNER/REPO/FILE.gguf. The groups are the repository and the file.
 _HUB_FILE = re.compile(r"(?:hf:/{0,2})?([\w.-]+/[\w.-]+)[/:](.+\.gguf)", re.I)
 
 
@@ -56,10 +57,11 @@ def _file_or_endpoint(home: Path, settings: LocalSettings, origin: str) -> Langu
             raise ConfigError(f"{origin}: the URL is malformed. Write it as http://HOST:PORT/v1#MODEL.") from None
         if "@" in host:
             raise ConfigError(f"{origin}: the URL must not hold credentials. Put the key in memories.modelApiKey.")
-        # The key belongs to memories.modelUrl when that is set, and goes nowhere else.
+        # If memories.modelUrl is set, the key is meant for that server and must not be sent to another.
         key = settings.model_api_key if settings.model_url in (None, url) else None
         return EndpointModel(url, name, key, settings)
-    if os.path.isfile(path := Path(spec).expanduser()):  # noqa: PTH113 - Path.is_file raises on an overlong name
+    path = Path(spec).expanduser()
+    if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on an overlong name
         return LlamaModel(path.name, lambda: path, settings)
     file = None if spec.startswith(".") else _HUB_FILE.fullmatch(spec)
     if file and (spec.startswith("hf:") or not settings.model_url):

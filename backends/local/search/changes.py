@@ -10,14 +10,17 @@ _SHARED_TERMS = 0.5
 
 
 def is_statement(record: Record) -> bool:
-    """Whether it may state a single fact. An assistant's working remarks and long messages do not."""
+    """Whether the record may state a single fact. Long messages, and those of the assistant or a tool, do not count."""
     return record.speaker not in ("assistant", "tool") and len(record.text) <= _LONGEST_STATEMENT
 
 
 def is_newer_on_same_subject(later: Passage, earlier: Passage) -> bool:
-    """Both may be true, but the later is more likely to be wanted. What Ana says does not update what Ben says."""
+    """Whether `later` is a newer statement on the subject of `earlier`, by the same speaker.
+
+    Both may still be true, but the newer one is more likely to be wanted.
+    """
     new, old = later.record, earlier.record
-    if (new.at, later.seq) <= (old.at, earlier.seq) or _who_said(new) != _who_said(old):
+    if (new.at, later.seq) <= (old.at, earlier.seq) or _speaker_of(new) != _speaker_of(old):
         return False
     if not (is_statement(new) and is_statement(old)) or new.text.rstrip().endswith("?"):
         return False
@@ -37,5 +40,7 @@ def successor_id(store: Store, record: Record) -> str | None:
     return next((note.superseded_by for note in notes if note and note.superseded_by), None)
 
 
-def _who_said(record: Record) -> str:
-    return "user" if record.kind == "note" else record.speaker or "user"
+def _speaker_of(record: Record) -> str:
+    if record.kind == "note":
+        return "user"
+    return record.speaker or "user"

@@ -43,7 +43,10 @@ class EmbeddingBacklog:
         return False
 
     def embed_if_few(self, embedder: Embedder, most: int) -> None:
-        """A search does this first, so that what was just stored is found by meaning too."""
+        """Embed the waiting passages if there are at most `most`.
+
+        A search calls this first, so that what was just stored can be found by meaning too.
+        """
         if self._lock.acquire(blocking=False):
             try:
                 waiting = self._next(most + 1)

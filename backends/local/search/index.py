@@ -70,7 +70,10 @@ class Index:
                 self._seen = latest
 
     def rough_similarity(self, vector: Floats) -> Floats:
-        """Every passage's cosine with a vector, estimated from how many signs differ. It reads 48 bytes a passage."""
+        """Estimate every passage's cosine similarity to a vector from the number of signs that differ.
+
+        This is fast because it reads only one bit for each dimension, which is 48 bytes with the default model.
+        """
         differing = np.zeros(self.count, np.uint16)
         for column, word in zip(self._signs[: self.count].T, _sign_words(vector[None])[0], strict=True):
             differing += np.bitwise_count(column ^ word)
@@ -79,12 +82,15 @@ class Index:
         return angles
 
     def similarity(self, vector: Floats, positions: Positions) -> Floats:
-        # einsum stays on this thread, where BLAS would wake others that then spin against the embedder's.
+        # einsum runs on this thread. BLAS would start threads that busy-wait and slow down the embedder.
         products: Floats = np.einsum("ij,j->i", self._vectors[positions].astype(np.float32), vector)
         return products / np.float32(byte_scale(len(vector)))
 
     def containing(self, term: str) -> Positions:
-        """The passages that have a term, from FTS5. Scoring them here is far quicker than its `bm25()`."""
+        """The positions of the passages that contain a term.
+
+        FTS5 only lists them, because scoring them with numpy is much faster than its `bm25()`.
+        """
         known_up_to, positions = self._postings.pop(term, (0, np.zeros(0, np.intp)))
         if known_up_to < self._seen.passages:
             listed = self._store.passages.ids_with_term(term, after=known_up_to, up_to=self._seen.passages)
@@ -96,7 +102,7 @@ class Index:
         return positions.compress(self["alive"][positions])
 
     def _locate(self, ids: Positions) -> tuple[Positions, NDArray[np.bool_]]:
-        """The positions of the ids that are this project's, and which ids those are."""
+        """The positions of those ids that are in this index, and a mask over `ids` that marks them."""
         positions = np.minimum(np.searchsorted(self["id"], ids), self.count - 1)
         found = self["id"][positions] == ids if self.count else np.zeros(len(ids), np.bool_)
         return positions[found], found
@@ -154,7 +160,7 @@ class Index:
 
     def _grow(self, count: int) -> None:
         if count > len(self._columns["id"]):
-            capacity = count + count // 2 + 64  # Untouched pages cost no memory.
+            capacity = count + count // 2 + 64  # Spare capacity uses no memory until it is written to.
             for name, column in self._columns.items():
                 self._columns[name] = _enlarged(column, capacity, self.count)
             self._vectors = _enlarged(self._vectors, capacity, self.count)
@@ -163,13 +169,15 @@ class Index:
 
 
 def byte_scale(dimensions: int) -> float:
-    """Maps five standard deviations of a unit vector's components onto a signed byte."""
+    """The factor that scales five standard deviations of a unit vector's components to the range of a signed byte."""
     return 127 / 5 * math.sqrt(dimensions)
 
 
 def _sign_words(vectors: NDArray[Any]) -> NDArray[np.uint64]:
-    packed = np.zeros((len(vectors), -(-vectors.shape[1] // 64) * 8), np.uint8)
-    packed[:, : -(-vectors.shape[1] // 8)] = np.packbits(vectors > 0, axis=1)
+    """The signs of each vector's components, packed into 64-bit words."""
+    dimensions = vectors.shape[1]
+    packed = np.zeros((len(vectors), math.ceil(dimensions / 64) * 8), np.uint8)
+    packed[:, : math.ceil(dimensions / 8)] = np.packbits(vectors > 0, axis=1)
     return packed.view(np.uint64)
 
 

@@ -1,4 +1,4 @@
-"""How signals become a score, and when the best score is still not good enough.
+"""Combine the signals into a score, and decide which candidates are relevant enough to return.
 
 The weights are rounded from a fit, which `benchmarks/ablation.py` repeats and docs/benchmarks.md describes.
 """
@@ -43,20 +43,25 @@ def scores(candidates: Candidates) -> Floats:
 
 
 def relevant(candidates: Candidates) -> NDArray[np.bool_]:
-    """Nothing, unless some candidate matches better than chance would in a store of this size.
+    """A mask of the candidates that may be returned.
 
-    Once one does, weaker ones may follow it, and so may the turns around it.
+    None may, unless at least one is convincing, which means that it matches better than would be expected by chance in
+    a store of this size. If one is, then weaker matches and the messages around a keyword match are allowed too.
     """
-    signals, chance = candidates.signals, math.log(candidates.store_size)
-    keywords, named = signals["keywords"], np.maximum(signals["speaker"], signals["time"] > 0.9)
+    # Chance matches get better as a store grows, so the thresholds rise with the logarithm of its size.
+    signals, log_size = candidates.signals, math.log(candidates.store_size)
+    keywords, speaker_or_time = signals["keywords"], np.maximum(signals["speaker"], signals["time"] > 0.9)
     if candidates.by_time_alone:
         return np.asarray(signals["time"] == 1)
     convincing = signals["quoted"] >= 0.4
     if "tokens" in signals:
-        evidence, bar = signals["tokens"] + signals["meaning"] + 0.3 * keywords + 0.2 * named, 0.42 + 0.04 * chance
-        convincing |= (evidence >= bar) | (keywords >= 0.2 + 0.045 * chance)
-        plausible = evidence >= max(0.7 * bar, 0.5 * evidence.max())
+        evidence, threshold = (
+            signals["tokens"] + signals["meaning"] + 0.3 * keywords + 0.2 * speaker_or_time,
+            0.42 + 0.04 * log_size,
+        )
+        convincing |= (evidence >= threshold) | (keywords >= 0.2 + 0.045 * log_size)
+        plausible = evidence >= max(0.7 * threshold, 0.5 * evidence.max())
     else:
-        convincing |= (keywords > 0) & (keywords + 0.3 * named >= min(0.05 * chance, 0.33))
+        convincing |= (keywords > 0) & (keywords + 0.3 * speaker_or_time >= min(0.05 * log_size, 0.33))
         plausible = convincing
     return np.asarray((plausible | (signals["keywords_nearby"] > 0)) & convincing.any())

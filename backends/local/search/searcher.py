@@ -21,13 +21,15 @@ from afterword.backends.local.store import Store
 from afterword.backends.local.store.passages import Passage
 from afterword.backends.local.words import STOP_WORDS, overlap, tokens, whole_terms
 
-# A search first embeds the new passages if there are no more than this. A turn that is waiting gets the lower limit.
+# A search first embeds the new passages if there are no more than this. Automatic recall has the lower limit, because a
+# turn is waiting for it.
 _MOST_EMBEDDED_FOR_A_TURN, _MOST_EMBEDDED_FOR_A_SEARCH = 32, 512
 _QUERY_CHARS = 2000
 _NEAR_COPY_OVERLAP = 0.85
 # A hit is compared with this many of the best hits, if their scores are close, to find a newer one on its subject.
 _COMPARED_HITS, _CLOSE_SCORE = 20, 3
 _LONGEST_CHAIN = 20
+# `similar_notes` needs at least this cosine similarity, or this share of terms in common.
 _CLOSE_MEANING, _CLOSE_WORDING = 0.25, 0.25
 
 
@@ -76,9 +78,8 @@ class Searcher:
 
     def similar_notes(self, text: str, count: int) -> list[Hit]:
         """The current notes that are most like a text. They need not be as close to it as a search requires."""
-        notes = [
-            each for each in self._store.notes.all() if not (each.superseded_by or each.merged_into or each.hidden)
-        ]
+        stored = self._store.notes.all()
+        notes = [note for note in stored if not (note.superseded_by or note.merged_into or note.hidden)]
         words = whole_terms(text)
         shared = {note.id: overlap(words, whole_terms(note.text)) for note in notes}
         closeness = {id: share for id, share in shared.items() if share >= _CLOSE_WORDING}
@@ -114,7 +115,7 @@ class Searcher:
         return found
 
     def _newer_first(self, found: list[_Found], query: Query) -> list[_Found]:
-        """What updates a hit goes just before it, even if the query did not find it."""
+        """Put whatever updates a hit just before that hit, even if the query did not find the update."""
         ordered: dict[Passage, _Found] = {}
         for hit in found:
             hit.superseded = bool(successor_id(self._store, hit.passage.record))
@@ -151,10 +152,11 @@ def _is_near_copy(one: _Found, other: _Found) -> bool:
         return bool(one.words) or one.passage.text == other.passage.text
     if len(one.words & other.words) < _NEAR_COPY_OVERLAP * len(one.words | other.words):
         return False
-    if any(word[-1].isdigit() or word in ("not", "never", "t") for word in one.words ^ other.words):  # "t" of "don't"
+    # "t" is what remains of "n't" after tokenising.
+    if any(word[-1].isdigit() or word in ("not", "never", "t") for word in one.words ^ other.words):
         return False
-    each_has_its_own = one.words - other.words - STOP_WORDS and other.words - one.words - STOP_WORDS
-    return not (each_has_its_own and is_statement(one.passage.record) and is_statement(other.passage.record))
+    both_have_unique_words = one.words - other.words - STOP_WORDS and other.words - one.words - STOP_WORDS
+    return not (both_have_unique_words and is_statement(one.passage.record) and is_statement(other.passage.record))
 
 
 def _within_budget(found: Sequence[_Found], max_tokens: int) -> list[Hit]:

@@ -26,6 +26,7 @@ _BLOCK_ROWS = 32
 _MOST_TERMS = 96
 _ROLES = frozenset({"user", "assistant", "tool", "system", SUMMARISER})
 _DAY = 86_400
+# A query that has only these words asks what happened at some time, and has no topic.
 _TIME_AND_ACTIVITY = whole_terms("""
     today yesterday night morning day week month year last past ago couple one two three four five six
     monday tuesday wednesday thursday friday saturday sunday spring summer autumn winter
@@ -36,7 +37,7 @@ _TIME_AND_ACTIVITY = whole_terms("""
 
 @dataclass(frozen=True)
 class Question:
-    """A query, understood."""
+    """What was parsed from a query: its terms, the speakers and times that it names, and its embedding."""
 
     terms: list[str]
     speakers: list[int]
@@ -60,15 +61,22 @@ class Candidates:
 
 
 def understand(query: Query, known_speakers: Mapping[str, int], embedder: Embedder | None, now: datetime) -> Question:
-    """A name in the query says who spoke. As a keyword it would find those who spoke *to* that person."""
+    """Parse a query.
+
+    A speaker's name is taken out of the text and matched against who spoke. As a keyword, it would find the messages
+    that address that person instead.
+    """
     text, speakers = query.text, []
     lowered = text.lower()
     for name, number in known_speakers.items():
         if name.lower() in lowered and name.lower() not in _ROLES:
+            # Match the name, or its possessive, unless it is part of a path or an identifier.
             text, found = re.subn(rf"(?<![\w/.-]){re.escape(name)}(?:['’]s)?(?![\w/-]|\.\w)", "", text, flags=re.I)
-            speakers += [number] if found else []
+            if found:
+                speakers.append(number)
     words = list(dict.fromkeys(terms(text) or terms(query.text)))
-    words = words if len(words) <= _MOST_TERMS else words[: _MOST_TERMS // 2] + words[-_MOST_TERMS // 2 :]
+    if len(words) > _MOST_TERMS:
+        words = words[: _MOST_TERMS // 2] + words[-_MOST_TERMS // 2 :]
     embedding = embedder.embed([text if terms(text) else query.text])[0] if embedder else None
     return Question(words, speakers, spans_named(query.text, now), embedding)
 
@@ -76,12 +84,12 @@ def understand(query: Query, known_speakers: Mapping[str, int], embedder: Embedd
 def gather(
     query: Query, question: Question, index: Index, signs_of: Callable[[Sequence[int]], list[bytes]]
 ) -> Candidates:
-    """Scan everything on the cheap signals; measure the dear ones on the best few and their neighbours."""
+    """Score all passages on the cheap signals, then compute the costly ones for the best few and their neighbours."""
     keywords, matches = _keywords(question.terms, index)
     embedding = question.embedding if index.has_vectors else None
 
     def meaning(positions: Positions) -> Floats:
-        """A passage that is not embedded yet stands on its keywords."""
+        """Similarity to the query. For a passage that is not embedded yet, it is estimated from the keyword score."""
         if not embedding:
             return np.zeros(len(positions), np.float32)
         return np.where(
@@ -98,6 +106,7 @@ def gather(
         return Candidates(positions, {}, index.count)
 
     before, after = index["before"][positions], index["after"][positions]
+    # Each column holds five positions: a candidate in row 2, and the two passages on each side of it.
     window = np.stack([_step(index, "before", before), before, positions, after, _step(index, "after", after)])
     answers = (before != NOWHERE) & index["asks"][before]
     signals = {
@@ -114,6 +123,7 @@ def gather(
     }
     if embedding:
         closest = _token_matches(embedding, signs_of(index["id"][positions].tolist()))
+        # A passage that is not embedded yet gets an estimate from its keyword score.
         closest[~index["embedded"][positions]] = 0.15 + 0.5 * signals["keywords"][~index["embedded"][positions], None]
         signals |= {"tokens": closest.mean(axis=1), "tokens_nearby": _best_nearby(closest, window)}
     floats = {name: values.astype(np.float32) for name, values in signals.items()}
@@ -123,7 +133,11 @@ def gather(
 def _pick(
     query: Query, index: Index, lexical: Floats, embedding: Embedding | None, meaning: Callable[[Positions], Floats]
 ) -> Positions:
-    """A rough scan makes a shortlist, exact similarity picks the seeds from it, and those bring their neighbours."""
+    """Choose the candidates.
+
+    A rough scan makes a shortlist, exact similarity picks the best of those (the seeds), and then the seeds' neighbours
+    are added.
+    """
     factor = _HIGH_BUDGET_FACTOR if query.budget == "high" else 1
     eligible, wanted = _eligible(query, index), factor * max(_SEEDS, 2 * query.limit)
     lexical[~eligible] = -np.inf
@@ -143,14 +157,18 @@ def _eligible(query: Query, index: Index) -> NDArray[np.bool_]:
 
 
 def _with_neighbours(seeds: Positions, index: Index) -> Positions:
-    """In order of position. The better half of the seeds bring the two passages on each side of them."""
+    """The seeds, and the two passages on each side of the better half of them, in order of position."""
     near = [_step(index, direction, seeds[: len(seeds) // 2]) for direction in ("before", "after")]
     found = np.concatenate([seeds, *near, _step(index, "before", near[0]), _step(index, "after", near[1])])
     return np.array(sorted(set(found.tolist()) - {NOWHERE}), np.intp)
 
 
 def _coverage(matches: Sequence[tuple[float, Positions]], window: Positions, index: Index) -> dict[str, Floats]:
-    """How much of the query stands near each candidate and in its session, and how much of the candidate is query."""
+    """Three signals from keyword matches.
+
+    `keywords_nearby` is the share of the query that occurs in a candidate or its neighbours, and `keywords_in_session`
+    is the share that occurs in its session. `quoted` is the share of the candidate's terms that are in the query.
+    """
     positions = window[2]
     sessions = index["session"][positions]
     nearby, in_session, shared = (np.zeros(len(positions), np.float32) for _ in range(3))
@@ -180,13 +198,17 @@ def _step(index: Index, direction: str, positions: Positions) -> Positions:
 
 
 def _best(scores: Floats, count: int) -> Positions:
-    """The highest first. A sample gives a floor, since partitioning is slow on many equal scores."""
+    """The positions of the `count` highest scores, highest first.
+
+    A cut-off is estimated from a sample, because `np.partition` is slow when many scores are equal.
+    """
     sample = np.sort(scores[:: max(len(scores) // (count * 8), 1)])
     floor = sample[-count] if len(sample) > count else -np.inf
     above = np.flatnonzero(scores > floor)
-    chosen = (
-        above if len(above) >= count else np.concatenate([above, np.flatnonzero(scores == floor)[len(above) - count :]])
-    )
+    chosen = above
+    if len(above) < count:
+        missing = count - len(above)
+        chosen = np.concatenate([above, np.flatnonzero(scores == floor)[-missing:]])
     return chosen[np.argsort(-scores[chosen], kind="stable")[:count]]
 
 
@@ -200,12 +222,16 @@ def _keywords(words: Sequence[str], index: Index) -> tuple[Floats, list[tuple[fl
     for share, positions in zip(shares, found, strict=True):
         scores[positions] += share
     hit = np.flatnonzero(scores)
+    # BM25's length normalisation, with k1 = 1.2, b = 0.3 and a term frequency of 1.
     scores[hit] *= 2.2 / (1 + 1.2 * (0.7 + 0.3 * index["size"][hit] / max(index["size"].mean(), 1)))
     return scores, list(zip(shares.tolist(), found, strict=True))
 
 
 def _timeliness(spans: Sequence[Span], index: Index) -> Floats:
-    """1 inside a named span. People tell of a thing afterwards, so it fades more slowly after the span than before."""
+    """How close each passage is to a named span of time: 1 inside the span, falling towards 0 outside it.
+
+    People describe events after they happen, so the value falls four times more slowly after the span than before.
+    """
     closeness = np.zeros(index.count, np.float32)
     for start, end in spans:
         early, late = start.timestamp() - index["epoch"], index["epoch"] - end.timestamp()
@@ -219,7 +245,7 @@ def _token_matches(query: Embedding, signs: Sequence[bytes]) -> Floats:
     width = (query.tokens.shape[1] + 7) // 8
     blobs = [blob or bytes(width) for blob in signs]
     packed = np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, width)
-    # In small blocks, which BLAS multiplies on this thread.
+    # Multiply in small blocks, because BLAS would start other threads for a large matrix.
     padded = np.concatenate([packed, np.zeros((-len(packed) % _BLOCK_ROWS, width), np.uint8)])
     bits = np.unpackbits(padded, axis=1, count=query.tokens.shape[1]).reshape(-1, _BLOCK_ROWS, query.tokens.shape[1])
     tokens = (query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)).T.copy()

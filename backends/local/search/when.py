@@ -32,9 +32,11 @@ _LEAD_IN = r"(\b(?:in|during|of|since|last|this|early|late|mid)[ -])"
 _DAY, _YEAR = r"(\d\d?)(?:st|nd|rd|th)?\b", r"((?:19|20)\d\d)\b"
 _COUNT, _UNIT = rf"(\d{{1,3}}|{'|'.join(_COUNTS)})", r"(day|week|month|year)s?"
 _ISO = re.compile(rf"\b{_YEAR}-(\d\d)(?:-(\d\d))?\b")
+# A month's name with an optional preposition, day and year, as in "in March", "3rd of May" or "May 3, 2024".
 _NAMED = re.compile(rf"{_LEAD_IN}?(?:\b{_DAY} (?:of )?)?\b({_MONTH})\b(?: {_DAY})?(?:,? ?{_YEAR})?")
 _WHOLE_YEAR = re.compile(rf"\b(?:in|during|of|({'|'.join(_SEASONS)})(?: of)?) {_YEAR}")
 _AGO = re.compile(rf"\b{_COUNT} {_UNIT} ago\b")
+# A period that ends today, as in "the last week" or "past 3 days". A bare "last week" is left to `_CALENDAR`.
 _PAST = re.compile(rf"\b(?:the last|past|last(?= {_COUNT} )) (?:{_COUNT} )?{_UNIT}\b(?! of)")
 _CALENDAR = re.compile(r"\b(this|last) (week|month|year)\b(?! of)")
 _RECENT_DAY = re.compile(rf"\b(today|this morning|yesterday|last night|(?:last|on) (?:{'|'.join(_WEEKDAYS)}))\b")
@@ -76,11 +78,12 @@ def _relative(text: str, today: datetime) -> list[Span]:
         return [(start, today + day) if match[1] == "this" else (_start_of(match[2], start - day), start)]
     if match := _RECENT_DAY.search(text):
         name = match[1].split()[-1]
-        ago = (
-            (today.weekday() - _WEEKDAYS.index(name) - 1) % 7 + 1
-            if name in _WEEKDAYS
-            else int(name in ("yesterday", "night"))
-        )
+        if name in _WEEKDAYS:
+            ago = (today.weekday() - _WEEKDAYS.index(name) - 1) % 7 + 1
+        elif name in ("yesterday", "night"):
+            ago = 1
+        else:
+            ago = 0
         return [(today - ago * day, today - (ago - 1) * day)]
     return []
 
@@ -97,4 +100,7 @@ def _start_of(unit: str, day: datetime) -> datetime:
 
 def _day_or_month(today: datetime, year: int, month: int, day: str | None) -> Span:
     start = today.replace(year=year, month=month, day=int(day or 1))
-    return start, start + timedelta(days=1) if day else (start + timedelta(days=31)).replace(day=1)
+    if day:
+        return start, start + timedelta(days=1)
+    next_month = (start + timedelta(days=31)).replace(day=1)
+    return start, next_month

@@ -31,7 +31,7 @@ class Store(Tables):
         self.briefing, self.editions = StoredBriefing(db, project), Editions(db, project)
 
     def transaction(self, *, write: bool = True) -> AbstractContextManager[object]:
-        """Make the calls within it all or nothing, on one snapshot of the database."""
+        """Make the calls inside the block atomic. They all see the same snapshot of the database."""
         return self.db.transaction(write=write)
 
     def add(self, records: Iterable[Record]) -> None:
@@ -87,9 +87,9 @@ class Store(Tables):
         return [record.id for record in selected if record.id not in extracted]
 
     def remove_note(self, id: str, *, corrected_to: str | None = None) -> None:
-        """For a line that was deleted from MEMORY.md, or corrected there. No message is touched."""
+        """Remove a note whose line was deleted from MEMORY.md or corrected there. Its messages are not changed."""
         with self.db.transaction():
-            if corrected_to:  # What the old line replaced stays replaced.
+            if corrected_to:  # Notes that this one superseded are now superseded by the correction.
                 self.notes.supersede(id, by=corrected_to)
             copies = self._derived_copies(id)
             for note in copies:
@@ -110,7 +110,10 @@ class Store(Tables):
                 self.briefing.drop_lines_from(ids)
 
     def invalidate_derived_data(self) -> None:
-        """Rebuild the search index, and make the digests and files due. A model's notes and briefing are kept."""
+        """Rebuild the search index, and mark the digests and files as out of date.
+
+        The notes and the briefing that a model wrote are kept.
+        """
         with self.db.transaction():
             self.notes.restore_missing()
             self.passages.rebuild()
@@ -120,7 +123,9 @@ class Store(Tables):
     def _add_message(self, record: Record) -> None:
         session = record.session
         if record.kind == "tool" and session:
-            if self.records.is_forgotten(record.id):  # It may have gone with a note, which the caller cannot know.
+            # A call can be forgotten along with a note that was made from it. The caller does not know that, and may
+            # send the call again.
+            if self.records.is_forgotten(record.id):
                 return
             stored = self.records.message(record.id)
             if stored and stored.call and stored.call.status == "unknown" and stored.text != record.text:
@@ -128,7 +133,8 @@ class Store(Tables):
                 self.sessions.invalidate(session)
         if self.records.insert(record) and session:
             self.sessions.touch(session, record.at)
-            if record.kind == "turn":  # These come with an import or a carry.
+            # Only records from an export, or carried from another backend, have these details.
+            if record.kind == "turn":
                 self.add(record_from_json(dict(fields)) for fields in record.details.get("attached", ()))
                 if mapped_by := record.details.get("mapped_by"):
                     self.sessions.mark_mapped({record.id: len(record.text)}, mapped_by)
@@ -144,28 +150,31 @@ class Store(Tables):
                 self.notes.supersede(id, by=note.id)
 
     def _derived_copies(self, id: str) -> list[Note]:
-        """The note and the repeats that were merged into it, without any that someone saved."""
+        """A note and the repeats that were merged into it, leaving out any that a user or an agent saved."""
         note = self.notes.get(id)
         return [each for each in (note, *self.notes.repeats_of(id)) if not each.is_saved] if note else []
 
     def _cut_from_sources(self, note: Note) -> list[str]:
-        """Search would still find a forgotten note in its message, so the sentences that say it are cut out.
+        """Cut the sentences that state a forgotten note out of its messages, where search would still find them.
 
-        Returns the ids of other notes that were made from those sentences.
+        Returns the ids of what must be deleted too: notes made from those sentences, and tool calls that the note
+        cites.
         """
         claims = [whole_terms(text) for text in (note.text, note.quote) if text]
 
-        def says_it(text: str) -> bool:
+        def states_the_note(text: str) -> bool:
             words = whole_terms(text)
             return any(overlap(words, claim) >= 0.6 or overlap(claim, words) >= 0.5 for claim in claims)
 
-        alike = [other.id for other in self.notes.made_from(note.sources) if says_it(other.quote or other.text)]
+        to_delete = [
+            other.id for other in self.notes.made_from(note.sources) if states_the_note(other.quote or other.text)
+        ]
         for message in filter(None, map(self.records.message, note.sources)):
-            if message.call:  # A commit message or a command cannot be cut to pieces, so the whole call goes.
-                alike.append(message.id)
+            if message.call:  # Part of a command or a commit cannot be removed, so the whole call is deleted.
+                to_delete.append(message.id)
                 continue
             text = message.text
-            for sentence in filter(says_it, all_sentences(text)):
+            for sentence in filter(states_the_note, all_sentences(text)):
                 text = text.replace(sentence, "…")
             self.records.replace_text(message, text)
-        return alike
+        return to_delete

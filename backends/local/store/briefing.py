@@ -40,7 +40,10 @@ class StoredBriefing(Tables):
             self.update(made_from=made_from)
 
     def drop_lines_from(self, ids: Iterable[str]) -> None:
-        """The cached replies go too, since they may hold the same words."""
+        """Delete the lines that cite any of these ids.
+
+        All cached replies are deleted too, since they may hold the same text.
+        """
         with self.db.transaction() as db:
             db.execute(
                 "DELETE FROM briefing_lines WHERE scope = ? AND EXISTS"

@@ -1,4 +1,4 @@
-"""Which lines each edition of MEMORY.md had, so that a person's edits can be told from our own."""
+"""Records the lines of each edition of MEMORY.md, so that a person's edits can be told apart from our own."""
 
 import json
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Editions(Tables):
         return Edition(*rows[0]) if rows else Edition()
 
     def lines_of(self, number: int) -> dict[str, str]:
-        """By the hash of each line in that edition, the id of its note."""
+        """Map the hash of each line in that edition to the id of its note."""
         query = "SELECT line, id FROM published WHERE scope = ? AND ? BETWEEN first AND last"
         return dict(self.db.rows(query, self.scope, number))
 

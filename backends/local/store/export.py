@@ -29,9 +29,13 @@ def export(store: Store) -> Iterator[Record]:
 
 
 def _details_by_message(store: Store, row: SessionRow) -> dict[str, dict[str, Any]]:
-    """Tool calls go with the message before them. The session's own facts go with its first message."""
+    """The `details` to export with each message of a session, by message id.
+
+    A tool call is attached to the message before it. Facts about the whole session are attached to its first message.
+    """
     conversation = store.records.conversation(row.id)
-    if not (first := next((message for message in conversation if not message.call), None)):
+    first = next((message for message in conversation if not message.call), None)
+    if not first:
         return {}
     attached = defaultdict(list, {first.id: _session_records(row, first.at)})
     last = first.id
@@ -40,7 +44,7 @@ def _details_by_message(store: Store, row: SessionRow) -> dict[str, dict[str, An
             last = message.id
         elif call.kind in ("command", "edit") or call.pull_request or call.status == "failed":
             attached[last].append(message.to_record())
-    attached[first.id] += [note.to_record() for note in store.notes.of_session(row.id) if _must_travel(note)]
+    attached[first.id] += [note.to_record() for note in store.notes.of_session(row.id) if _must_be_attached(note)]
 
     details: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for id, records in attached.items():
@@ -63,6 +67,9 @@ def _session_records(row: SessionRow, at: datetime) -> list[Record]:
     return records
 
 
-def _must_travel(note: Note) -> bool:
-    """Without these, a note that was removed or replaced would be made again, and would stand."""
+def _must_be_attached(note: Note) -> bool:
+    """Whether the note records a removal or a replacement.
+
+    Without it, the importing store would make the note again and treat it as current.
+    """
     return note.hidden or (note.author == "extracted" and bool(note.superseded_by or note.merged_into))

@@ -13,7 +13,8 @@ from afterword.backends.local.store.records import Records
 from afterword.backends.local.store.tables import Tables
 
 # A note is saved by the `user` or by an `agent` with the retain tool, or written by the summariser's `model`.
-# An `extracted` note is the user's own sentence, found without a model. It alone is derived, and can be made again.
+# An `extracted` note is a sentence of the user's, found without a model. Only these notes can be made again from the
+# messages.
 Author = Literal["user", "agent", "model", "extracted"]
 
 _SELECT = (
@@ -77,7 +78,7 @@ class Note:
         )
 
     def to_record(self) -> Record:
-        """Only details that differ from a plain saved note's are given."""
+        """The record's `details` hold only the fields that differ from those of a plain saved note."""
         details = {
             "author": self.author if self.author != "user" else None,
             "kind": self.kind,
@@ -101,7 +102,7 @@ class Note:
 
 
 def derived_note_id(session: str, text: str) -> str:
-    """Part of the format: a note that was forgotten is known again by this id."""
+    """This id is part of the storage format, because it is how a forgotten note is recognised if it is made again."""
     return fingerprint("digest", session, text)
 
 
@@ -121,7 +122,10 @@ class Notes(Tables):
         return bool(seq)
 
     def save(self, note: Note) -> bool:
-        """Insert a note. One that is saved again becomes the newest word on its subject, even if it was superseded."""
+        """Insert a note.
+
+        A note that is saved again takes the new time and becomes current, even if it was superseded.
+        """
         with self.db.transaction():
             old = self.get(note.id)
             if old and old.is_saved and old.at < note.at and not old.ref:
@@ -145,7 +149,7 @@ class Notes(Tables):
 
     def of_session(self, session: str) -> list[Note]:
         """The notes that were made from a session, without those that were merely saved during it."""
-        # The plus sign keeps SQLite off the index of sessions, where it would pass over every message.
+        # The plus sign stops SQLite from using the index on `session`, which would scan all the session's messages.
         chosen = "AND +session = :session AND author IN ('model', 'extracted')"
         return self._select(f"{chosen} ORDER BY epoch, seq", session=session)
 
@@ -186,7 +190,11 @@ class Notes(Tables):
         self._execute(f"UPDATE notes SET compared = 1 WHERE record IN ({chosen})", ids=json.dumps(list(ids)))
 
     def delete(self, ids: Iterable[str]) -> None:
-        """What a deleted note replaced is current again, unless the deleted note had itself been replaced."""
+        """Delete notes.
+
+        A note that a deleted one had superseded becomes current again, unless the deleted note has a successor, which
+        then supersedes it.
+        """
         with self.db.transaction():
             ids = set(ids)
             referred_to = self._execute(
@@ -195,7 +203,9 @@ class Notes(Tables):
             )
             for id in ids & {row[0] for row in referred_to}:
                 note = self.get(id)
-                successor = note and (note.superseded_by or note.merged_into)
+                successor = None
+                if note:
+                    successor = note.superseded_by or note.merged_into
                 ours = f"record IN ({_ALL_SEQS})"
                 self._execute(
                     f"UPDATE notes SET superseded_by = :successor WHERE superseded_by = :id AND {ours}",
@@ -208,7 +218,7 @@ class Notes(Tables):
             Records(self.db, self.project).delete(ids)
 
     def version(self) -> str:
-        """Changes whenever the list of current notes may have."""
+        """A hash that changes whenever the list of current notes may have changed."""
         row = self._execute(
             "SELECT count(*), max(record), total(iif(superseded_by IS NULL, 0, record)), count(merged_into),"
             " total(hidden)"
@@ -217,7 +227,10 @@ class Notes(Tables):
         return fingerprint(*row)
 
     def restore_missing(self) -> None:
-        """After a damaged database was salvaged, a note may have its text but not its row here."""
+        """Recreate missing rows of `notes`.
+
+        After a damaged database is salvaged, a note may have only its row in `records`.
+        """
         self.db.rows(
             "INSERT OR IGNORE INTO notes (record, author, by_user)"
             " SELECT seq, iif(speaker = ?1, 'model', 'user'), speaker IS NOT ?1 FROM records WHERE kind = 'note'",

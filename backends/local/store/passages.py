@@ -21,7 +21,7 @@ _LACKS_VECTOR = "p.scope IN (?, ?) AND NOT EXISTS (SELECT 1 FROM vectors WHERE p
 
 @dataclass(frozen=True)
 class Passage:
-    """`seq` is its record's place in the order of storing."""
+    """`seq` is the sequence number of its record. Records that are stored later have higher numbers."""
 
     text: str
     record: Record
@@ -42,7 +42,7 @@ class PassageFacts(NamedTuple):
 
 @dataclass(frozen=True)
 class LatestChanges:
-    """The highest id that each table has given out. A reader that has seen these has seen everything."""
+    """The highest id that each table has assigned. An index that has read up to these ids is up to date."""
 
     passages: int = 0
     vectors: int = 0
@@ -73,7 +73,7 @@ class Passages(Tables):
             )
 
     def rebuild(self) -> None:
-        """This is done for every project, since they share one keyword index."""
+        """Rebuild the passages of every project, since all projects share one keyword index."""
         with self.db.transaction() as db:
             db.execute("INSERT INTO postings (postings) VALUES ('rebuild')")
             db.execute("DELETE FROM passages")
@@ -111,7 +111,7 @@ class Passages(Tables):
         return LatestChanges(**dict(self.db.rows(query)))
 
     def added_after(self, id: int) -> list[PassageFacts]:
-        """One page of them."""
+        """One page of the passages whose ids are greater than `id`."""
         query = (
             "SELECT p.id, size, asks, start = 0, epoch, speaker, iif(kind IN ('turn', 'tool'), session, NULL)"
             " FROM passages p NOT INDEXED CROSS JOIN records r ON r.seq = p.record"

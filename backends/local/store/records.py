@@ -54,14 +54,15 @@ class Records(Tables):
     def insert(self, record: Record, *, from_file: bool = False, searchable: bool = True) -> int | None:
         """The new row's `seq`, or None if the id is taken."""
         scope = self.global_scope if record.everywhere else self.scope
+        columns = {"scope": scope, "at": record.at.isoformat(), "epoch": record.at.timestamp(), "from_file": from_file}
         with self.db.transaction() as db:
             added = db.execute(
                 "INSERT OR IGNORE INTO records (scope, id, kind, text, at, epoch, speaker, session, ref, from_file)"
                 " VALUES (:scope, :id, :kind, :text, :at, :epoch, :speaker, :session, :ref, :from_file)",
-                vars(record)
-                | {"scope": scope, "at": record.at.isoformat(), "epoch": record.at.timestamp(), "from_file": from_file},
+                vars(record) | columns,
             )
-            if not added.rowcount or not (seq := added.lastrowid):
+            seq = added.lastrowid
+            if not added.rowcount or not seq:
                 return None
             if record.kind == "tool":
                 call = ToolCall.from_json(record.details).to_json()
@@ -70,7 +71,8 @@ class Records(Tables):
                     " VALUES (:seq, :kind, :status, :error, :pull_request, :commands, :paths, :commits)",
                     call | {name: json.dumps(call[name]) for name in _LISTS} | {"seq": seq},
                 )
-                searchable = call["status"] == "failed"  # The others would crowd out what was said.
+                # Other calls are so many that they would push messages out of the results.
+                searchable = call["status"] == "failed"
             if searchable:
                 Passages(self.db, self.project).add(seq, scope, record.text)
         return seq
@@ -125,7 +127,7 @@ class Records(Tables):
         return not self.db.value(query, json.dumps(list(ids)), *self.scopes)
 
     def is_copy(self, record: Record) -> bool:
-        """Whether another session has this very message: a resumed transcript starts with such copies."""
+        """Whether another session has the same message. A resumed transcript starts with such copies."""
         query = "SELECT 1 FROM records WHERE scope = ? AND ref = ? AND epoch = ? AND text = ? AND session != ?"
         return bool(self.db.value(query, self.scope, record.ref, record.at.timestamp(), record.text, record.session))
 

@@ -1,4 +1,7 @@
-"""One row for each session: what is known about it, and how far its digest and its map have got."""
+"""One row for each session: what is known about it, and how much of it has been summarised.
+
+To "map" a session is to have a language model read it and write notes. See `summary/map.py`.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,7 +14,10 @@ from afterword.backends.local.store.tables import Tables
 
 @dataclass(frozen=True, kw_only=True)
 class SessionRow:
-    """`revision` goes up with every change. `digested` and `mapped_revision` are the revisions that were worked on."""
+    """`revision` goes up with every change to the session.
+
+    `digested` is the revision that the digest was made from, and `mapped_revision` is the last one that a model read.
+    """
 
     id: str
     title: str | None
@@ -27,9 +33,9 @@ class SessionRow:
     digested: int
     evidence: str | None  # JSON, which covers the records up to `evidence_seq`
     evidence_seq: int
-    profile: str | None  # the one under which the evidence was gathered
+    profile: str | None  # the value of `memories.profile` when the evidence was gathered
     mapped_revision: int
-    mapped_by: str | None  # the model and prompt by which `consolidate` last had all of it mapped
+    mapped_by: str | None  # a hash of the model and prompt that `consolidate` last used for the whole session
     written_by: str | None
     notes_kept: int
     notes_dropped: int
@@ -81,13 +87,13 @@ class Sessions(Tables):
             self.update(session, reset_at=at)
 
     def describe(self, session: str, facts: Mapping[str, Any]) -> None:
-        """Take the facts that a `session` record carries. `hide_title` hides the branch too, and lasts."""
+        """Store the facts from a `session` record. `hide_title` also hides the branch, and is never unset."""
         row = self.get(session)
         names = ("title", "hide_title", "host", "branch", "scripted")
         given = {name: facts[name] for name in names if facts.get(name)}
         if given.get("hide_title") or (row and row.hide_title):
             given |= {"title": None, "branch": None}
-        if row and given.get("scripted") and not row.scripted:  # Its prompts were taken for the user's until now.
+        if row and given.get("scripted") and not row.scripted:  # Until now, its prompts were treated as a person's.
             self.invalidate(session)
         if not row or any(getattr(row, name) != value for name, value in given.items()):
             self.touch(session)
@@ -124,7 +130,7 @@ class Sessions(Tables):
         self.db.rows(query, self.scope, json.dumps(list(ids)))
 
     def wholly_mapped(self, session: str) -> dict[str, str]:
-        """By id, the messages that a model has read to the end, each with the model and prompt."""
+        """For each message that a model has read to the end, map its id to the hash of that model and prompt."""
         query = (
             "SELECT m.id, mapped_by FROM records r INDEXED BY records_session JOIN mapped m USING (scope, id)"
             " WHERE scope = ? AND session = ? AND kind = 'turn' AND characters >= length(text)"

@@ -46,14 +46,15 @@ def save_transcript(store: Store, transcript: ParsedTranscript) -> None:
 
 
 def _add_inherited(store: Store, parent: str, records: Sequence[Record]) -> None:
-    """Copied history is filed under the session that it came from, so it is there once however many forks exist."""
+    """Store the history that a fork copied under the parent session, so that several forks do not duplicate it."""
     row = store.sessions.get(parent)
     if row and row.has_file:
         return
     forgotten = store.records.forgotten()
-    added = [
-        record for record in records if record.id not in forgotten and store.records.insert(record, from_file=True)
-    ]
+    added = []
+    for record in records:
+        if record.id not in forgotten and store.records.insert(record, from_file=True):
+            added.append(record)
     if added:
         store.sessions.touch(parent, added[-1].at)
 
@@ -61,7 +62,7 @@ def _add_inherited(store: Store, parent: str, records: Sequence[Record]) -> None
 def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     forgotten, stored = store.records.forgotten(), store.records.conversation(transcript.session)
     by_id = {message.id: message for message in stored}
-    # A message's stored text wins, since a forgotten sentence may have been cut from it.
+    # Keep a message's stored text, since a forgotten sentence may have been cut from it.
     wanted = [
         replace(record, text=by_id[record.id].text) if record.kind == "turn" and record.id in by_id else record
         for record in _without_copies(store, transcript.records)
@@ -71,20 +72,21 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     # A transcript can lag behind what was captured live, and that must not be lost.
     live_only = [message.to_record() for message in stored if message.id not in in_file and not message.from_file]
     merged = sorted(wanted + live_only, key=lambda record: record.at) if live_only else wanted
-    same = _common_start(stored, merged)
-    if same == len(stored) == len(merged):
+    unchanged = _common_prefix_length(stored, merged)
+    if unchanged == len(stored) == len(merged):
         return
-    if same < len(stored):
+    if unchanged < len(stored):
         store.delete([message.id for message in stored if message.from_file and message.id not in in_file])
-        store.records.delete(message.id for message in stored[same:])  # These come back below, so their notes stay.
+        # These messages are inserted again below, so the notes made from them are kept.
+        store.records.delete(message.id for message in stored[unchanged:])
         store.sessions.invalidate(transcript.session)
-    for record in merged[same:]:
+    for record in merged[unchanged:]:
         was_live = record.id in by_id and not by_id[record.id].from_file
         store.records.insert(record, from_file=record.id in in_file and not was_live)
     store.sessions.touch(transcript.session, max((record.at for record in merged), default=None))
 
 
-def _common_start(stored: Sequence[Message], merged: Sequence[Record]) -> int:
+def _common_prefix_length(stored: Sequence[Message], merged: Sequence[Record]) -> int:
     for count, (message, record) in enumerate(zip(stored, merged, strict=False)):
         if message.id != record.id or (message.call and message.call.to_json() != record.details):
             return count
@@ -92,11 +94,12 @@ def _common_start(stored: Sequence[Message], merged: Sequence[Record]) -> int:
 
 
 def _without_copies(store: Store, records: Sequence[Record]) -> Sequence[Record]:
-    """A resumed file starts with copies of another session's messages, and of the tool calls among them."""
-    start = 0
+    """Drop the messages and tool calls that a resumed transcript copied from another session to its start."""
+    has_copies = False
     for index, record in enumerate(records):
-        if record.kind == "turn" and not (record.ref and store.records.is_copy(record)):
-            return records[index if start else 0 :]
-        if record.kind == "turn":
-            start = index + 1
-    return [] if start else records
+        if record.kind != "turn":
+            continue
+        if not (record.ref and store.records.is_copy(record)):
+            return records[index:] if has_copies else records
+        has_copies = True
+    return [] if has_copies else records

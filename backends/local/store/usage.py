@@ -8,7 +8,7 @@ from afterword._system.sqlite import Database
 
 @dataclass(frozen=True)
 class Pause:
-    """`needs_fix` means that the user must act, as by logging in. Otherwise the model's limit must pass."""
+    """`needs_fix` means that the user must act, for example by logging in. Otherwise a usage limit must expire."""
 
     until: float
     reason: str
@@ -23,9 +23,10 @@ class ModelUsage:
         return int(self.db.value("SELECT calls FROM model_usage WHERE model = ? AND day = ?", model, _today()) or 0)
 
     def count_call(self, model: str, daily_limit: int) -> bool:
-        """False, and nothing is counted, if today's limit is reached."""
+        """Count one call. If today's limit is already reached, count nothing and return False."""
         with self.db.transaction() as db:
-            if (calls := self.calls_today(model)) >= daily_limit:
+            calls = self.calls_today(model)
+            if calls >= daily_limit:
                 return False
             db.execute(
                 "INSERT INTO model_usage (model, day, calls) VALUES (?1, ?2, ?3)"
