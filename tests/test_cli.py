@@ -32,7 +32,9 @@ def on_a_terminal(*arguments, typed=""):
 )
 def test_with_memory_off_a_command_says_how_to_turn_it_on(home, command):
     run = cli(*command.split(), code=1)
-    assert (run.stdout, "afterword use local" in run.stderr, home.exists()) == ("", True, False)
+    assert run.stdout == ""
+    assert "afterword use local" in run.stderr
+    assert not home.exists()
 
 
 def test_use_writes_the_config_and_can_repair_it(configure, monkeypatch):
@@ -48,7 +50,8 @@ def test_use_carry(server, bank, configure):
     configure("memory.backend: local\n" + server.config(bank))
     cli("retain", FACT)
     assert cli_json("use", "hindsight", "--carry") == {"backend": "hindsight", "carried": 1}
-    assert (server.texts(bank), cli_json("list")[0]["text"]) == ([FACT], FACT)
+    assert server.texts(bank) == [FACT]
+    assert cli_json("list")[0]["text"] == FACT
 
 
 def test_each_transcript_is_filed_under_its_own_project_and_strays_are_named(tmp_path):
@@ -83,7 +86,8 @@ def test_with_no_path_this_project_s_sessions_are_found_in_the_usual_places():
     for name, records in places.items():
         t.write(Path.home() / name, records)
     report = cli_json("--backend", "local", "consolidate")
-    assert ([each["status"] for each in report["sessions"]], len(report["summaries"])) == (["digested"] * 4, 1)
+    assert [each["status"] for each in report["sessions"]] == ["digested"] * 4
+    assert len(report["summaries"]) == 1
 
 
 def test_a_pipe_gets_plain_results_whatever_the_locale():
@@ -91,7 +95,8 @@ def test_a_pipe_gets_plain_results_whatever_the_locale():
     cli("use", "local")
     note = cli("retain", "Zoë deploys 東京.", **ascii_only).stdout.strip()
     run = cli("recall", "zoë", **ascii_only)
-    assert (run.stdout.split("\t")[::3], run.stderr) == ([note, "Zoë deploys 東京.\n"], "")
+    assert run.stdout.split("\t")[::3] == [note, "Zoë deploys 東京.\n"]
+    assert run.stderr == ""
     assert cli_json("recall", "deploys")[0].keys() == {
         "id",
         "text",
@@ -102,14 +107,16 @@ def test_a_pipe_gets_plain_results_whatever_the_locale():
         "score",
         "superseded",
     }
-    assert (cli_json("recall", "deploys", "--until", "2020-01-01"), cli("recall", "tungsten").stdout) == ([], "")
+    assert cli_json("recall", "deploys", "--until", "2020-01-01") == []
+    assert cli("recall", "tungsten").stdout == ""
     assert cli_json("reflect", "Who deploys?")["sources"][0]["id"] == note
 
 
 def test_a_terminal_gets_tables_and_progress_and_bulk_deletion_asks_first(tmp_path):
     cli("use", "local")
     screen = on_a_terminal("consolidate", "--project", ".", t.write(tmp_path / "s.jsonl", t.pi([FACT], "s-0123456789")))
-    assert ("Reading" in screen, "Transcript" in screen) == (True, True)
+    assert "Reading" in screen
+    assert "Transcript" in screen
     assert "--yes" in cli("forget", "--all", code=2).stderr
     on_a_terminal("forget", "--all", typed="n\n")
     assert "Source" in on_a_terminal("list")
@@ -131,7 +138,8 @@ def test_doctor_shows_each_setting_s_origin_masks_secrets_and_gives_fixes(config
     )
     configure("memory.recallBudget: huge")
     report = cli("doctor", code=1).stdout
-    assert ("'low', 'mid' or 'high'" in report, "Run `afterword setup codex`" in report) == (True, True)
+    assert "'low', 'mid' or 'high'" in report
+    assert "Run `afterword setup codex`" in report
 
 
 def test_help_has_examples_and_the_shell_completes():

@@ -101,4 +101,5 @@ def test_an_old_copy_an_emptied_file_and_a_missing_one_forget_nothing(notebook):
     for damage in (lambda: path.write_text(old), lambda: path.write_text(""), path.unlink):
         damage()
         memory.flush()
-        assert (stored(memory), "Sundays" in path.read_text()) == (before, True)
+        assert stored(memory) == before
+        assert "Sundays" in path.read_text()

@@ -98,15 +98,15 @@ frameworks = pytest.mark.parametrize(
 def test_a_fact_stored_in_one_session_reaches_the_model_in_the_next_and_swaps_are_followed(fake, opened, attach):
     memory = opened()
     instructions, messages, tools = asyncio.run(attach(memory.session("one"))("Note this", ("retain", {"text": FACT})))
-    assert (instructions, "Saved, with id" in messages, tools) == ("Be brief.", True, TOOLS)
+    assert instructions == "Be brief."
+    assert "Saved, with id" in messages
+    assert tools == TOOLS
 
     run = attach(memory.session("two"))
     instructions, _, _ = asyncio.run(run("Where does pelican ship from?"))
-    assert (instructions.startswith("Be brief."), FACT in instructions, asyncio.run(run("Again"))[0]) == (
-        True,
-        True,
-        instructions,
-    )
+    assert instructions.startswith("Be brief.")
+    assert FACT in instructions
+    assert asyncio.run(run("Again"))[0] == instructions
     memory.switch("off")
     assert asyncio.run(run("Hush"))[::2] == ("Be brief.", [])
     memory.switch("hindsight")
@@ -129,7 +129,8 @@ def test_recall_for_a_later_turn_goes_beside_the_prompt_and_off_the_event_loop(o
     run = attach(AsyncMemory(memory).session("s"))
     asyncio.run(run("Hello there", ("recall", {"query": "weather"})))
     instructions, messages, _ = asyncio.run(run("Where does pelican ship from?"))
-    assert (instructions, messages.count(FACT)) == ("Be brief.", 1)
+    assert instructions == "Be brief."
+    assert messages.count(FACT) == 1
     assert threads - {threading.main_thread()} == threads != set()
 
 
@@ -141,7 +142,8 @@ def test_given_a_memory_each_conversation_gets_a_session(opened):
     asyncio.run(run("Second conversation"))
     memory.flush()
     sessions = [record.session for record in memory._runtime.handle.backend.export()]
-    assert (sessions[0], len(set(sessions))) == ("t-7", 3)
+    assert sessions[0] == "t-7"
+    assert len(set(sessions)) == 3
 
 
 def test_an_openai_agent_keeps_its_own_hooks(opened):

@@ -74,7 +74,9 @@ def test_export_pages_and_takes_other_clients_documents_with_any_id(server, bank
     theirs = [{"content": f"Theirs, as {name}", "document_id": name} for name in ("..", "a/b c")]
     server.request("POST", f"{bank}/memories", json={"items": theirs})
     assert sorted(stored(memory)) == [*texts, "Theirs, as ..", "Theirs, as a/b c"]
-    assert (memory.forget(".."), len(stored(memory)), memory.forget(project=True)) == (1, 8, 7)
+    assert memory.forget("..") == 1
+    assert len(stored(memory)) == 8
+    assert memory.forget(project=True) == 7
     assert stored(memory) == ["Theirs, as a/b c"]
 
 
@@ -114,7 +116,8 @@ def test_banks_and_scoping(fake, opened, configure, settings, name, tagged):
     keep(memory, NOMAD)
     memory.recall("deploy")
     (item,) = fake.banks[name].values()
-    assert (bool(item["tags"]), fake.bodies("recall")[0].get("tags", [])) == (tagged, item["tags"])
+    assert bool(item["tags"]) == tagged
+    assert fake.bodies("recall")[0].get("tags", []) == item["tags"]
 
 
 @pytest.mark.parametrize("name", ["a/b", "..", ".", "_hidden", "я" * 100])
@@ -155,7 +158,10 @@ def test_variables_win_over_settings_and_reach_the_wire(fake, opened, configure,
     eventually(lambda: not memory.status().queued)
     memory.reflect("Why?")
     (body,) = fake.bodies("recall")
-    assert (body["budget"], body["max_tokens"], len(body["query"]), body["types"]) == ("high", 77, 21, ["observation"])
+    assert body["budget"] == "high"
+    assert body["max_tokens"] == 77
+    assert len(body["query"]) == 21
+    assert body["types"] == ["observation"]
     assert next(iter(fake.banks["bot::api"].values()))["context"] == "mine, said by user, in session s"
     timeouts = {request.url.path.rpartition("/")[2]: request.extensions["timeout"]["read"] for request in fake.requests}
     assert [timeouts[route] for route in ("recall", "memories", "reflect", "op")] == [1.1, 1.2, 1.3, 1.4]
@@ -172,7 +178,9 @@ def test_which_mental_models_are_shown(fake, opened, configure):
     ]
     configure("hindsight.mentalModelMaxRenderChars: 50")
     prompt = opened("hindsight").session().before_turn("").system_prompt
-    assert ("Theirs" in prompt, "### Ours\nword" in prompt, prompt.count("word ") < 10) == (False, True, True)
+    assert "Theirs" not in prompt
+    assert "### Ours\nword" in prompt
+    assert prompt.count("word ") < 10
     configure("hindsight.mentalModelsEnabled: false")
     assert opened("hindsight").session().before_turn("").system_prompt == ""
 
@@ -205,7 +213,9 @@ def test_an_event_keeps_its_own_time_and_offset(fake, opened, tmp_path):
 def test_a_long_query_keeps_both_ends_within_the_server_s_limit(fake, opened):
     opened("hindsight").recall("start " + "東京" * 2000 + " end")
     query = fake.bodies("recall")[0]["query"]
-    assert (query[:5], query[-3:], estimate_tokens(query) <= 500) == ("start", "end", True)
+    assert query[:5] == "start"
+    assert query[-3:] == "end"
+    assert estimate_tokens(query) <= 500
 
 
 def _raise(error):
@@ -250,10 +260,13 @@ def test_a_refused_item_is_set_aside_and_shown_and_the_rest_go_on(fake, opened):
     memory = opened("hindsight")
     ids = keep(memory, "One", "poison", "Two", "Three")
     (refusal,) = memory.status().set_aside
-    assert (fake.texts(), refusal.startswith(ids[1]), "no thanks" in refusal) == (["One", "Two", "Three"], True, True)
+    assert fake.texts() == ["One", "Two", "Three"]
+    assert refusal.startswith(ids[1])
+    assert "no thanks" in refusal
     fake.come_up()
     memory.session().command("/memory sync")
-    assert (fake.texts()[-1], memory.status().set_aside) == ("poison", [])
+    assert fake.texts()[-1] == "poison"
+    assert memory.status().set_aside == []
 
 
 def test_flush_waits_for_the_operation_and_a_failed_one_is_shown(fake, opened):
@@ -264,7 +277,8 @@ def test_flush_waits_for_the_operation_and_a_failed_one_is_shown(fake, opened):
     )
     memory = opened("hindsight")
     keep(memory, NOMAD)
-    assert (states, "no LLM" in memory.status().set_aside[0]) == ([], True)
+    assert states == []
+    assert "no LLM" in memory.status().set_aside[0]
 
 
 def test_a_slow_operation_is_awaited_again_and_not_sent_again(fake, opened, monkeypatch):

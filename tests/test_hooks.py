@@ -90,7 +90,8 @@ def test_context_fits_the_host_and_keeps_its_fence(opened, configure, host):
     configure("memory.backend: local\nmemories: {summaryInjectionTokenLimit: 20000, embeddingModel: none}")
     opened().retain_many(Item(f"Rule {number}: " + "always check twice, " * 15) for number in range(100))
     context = fire("SessionStart", host, source="startup")
-    assert (4000 < len(context) < 10_000, context.endswith("</afterword-memory>")) == (True, True)
+    assert 4000 < len(context) < 10_000
+    assert context.endswith("</afterword-memory>")
     assert host != "codex" or estimate_tokens(context) < 2500
 
 
@@ -180,7 +181,8 @@ def test_an_older_host_s_reply_is_read_from_the_transcript(opened, tmp_path):
 )
 def test_bad_input_exits_0_and_says_why(arguments, stdin):
     run = cli(*arguments, stdin=stdin)
-    assert (run.stdout, run.stderr[:15]) == ("", "afterword hook:")
+    assert run.stdout == ""
+    assert run.stderr[:15] == "afterword hook:"
 
 
 def test_a_broken_config_and_a_dead_backend_exit_0_and_status_tells_dead_from_empty(configure):
@@ -190,7 +192,10 @@ def test_a_broken_config_and_a_dead_backend_exit_0_and_status_tells_dead_from_em
     configure(f"memory.backend: hindsight\nhindsight.apiUrl: http://127.0.0.1:{free_port()}")
     assert cli("hook", "codex", stdin=payload("UserPromptSubmit", prompt=FACT)).stdout == ""
     dead = cli_json("status")
-    assert (empty["healthy"], empty["last_error"], dead["healthy"], dead["queued"]) == (True, None, False, 1)
+    assert empty["healthy"] is True
+    assert empty["last_error"] is None
+    assert dead["healthy"] is False
+    assert dead["queued"] == 1
     assert "cannot be reached" in dead["last_error"]
 
 
@@ -241,7 +246,8 @@ def test_setup_shows_its_change_repeats_and_removes_cleanly(host_files, host):
     assert host_files() == before
     cli("setup", host)
     installed = host_files()
-    assert (cli("setup", host).stdout, host_files()) == ("", installed)
+    assert cli("setup", host).stdout == ""
+    assert host_files() == installed
 
     servers = (
         json.loads(installed[".claude.json"]).get("mcpServers")

@@ -56,7 +56,8 @@ def test_a_reset_added_to_a_transcript_takes_its_earlier_turns_away(opened, sess
             )
         )
     consolidate(memory, path)
-    assert ("export" in written(home, "**/*.md"), stored(memory)) == (False, ["We must rename the billing tables."])
+    assert "export" not in written(home, "**/*.md")
+    assert stored(memory) == ["We must rename the billing tables."]
 
 
 def test_a_newer_reader_reads_an_unchanged_file_again(opened, session_file, monkeypatch):

@@ -71,4 +71,5 @@ def test_a_hub_reference_names_a_repository_and_a_file(opened, monkeypatch, call
     memory = opened(model="hf:acme/tiny-GGUF/q8/tiny.gguf")
     memory.retain("We chose Nomad because it is one binary.")
     assert "one binary" in memory.reflect("Why Nomad?").sources[0].text
-    assert (asked, len(calls)) == ([("acme/tiny-GGUF", ["q8/tiny.gguf"])], 1)
+    assert asked == [("acme/tiny-GGUF", ["q8/tiny.gguf"])]
+    assert len(calls) == 1

@@ -33,7 +33,8 @@ def test_an_install_runs_the_main_job_outside_the_checkout_without_a_compiler(tm
         names = zipfile.ZipFile(requirement).namelist()
         assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"afterword"}
         sources = [path for folder in ("memory", "backends", "migrations") for path in (copy / folder).rglob("*.py")]
-        assert (sum(name.endswith(".py") for name in names), "afterword/py.typed" in names) == (len(sources), True)
+        assert sum(name.endswith(".py") for name in names) == len(sources)
+        assert "afterword/py.typed" in names
     else:
         for command in ("init -q", "add .", "-c user.name=t -c user.email=t@example.com commit -qm copy"):
             subprocess.run(["git", *command.split()], cwd=copy, check=True)

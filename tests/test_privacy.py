@@ -16,7 +16,10 @@ from support.secrets import SECRETS
 def test_each_kind_of_secret_is_masked_and_its_surroundings_kept(text, secret):
     masked = redact(f"before\n{text}\nafter")
     assert secret not in masked
-    assert (masked[:7], masked[-6:], MASK in masked, redact(masked)) == ("before\n", "\nafter", True, masked)
+    assert masked[:7] == "before\n"
+    assert masked[-6:] == "\nafter"
+    assert MASK in masked
+    assert redact(masked) == masked
 
 
 @pytest.mark.parametrize(

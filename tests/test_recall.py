@@ -53,7 +53,8 @@ def test_awkward_text_is_found(holding, budget, text, queries):
 
 def test_meaning_finds_what_keywords_miss(holding):
     memory = holding(text := "My vehicle would not start this morning.")
-    assert (found(memory, "car trouble", budget="low"), found(memory, "car trouble")) == ([], [text])
+    assert found(memory, "car trouble", budget="low") == []
+    assert found(memory, "car trouble") == [text]
 
 
 @pytest.mark.parametrize("budget", ["low", "mid", "high"])
@@ -87,7 +88,9 @@ def test_a_long_turn_is_split_and_hits_fit_the_budget(holding):
         Item(f"{padding}\n\nThe zeppelin cache was the culprit.\n\n{padding}", "assistant", session="s", ref="r")
     )
     hit = memory.recall("zeppelin cache")[0]
-    assert ("zeppelin" in hit.text, len(hit.text) <= 600, hit.ref) == (True, True, "r")
+    assert "zeppelin" in hit.text
+    assert len(hit.text) <= 600
+    assert hit.ref == "r"
     for tokens in (20, 400):
         assert 0 < sum(map(estimate_tokens, found(memory, "build step", max_tokens=tokens))) <= tokens
 
@@ -100,7 +103,8 @@ def test_near_copies_are_one_hit_and_different_numbers_are_not(holding):
             for n, text in enumerate([NOMAD, NOMAD, "we deploy with Nomad!", long.format(1), long.format(2)])
         )
     )
-    assert (len(found(memory, "deploy Nomad")), len(found(memory, "nightly export worker"))) == (1, 2)
+    assert len(found(memory, "deploy Nomad")) == 1
+    assert len(found(memory, "nightly export worker")) == 2
 
 
 @budgets
@@ -177,7 +181,8 @@ def test_a_hub_that_cannot_be_reached_is_asked_once(holding, monkeypatch):
     monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "acme/absent")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names: asked.append(names) or 1 / 0)
     assert found(holding(NOMAD), "deploy") == found(holding(), "deploy") == [NOMAD]
-    assert (len(asked), "cannot be downloaded" in cli("--backend", "local", "status").stdout) == (1, True)
+    assert len(asked) == 1
+    assert "cannot be downloaded" in cli("--backend", "local", "status").stdout
 
 
 def test_another_embedding_model_re_embeds_and_never_mixes(holding, opened, configure, tmp_path):
@@ -217,10 +222,8 @@ def test_reflect_maps_and_reduces_within_the_window_and_cites(holding, configure
         f"Nomad trial {number} passed, " + f"with host{number} reporting in good time, " * 8 for number in range(12)
     )
     answer = holding(*trials, model=model).reflect("Which Nomad trials passed?")
-    assert (answer.text.strip(), [hit.text[:13] for hit in answer.sources]) == (
-        "Nomad trial 7 passed [1]",
-        ["Nomad trial 7"],
-    )
+    assert answer.text.strip() == "Nomad trial 7 passed [1]"
+    assert [hit.text[:13] for hit in answer.sources] == ["Nomad trial 7"]
     assert len(prompts) > 2
     assert max(map(estimate_tokens, prompts)) < 1024
 

@@ -23,16 +23,19 @@ def test_off_means_no_thread_store_or_request(fake, opened, home):
         turn = session.before_turn("Hello")
         session.after_turn("Hello", "Hi")
         session.reset()
-        assert (turn.system_prompt, turn.context, turn.tools, session.before_compaction()) == ("", "", [], "")
+        assert turn.system_prompt == ""
+        assert turn.context == ""
+        assert turn.tools == []
+        assert session.before_compaction() == ""
         assert "off" in session.call_tool("recall", {"query": "x"})
     memory.flush()
-    assert (memory.retain(NOMAD), memory.recall("deploy"), memory.forget("x"), memory.status().backend) == (
-        "",
-        [],
-        0,
-        "off",
-    )
-    assert (home.exists(), fake.requests, set(threading.enumerate()) - before) == (False, [], set())
+    assert memory.retain(NOMAD) == ""
+    assert memory.recall("deploy") == []
+    assert memory.forget("x") == 0
+    assert memory.status().backend == "off"
+    assert not home.exists()
+    assert fake.requests == []
+    assert set(threading.enumerate()) - before == set()
 
 
 def test_an_empty_memory_says_nothing(opened):
@@ -44,7 +47,8 @@ def test_turns_go_out_every_third_turn(fake, opened):
     session = memory.session("s")
     for number in range(2):
         session.after_turn(f"Question {number}", f"Answer {number}")
-    assert (memory.status().held, fake.texts()) == (4, [])
+    assert memory.status().held == 4
+    assert fake.texts() == []
     session.after_turn("Question 2", "Answer 2")
     eventually(lambda: len(fake.texts()) == 6)
 
@@ -81,7 +85,8 @@ def test_cadence_and_prompt_live_on_disk(opened):
         prompts.add(python(f"import afterword; {turn}").stdout)
         held.append(memory.status().held)
         memory.retain(f"Deploy rule {number} applies.")
-    assert (held, len(prompts)) == ([2, 4, 0, 2], 1)
+    assert held == [2, 4, 0, 2]
+    assert len(prompts) == 1
 
 
 def test_content_blocks_count_as_their_text(opened):
@@ -143,7 +148,9 @@ def test_recall_on_every_turn_goes_to_context(opened, configure):
     memory.retain_many([Item(NOMAD, speaker="Ana")])
     session = memory.session()
     first, second = session.before_turn("Hello there"), session.before_turn("How do we deploy?")
-    assert (first.context, second.system_prompt, NOMAD in second.context) == ("", first.system_prompt, True)
+    assert first.context == ""
+    assert second.system_prompt == first.system_prompt
+    assert NOMAD in second.context
 
 
 def test_automatic_recall_and_retain_can_be_turned_off(fake, opened, configure):
@@ -162,11 +169,9 @@ def test_a_subagent_has_the_tools_and_nothing_automatic(opened):
     with memory.session("sub", subagent=True) as session:
         turn = session.before_turn("deploy")
         session.after_turn("Question", "Answer")
-        assert (turn.system_prompt, len(turn.tools), NOMAD in session.call_tool("recall", '{"query": "deploy"}')) == (
-            "",
-            3,
-            True,
-        )
+        assert turn.system_prompt == ""
+        assert len(turn.tools) == 3
+        assert NOMAD in session.call_tool("recall", '{"query": "deploy"}')
     memory.flush()
     assert stored(memory) == [NOMAD]
 
@@ -197,8 +202,11 @@ def test_the_query_keeps_both_ends_and_takes_context_since_the_reset(fake, opene
     session.reset()
     session.before_turn("Third")
     long, second, third = (body["query"] for body in fake.bodies("recall"))
-    assert (long[:5], long[-17:], len(long) <= 400) == ("Look:", "Why did it crash?", True)
-    assert (second, third) == ("Recent\nReply\nSecond", "Third")
+    assert long[:5] == "Look:"
+    assert long[-17:] == "Why did it crash?"
+    assert len(long) <= 400
+    assert second == "Recent\nReply\nSecond"
+    assert third == "Third"
 
 
 def test_guidance_goes_nowhere_and_focus_steers_recall(fake, opened, home):
@@ -244,7 +252,8 @@ def test_only_the_first_prompt_waits_for_a_hung_server(fake, opened, configure):
     memories = [opened("hindsight"), opened("hindsight")]
     turns = [memories[number % 2].session(f"s{number % 3}").before_turn("deploy") for number in range(10)]
     eventually(lambda: fake.bodies("recall"))
-    assert ({turn.system_prompt + turn.context for turn in turns}, len(fake.bodies("recall"))) == ({""}, 1)
+    assert {turn.system_prompt + turn.context for turn in turns} == {""}
+    assert len(fake.bodies("recall")) == 1
     release.set()
     assert "took over 0.05 s" in memories[1].status().last_error
 
@@ -303,17 +312,19 @@ def test_commands(opened):
     memory = opened("off")
     run = memory.session().command
     assert "/memory use local" in run("/memory")
-    assert (run("/memory use local"), memory.backend) == ("Memory is now local.", "local")
+    assert run("/memory use local") == "Memory is now local."
+    assert memory.backend == "local"
     note = memory.retain(NOMAD)
     memory.retain("Staging is rebuilt on Sundays.")
-    assert (run("/memory sync"), NOMAD in run("/memory view"), "2 notes" in run("/memory status")) == (
-        "Everything is delivered.",
-        True,
-        True,
-    )
-    assert (run(f"/memory forget {note}"), run(f"/memory forget {note}")) == ("Forgotten.", "No memory has that id.")
-    assert ("--yes" in run("/memory clear"), len(stored(memory))) == (True, 1)
-    assert (run("/memory clear --yes"), stored(memory)) == ("Cleared 1 item.", [])
+    assert run("/memory sync") == "Everything is delivered."
+    assert NOMAD in run("/memory view")
+    assert "2 notes" in run("/memory status")
+    assert run(f"/memory forget {note}") == "Forgotten."
+    assert run(f"/memory forget {note}") == "No memory has that id."
+    assert "--yes" in run("/memory clear")
+    assert len(stored(memory)) == 1
+    assert run("/memory clear --yes") == "Cleared 1 item."
+    assert stored(memory) == []
     assert "hindsight, local, off" in run("/memory use redis")
     assert "/memory view" in run("/memory dance")
 

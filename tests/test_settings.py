@@ -50,7 +50,8 @@ def test_a_config_reads_and_edits_the_same_however_it_was_saved(configure, text,
 def test_a_bare_off_beside_the_legacy_switch_stays_off(configure):
     path = configure(text := "memory:\n  backend: off\nmemories:\n  enabled: true\n")
     settings = load()
-    assert (settings.memory.backend, path.read_text()) == ("off", text)
+    assert settings.memory.backend == "off"
+    assert path.read_text() == text
     assert "config.yml:4: memories.enabled is ignored" in settings.warnings[0]
 
 
@@ -109,7 +110,9 @@ def test_anchors_and_variables_are_followed(configure, monkeypatch):
     monkeypatch.setenv("MY_KEY", "from-the-environment")
     configure("base: &base {bankId: shared, debug: yes}\nhindsight:\n  <<: *base\n  debug: no\n  apiToken: ${MY_KEY}\n")
     own = load().sections["hindsight"]
-    assert (own.bank_id, own.debug, own.api_token) == ("shared", False, "from-the-environment")
+    assert own.bank_id == "shared"
+    assert own.debug is False
+    assert own.api_token == "from-the-environment"
 
 
 def test_remembered_validation_gives_the_same_settings_and_holds_no_secret(configure, home):
@@ -123,7 +126,8 @@ def test_remembered_validation_gives_the_same_settings_and_holds_no_secret(confi
 def test_the_example_lists_every_setting_with_its_default_and_variable(configure):
     defaults, text = load(), (ROOT / "config.example.yml").read_text()
     configure(text)
-    assert (load(), load().warnings) == (defaults, ())
+    assert load() == defaults
+    assert load().warnings == ()
     assert {
         f"{section}.{name}" for section, members in yaml.safe_load(text).items() for name in members
     } == builtin_keys().keys()
@@ -155,14 +159,16 @@ MIGRATED = (
 def test_the_legacy_switch_is_rewritten_once_with_a_backup(configure, home, before, after):
     path = configure(before)
     assert load().warnings == load().warnings == ()
-    assert (path.read_bytes().decode(), (home / "config.yml.bak").read_bytes().decode()) == (after, before)
+    assert path.read_bytes().decode() == after
+    assert (home / "config.yml.bak").read_bytes().decode() == before
 
 
 def test_first_launches_at_once_migrate_once(configure, home):
     path = configure(LEGACY)
     launches = [subprocess.Popen([AFTERWORD, "status"], stdout=subprocess.DEVNULL) for _ in range(4)]
     assert [launch.wait() for launch in launches] == [0] * 4
-    assert (path.read_text(), (home / "config.yml.bak").read_text()) == (MIGRATED, LEGACY)
+    assert path.read_text() == MIGRATED
+    assert (home / "config.yml.bak").read_text() == LEGACY
 
 
 def test_a_symlinked_config_stays_a_link(home, tmp_path):
@@ -170,13 +176,15 @@ def test_a_symlinked_config_stays_a_link(home, tmp_path):
     home.mkdir()
     (home / "config.yml").symlink_to(target)
     load()
-    assert ((home / "config.yml").is_symlink(), target.read_text()) == (True, MIGRATED)
+    assert (home / "config.yml").is_symlink()
+    assert target.read_text() == MIGRATED
 
 
 def test_a_read_only_config_is_migrated_in_memory(configure):
     (path := configure(LEGACY)).chmod(0o444)
     settings = load()
-    assert (settings.memory.backend, path.read_text()) == ("local", LEGACY)
+    assert settings.memory.backend == "local"
+    assert path.read_text() == LEGACY
     assert "read-only" in settings.warnings[0]
 
 

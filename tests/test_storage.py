@@ -49,11 +49,9 @@ def test_a_read_only_folder_gives_a_clear_error_and_destroys_nothing(opened, hom
     )
     for path in [home, *home.rglob("*")]:
         path.chmod(0o700)
-    assert (run.returncode, "Check that you can write there" in run.stderr, "Traceback" in run.stderr) == (
-        1,
-        True,
-        False,
-    )
+    assert run.returncode == 1
+    assert "Check that you can write there" in run.stderr
+    assert "Traceback" not in run.stderr
     assert stored(opened()) == [NOMAD]
 
 
@@ -82,7 +80,8 @@ def test_doctor_salvages_a_damaged_database(opened, home, table):
         file.write(b"\xff" * 4096)
     assert "doctor --repair" in cli("--backend", "local", "doctor", code=1).stdout
     assert "Salvaged" in cli("--backend", "local", "doctor", "--repair").stdout
-    assert (found(opened(), "greyhound"), len(stored(opened()))) == (["I adopted a greyhound."], 2)
+    assert found(opened(), "greyhound") == ["I adopted a greyhound."]
+    assert len(stored(opened())) == 2
     assert len(list(home.glob("local.db.damaged-*[0-9]"))) == 1
 
 
@@ -103,7 +102,8 @@ def test_doctor_rebuilds_what_is_derived(opened, home):
     with closing(sqlite3.connect(home / "local.db")) as db, db:
         db.execute("DELETE FROM passages")
     cli("--backend", "local", "doctor", "--repair")
-    assert (written(home, "rollout_summaries/*.md"), "half to even" in found(opened(), "invoices")[0]) == (before, True)
+    assert written(home, "rollout_summaries/*.md") == before
+    assert "half to even" in found(opened(), "invoices")[0]
 
 
 @pytest.mark.parametrize("name", ["outbox.db", "local.db"])

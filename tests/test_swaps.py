@@ -31,7 +31,8 @@ def test_one_conversation_through_every_backend(server, bank, opened, configure)
         memory.switch(backend)
         turn = session.before_turn(prompt := f"Step {step}: how do we deploy?")
         session.after_turn(prompt, f"Reply {step}")
-        assert ([name for name in ("Nomad", "Dokku") if name in turn.system_prompt], len(turn.tools)) == (told, tools)
+        assert [name for name in ("Nomad", "Dokku") if name in turn.system_prompt] == told
+        assert len(turn.tools) == tools
     assert swaps == ["local", "hindsight", "off"]
     assert eventually(lambda: server.texts(bank)[1:]) == ["Reply 2", "Step 2: how do we deploy?"]
     assert stored(opened("local"))[1:] == ["Step 1: how do we deploy?", "Reply 1"]
@@ -121,7 +122,8 @@ def test_a_write_goes_to_the_bank_that_was_live(fake, opened, configure, restart
         memory.close()
     fake.come_up()
     (opened("hindsight") if restart else memory).flush()
-    assert (fake.texts("a"), fake.texts("bb")) == (["Fact 1"], ["Fact 2"])
+    assert fake.texts("a") == ["Fact 1"]
+    assert fake.texts("bb") == ["Fact 2"]
 
 
 def test_writes_for_a_mistyped_url_get_no_new_token_and_can_be_redirected(fake, opened, monkeypatch):
@@ -149,7 +151,8 @@ def test_what_is_said_while_off_is_never_sent(fake, opened, configure):
     session.before_turn("Aloud")
     session.after_turn("Aloud", "Heard")
     memory.flush()
-    assert (fake.texts(), [each for each in fake.requests if b"Hush" in each.content]) == (["Aloud", "Heard"], [])
+    assert fake.texts() == ["Aloud", "Heard"]
+    assert [each for each in fake.requests if b"Hush" in each.content] == []
 
 
 def test_what_a_transcript_recorded_while_off_is_not_read_later(opened, tmp_path):
@@ -159,7 +162,8 @@ def test_what_a_transcript_recorded_while_off_is_not_read_later(opened, tmp_path
     cli("use", "local")
     memory = opened()
     (outcome,) = consolidate(memory, t.write(tmp_path / "s.jsonl", [*t.pi(["Aloud"]), hushed])).sessions
-    assert (stored(memory), outcome.detail) == (["A note", "Aloud"], "skipped 1 message from while memory was off")
+    assert stored(memory) == ["A note", "Aloud"]
+    assert outcome.detail == "skipped 1 message from while memory was off"
 
 
 def test_between_a_switch_and_an_edit_the_later_wins(opened, configure):
@@ -187,13 +191,15 @@ def test_invalid_settings_leave_the_old_backend_and_a_dead_server_does_not(fake,
     memory = opened(None)
     configure("memory.backend: hindsight\nhindsight.bankId: a/b")
     assert len(memory.session().before_turn("").tools) == 3
-    assert (memory.backend, "config.yml:2: the bank id" in memory.status().last_error) == ("local", True)
+    assert memory.backend == "local"
+    assert "config.yml:2: the bank id" in memory.status().last_error
     with pytest.raises(ConfigError, match="bank id"):
         memory.switch("hindsight")
     configure("memory.backend: hindsight")
     fake.go_down()
     memory.switch("hindsight")
-    assert (memory.backend, memory.status().healthy) == ("hindsight", False)
+    assert memory.backend == "hindsight"
+    assert memory.status().healthy is False
 
 
 def test_swapping_under_threads_that_are_mid_turn_loses_and_doubles_nothing(fake, opened, monkeypatch):
@@ -240,7 +246,8 @@ def test_a_listener_that_raises_stops_nothing_and_can_leave(opened):
     memory.switch("local")
     leave()
     memory.switch("off")
-    assert (heard, "ZeroDivisionError" in memory.status().last_error) == (["local"], True)
+    assert heard == ["local"]
+    assert "ZeroDivisionError" in memory.status().last_error
 
 
 def test_importing_then_reading_the_same_transcript_elsewhere_doubles_nothing(tmp_path):

@@ -49,7 +49,9 @@ SAVED = {
 @pytest.mark.parametrize("name", t.FORMATS)
 def test_every_format_reads_the_same_however_it_was_saved(read, name, way):
     transcript = read(SAVED[way](t.FORMATS[name](TALK)))
-    assert (transcript.format, said(transcript), transcript.skipped) == (name, TALK, 0)
+    assert transcript.format == name
+    assert said(transcript) == TALK
+    assert transcript.skipped == 0
     assert [message.role for message in transcript.messages] == ["user", "assistant"] * 2
 
 
@@ -73,7 +75,8 @@ def test_other_spellings_of_a_date(read, spelling):
 def test_a_torn_line_and_an_unknown_record_are_skipped_and_counted(read, tear):
     lines = t.as_lines([*t.pi(TALK), {"type": "hologram"}]).splitlines(keepends=True)
     transcript = read("".join([*lines[:2], tear, *lines[2:]]).encode())
-    assert (said(transcript), transcript.skipped) == (TALK, 2)
+    assert said(transcript) == TALK
+    assert transcript.skipped == 2
 
 
 @pytest.mark.parametrize(
@@ -177,7 +180,10 @@ def test_the_old_codex_layout(read):
         for text in ("<environment_context><cwd>/w</cwd></environment_context>", "Goal")
     ]
     transcript = read([{"id": "old", "timestamp": t.stamp(0), "instructions": None}, {"record_type": "state"}, *bare])
-    assert (transcript.session, transcript.cwd, said(transcript), transcript.skipped) == ("old", "/w", ["Goal"], 0)
+    assert transcript.session == "old"
+    assert transcript.cwd == "/w"
+    assert said(transcript) == ["Goal"]
+    assert transcript.skipped == 0
 
 
 def test_gemini_lines_follow_rewinds_and_replacements(read):
@@ -200,7 +206,8 @@ def test_archives_and_images_are_streamed_and_never_held(tmp_path):
     transcript = read_transcript(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (said(transcript), transcript.skipped) == ([*TALK[:2], "See this"], 0)
+    assert said(transcript) == [*TALK[:2], "See this"]
+    assert transcript.skipped == 0
     assert peak < 20_000_000
 
 
@@ -221,7 +228,8 @@ def test_the_stream_agrees_with_json_wherever_a_piece_ends(monkeypatch, records,
     stream = JsonStream(
         io.StringIO("\n".join(json.dumps(record, indent=indent) for record in records)), string_limit=999
     )
-    assert (list(stream), stream.bad_lines) == (records, [])
+    assert list(stream) == records
+    assert stream.bad_lines == []
 
 
 def _mangled(value, draw):
