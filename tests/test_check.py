@@ -17,12 +17,17 @@ CALLS = [t.bash("make test"), t.bash("make deploy", "Error: no such target")]
 
 @pytest.fixture
 def kept(opened, tmp_path):
+    """Have a model propose one note about the session above, and return whether the note was stored."""
+
     def check(*note, **fields):
         model = ScriptedModel()
         model.map = lambda prompt: {"notes": [dict(zip(("kind", "text", "quote"), note, strict=True))]}
         memory = opened(model=model)
         consolidate(memory, t.write(tmp_path / "s.jsonl", t.worked_session("s", PROMPT, CALLS, REPLY, **fields)))
-        return [hit.text for hit in listed(memory, note[0])] == [note[1]]
+        assert model.asked("map")
+        kinds = [entry.kind for entry in memory.list(kind="note") if entry.text == note[1]]
+        assert kinds in ([], [note[0]])
+        return bool(kinds)
 
     return check
 

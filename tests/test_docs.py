@@ -46,7 +46,9 @@ def test_shell_examples_run(page, tmp_path, monkeypatch):
     lines = [
         line for block in blocks(ROOT / page, "sh") for line in block.splitlines() if line.startswith("afterword ")
     ]
-    assert [cli(*shlex.split(line, comments=True)[1:]) for line in lines]
+    assert lines, "the page has no afterword command"
+    for line in lines:
+        cli(*shlex.split(line, comments=True)[1:], code=0)
 
 
 def test_the_demo_prints_a_briefing_with_commands_rules_and_history():
@@ -75,4 +77,6 @@ def test_links_lead_somewhere():
 
 def test_every_limit_is_stated():
     numbers = re.findall(r"\d+(?:,\d{3})*", (ROOT / "docs/limits.md").read_text("utf-8"))
-    assert [name for name, value in vars(limits).items() if name.isupper() and f"{value:,}" not in numbers] == []
+    values = {name: value for name, value in vars(limits).items() if name.isupper()}
+    assert values
+    assert [name for name, value in values.items() if f"{value:,}" not in numbers] == []

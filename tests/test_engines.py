@@ -87,7 +87,8 @@ def test_a_thinking_model_that_runs_out_of_room_is_given_more(run, recovers):
         outcome = run(server.url)
     assert len(server.requests) == 2
     assert outcome["status"] == ("digested" if recovers else "pending")
-    assert recovers or "raise memories.contextWindow" in outcome["detail"]
+    if not recovers:
+        assert "raise memories.contextWindow" in outcome["detail"]
 
 
 def test_a_busy_endpoint_is_asked_again(run):
@@ -95,6 +96,7 @@ def test_a_busy_endpoint_is_asked_again(run):
         lambda prompt: refusal(429, "Slow down", Retry_After=0) if len(server.prompts) < 3 else EMPTY
     ) as server:
         assert run(server.url)["status"] == "digested"
+    assert len(server.requests) == 3
 
 
 def test_a_long_retry_after_pauses_the_endpoint_across_runs(run):
@@ -129,6 +131,7 @@ def test_a_hosted_endpoint_gets_several_requests_at_once(run):
 
     with endpoint(answer) as server:
         assert run(server.url, sessions=5, settings="memories.modelApiKey: k-12345678")["status"] == "digested"
+    assert len(server.requests) == 5
     assert not together.broken
 
 

@@ -40,7 +40,8 @@ def test_forgetting_reaches_the_queue(opened, home):
     memory.session("s").after_turn(DOOMED, "Yes")
     assert memory.forget(session="s") == 2
     memory.flush()
-    assert stored(memory) == files_holding(home, "quokka") == []
+    assert stored(memory) == []
+    assert files_holding(home, "quokka") == []
 
 
 def test_a_forgotten_global_note_leaves_every_project_s_files(opened, home, tmp_path):
@@ -78,6 +79,7 @@ def notebook(opened, home, tmp_path):
 def test_lines_added_corrected_and_deleted_by_hand_are_respected(notebook, home, tmp_path, encoding):
     memory, path = notebook
     text = re.sub(r".*quokka.*\n", "", path.read_text()).replace("half to even", "down")
+    assert "quokka" in path.read_text()
     path.write_text(
         f"{text}\n## Decisions\n* The café opens\n  at nine, password=hunter22.\n", encoding, newline="\r\n"
     )
@@ -87,9 +89,11 @@ def test_lines_added_corrected_and_deleted_by_hand_are_respected(notebook, home,
     (tmp_path / "a.jsonl").touch()
     consolidate(memory, tmp_path / "a.jsonl")
     for name in ("MEMORY.md", "memory_summary.md"):
-        assert [
-            word in written(home, name) for word in ("invoices down", "## Decisions\n- The café", "quokka", "to even")
-        ] == [True, True, False, False]
+        text = written(home, name)
+        assert "invoices down" in text
+        assert "## Decisions\n- The café" in text
+        assert "quokka" not in text
+        assert "to even" not in text
 
 
 def test_an_old_copy_an_emptied_file_and_a_missing_one_forget_nothing(notebook):

@@ -108,9 +108,13 @@ def test_a_fact_stored_in_one_session_reaches_the_model_in_the_next_and_swaps_ar
     assert FACT in instructions
     assert asyncio.run(run("Again"))[0] == instructions
     memory.switch("off")
-    assert asyncio.run(run("Hush"))[::2] == ("Be brief.", [])
+    instructions, _, tools = asyncio.run(run("Said while memory is off"))
+    assert instructions == "Be brief."
+    assert tools == []
     memory.switch("hindsight")
-    assert asyncio.run(run("Remote"))[::2] == ("Be brief.", TOOLS)
+    instructions, _, tools = asyncio.run(run("Remote"))
+    assert instructions == "Be brief."
+    assert tools == TOOLS
     memory.flush()
     assert fake.texts() == ["Remote", "Reply"]
     assert stored(opened()) == [FACT, "Note this", "Reply", "Where does pelican ship from?", "Reply", "Again", "Reply"]
@@ -131,7 +135,8 @@ def test_recall_for_a_later_turn_goes_beside_the_prompt_and_off_the_event_loop(o
     instructions, messages, _ = asyncio.run(run("Where does pelican ship from?"))
     assert instructions == "Be brief."
     assert messages.count(FACT) == 1
-    assert threads - {threading.main_thread()} == threads != set()
+    assert threads
+    assert threading.main_thread() not in threads
 
 
 def test_given_a_memory_each_conversation_gets_a_session(opened):

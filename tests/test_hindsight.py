@@ -164,7 +164,10 @@ def test_variables_win_over_settings_and_reach_the_wire(fake, opened, configure,
     assert body["types"] == ["observation"]
     assert next(iter(fake.banks["bot::api"].values()))["context"] == "mine, said by user, in session s"
     timeouts = {request.url.path.rpartition("/")[2]: request.extensions["timeout"]["read"] for request in fake.requests}
-    assert [timeouts[route] for route in ("recall", "memories", "reflect", "op")] == [1.1, 1.2, 1.3, 1.4]
+    assert timeouts["recall"] == 1.1
+    assert timeouts["memories"] == 1.2
+    assert timeouts["reflect"] == 1.3
+    assert timeouts["op"] == 1.4
     assert {(request.url.port, request.headers["Authorization"]) for request in fake.requests} == {
         (9, f"Bearer {TOKEN}")
     }
@@ -313,7 +316,9 @@ def test_retries_back_off_with_jitter_and_resume_unasked(fake, opened, home):
         outbox.back_off(destination, "down", retry_after=None, needs_fix=False)
         pauses.append(memory._runtime.database.value("SELECT retry_at - last_error_at FROM destinations"))
     shares = [pause / 2**attempt for attempt, pause in enumerate(pauses)]
-    assert 0.7 < min(shares) < max(shares) - 0.001 < 1.2
+    assert min(shares) > 0.7
+    assert max(shares) < 1.201
+    assert max(shares) - min(shares) > 0.001, "the pauses have no jitter"
 
 
 def test_a_dripping_reply_cannot_outlast_the_timeout(fake, opened, monkeypatch):

@@ -92,7 +92,8 @@ def test_context_fits_the_host_and_keeps_its_fence(opened, configure, host):
     context = fire("SessionStart", host, source="startup")
     assert 4000 < len(context) < 10_000
     assert context.endswith("</afterword-memory>")
-    assert host != "codex" or estimate_tokens(context) < 2500
+    if host == "codex":
+        assert estimate_tokens(context) < 2500
 
 
 @pytest.mark.parametrize("transcript_first", [False, True])

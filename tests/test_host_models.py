@@ -88,7 +88,10 @@ def test_a_failed_login_stops_the_run_and_says_how_to_log_in(stand_in, sessions,
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     stand_in.answer = lambda prompt: refusal(401, "Unauthorized")
     result = cli_json("--project", ".", "consolidate", sessions, "--model", host)["sessions"]
-    assert all(("log in" if host == "claude-code" else "codex login") in each["detail"] for each in result)
+    advice = "log in" if host == "claude-code" else "codex login"
+    assert len(result) == 2
+    for session in result:
+        assert advice in session["detail"]
     assert len(set(stand_in.prompts)) <= 1
 
 

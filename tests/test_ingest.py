@@ -33,6 +33,7 @@ def test_a_fork_s_replayed_history_is_stored_once(opened, tmp_path, host, fork_f
         path.stem: consolidate(memory, path).sessions[0].digest for path in (paths[::-1] if fork_first else paths)
     }
     assert sorted(stored(memory)) == sorted(shared + own)
+    assert own[0] in digests["fork"].read_text()
     assert GOAL not in digests["fork"].read_text()
 
 
@@ -46,6 +47,7 @@ def test_a_resumed_claude_session_s_copied_records_are_stored_once(opened, tmp_p
 def test_a_reset_added_to_a_transcript_takes_its_earlier_turns_away(opened, session_file, home):
     memory, path = opened(), session_file([GOAL, "Yes"])
     consolidate(memory, path)
+    assert "export" in written(home, "**/*.md")
     with path.open("a") as file:
         file.write(
             t.as_lines(

@@ -92,15 +92,25 @@ def test_the_package_exposes_only_the_names_that_it_lists():
 
 
 @pytest.mark.parametrize(("synchronous", "asynchronous"), [(Memory, AsyncMemory), (Session, AsyncSession)])
-def test_the_async_classes_have_every_call(synchronous, asynchronous):
+def test_the_async_classes_have_every_call_with_the_same_parameters(synchronous, asynchronous):
     def names(kind):
         return {name for name in dir(kind) if not name.startswith("_")}
 
-    assert names(asynchronous) == names(synchronous) - {"close"} | {"aclose"}
+    def parameters(kind, name):
+        return list(inspect.signature(getattr(kind, name)).parameters.values())
+
+    shared = names(synchronous) - {"close"}
+    assert names(asynchronous) == shared | {"aclose"}
+    for name in shared:
+        if callable(getattr(synchronous, name)):
+            assert parameters(asynchronous, name) == parameters(synchronous, name), name
 
 
-def test_the_cli_and_the_integrations_touch_no_private_member():
-    for path in [*(ROOT / "memory/cli").rglob("*.py"), *(ROOT / "memory/integrations").rglob("*.py")]:
+@pytest.mark.parametrize("package", ["cli", "integrations"])
+def test_the_cli_and_the_integrations_touch_no_private_member(package):
+    paths = list((ROOT / "memory" / package).rglob("*.py"))
+    assert paths
+    for path in paths:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 assert ast.unparse(node.value) in ("self", "os"), f"{path}:{node.lineno}"

@@ -315,10 +315,13 @@ def test_two_workers_share_a_backlog(session_file):
 def test_what_is_forgotten_while_the_model_works_is_not_written_back(opened, session_file, home, stage):
     scripted = ScriptedModel(NOTE, ("decision", "Widget1 validates field1.", "Widget1 validates field1"))
 
+    forgotten = []
+
     def model(prompt):
         if stage_of(prompt) == stage and "nightly" in prompt:
-            opened().forget(session="s-1")
+            forgotten.append(opened().forget(session="s-1"))
         return scripted(prompt)
 
     consolidate(opened(model=model), session_file([GOAL, "Yes"]), session_file(t.filler(1, 1), "s-2"))
+    assert sum(forgotten) > 0
     assert files_holding(home, "nightly") == []

@@ -1,6 +1,5 @@
 """The optional members of the backend contract, as a plug-in uses them."""
 
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -64,7 +63,7 @@ class Shelf(Backend):
 
 @pytest.fixture(autouse=True)
 def installed(monkeypatch, configure):
-    backends = load.installed_backends() | {"shelf": f"{__name__}:Shelf", "broken": "no_such_module:Backend"}
+    backends = load.installed_backends() | {"shelf": f"{__name__}:Shelf", "broken": "broken_plugin:Backend"}
     monkeypatch.setattr(load, "installed_backends", lambda: backends)
     configure("shelf.name: oak")
 
@@ -110,11 +109,16 @@ def test_a_plugin_s_setting_overrides_the_core_s_of_the_same_name(opened, config
     assert memory.status().held == 0
 
 
-def test_a_broken_plugin_is_not_imported_unless_it_is_chosen(opened):
+def test_a_broken_plugin_is_not_imported_unless_it_is_chosen(opened, tmp_path, monkeypatch):
+    # A module that fails to import leaves nothing in `sys.modules`, so this one leaves a file.
+    imported = tmp_path / "imported"
+    (tmp_path / "broken_plugin.py").write_text(f"open({str(imported)!r}, 'w').close()\nraise ImportError('broken')")
+    monkeypatch.syspath_prepend(tmp_path)
     assert opened("local").is_on
-    assert "no_such_module" not in sys.modules
+    assert not imported.exists()
     with pytest.raises(ConfigError, match="does not load"):
         opened("broken")
+    assert imported.exists()
 
 
 def test_a_plugin_is_told_when_a_session_ends_and_is_given_time_to_summarise(opened):

@@ -1,6 +1,7 @@
 import json
 import logging
 import stat
+import time
 
 import pytest
 
@@ -46,8 +47,11 @@ def test_ordinary_text_is_left_alone(text):
     ["a", "sk-", "eyJ", "://a:", "password=", "token:", " ", "-----BEGIN ", "<private>", "curl ", "<memories>", "\\"],
 )
 def test_hostile_input_does_not_make_redaction_quadratic(opened, unit):
-    """There is no clock here: a quadratic pattern would take hours on this much, and never finish."""
-    assert len(opened("off")._runtime.handle.sanitizer.clean(f"{unit * (300_000 // len(unit))} end")) >= 3
+    """Linear patterns take about a second of CPU at most on this much text, and a quadratic one takes minutes."""
+    sanitizer = opened("off")._runtime.handle.sanitizer
+    started = time.thread_time()
+    sanitizer.clean(f"{unit * (300_000 // len(unit))} end")
+    assert time.thread_time() - started < 10
 
 
 def test_a_control_character_cannot_hide_a_secret():

@@ -60,9 +60,8 @@ def test_meaning_finds_what_keywords_miss(holding):
 @pytest.mark.parametrize("budget", ["low", "mid", "high"])
 def test_unrelated_queries_and_role_labels_find_nothing(holding, budget):
     memory = holding(Item("I fixed the flaky login test.", "assistant", session="s"))
-    assert [found(memory, query, budget=budget) for query in ("boiling point of tungsten", "assistant", "?!")] == [
-        []
-    ] * 3
+    for query in ("boiling point of tungsten", "assistant", "?!"):
+        assert found(memory, query, budget=budget) == [], query
 
 
 def test_high_looks_at_more_candidates_than_mid(holding):

@@ -295,6 +295,7 @@ def test_notes_are_carried_to_hindsight_and_back_whole(server, bank, opened, sai
     memory = opened(model=ScriptedModel(REDIS, POSTGRES, replaced=[(REDIS[1], POSTGRES[1])]))
     consolidate(memory, *said(REDIS[2], POSTGRES[2]))
     before = {record for record in memory._runtime.handle.backend.export() if record.kind == "note"}
+    assert {record.text for record in before} == {REDIS[1], POSTGRES[1]}
     memory.switch("hindsight", carry=True)
     memory.flush()
     other_machine = opened("hindsight", home=tmp_path / "other", config=config)

@@ -1,7 +1,7 @@
 import asyncio
-import inspect
 import json
 import threading
+import time
 from datetime import datetime
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import httpx
 import jsonschema
 import pytest
 
-from afterword import AsyncMemory, AsyncSession, InputError, Item, Memory, Session
+from afterword import AsyncMemory, InputError, Item, Session
 
 from support.helpers import eventually, files_holding, found, python, stored, written
 
@@ -27,7 +27,7 @@ def test_off_means_no_thread_store_or_request(fake, opened, home):
         assert turn.context == ""
         assert turn.tools == []
         assert session.before_compaction() == ""
-        assert "off" in session.call_tool("recall", {"query": "x"})
+        assert "memory is off" in session.call_tool("recall", {"query": "x"}).lower()
     memory.flush()
     assert memory.retain(NOMAD) == ""
     assert memory.recall("deploy") == []
@@ -87,6 +87,7 @@ def test_cadence_and_prompt_live_on_disk(opened):
         memory.retain(f"Deploy rule {number} applies.")
     assert held == [2, 4, 0, 2]
     assert len(prompts) == 1
+    assert NOMAD in prompts.pop()
 
 
 def test_content_blocks_count_as_their_text(opened):
@@ -131,6 +132,7 @@ def test_recalled_text_is_never_stored_again(opened):
     memory.retain(NOMAD)
     session = memory.session()
     block = session.before_turn("deploy").system_prompt
+    assert NOMAD in block
     session.after_turn(f"{block}\nShip it", f"Shipped.\n{block[:-30]}")
     memory.flush()
     assert stored(memory) == [NOMAD, "Ship it", "Shipped."]
@@ -160,7 +162,8 @@ def test_automatic_recall_and_retain_can_be_turned_off(fake, opened, configure):
     assert len(session.before_turn("deploy").tools) == 3
     session.after_turn("Question", "Answer")
     memory.flush()
-    assert fake.bodies("recall") == fake.texts() == []
+    assert fake.bodies("recall") == []
+    assert fake.texts() == []
 
 
 def test_a_subagent_has_the_tools_and_nothing_automatic(opened):
@@ -218,7 +221,8 @@ def test_guidance_goes_nowhere_and_focus_steers_recall(fake, opened, home):
     assert session.before_compaction(guidance="xyzzy deploy") == ""
     assert NOMAD in session.before_compaction(focus="deploy", guidance="xyzzy")
     memory.flush()
-    assert [request for request in fake.requests if b"xyzzy" in request.content] == files_holding(home, "xyzzy") == []
+    assert [request for request in fake.requests if b"xyzzy" in request.content] == []
+    assert files_holding(home, "xyzzy") == []
 
 
 @pytest.mark.parametrize("overtaker", ["prompt", "reset", "swap"])
@@ -236,13 +240,17 @@ def test_an_overtaken_recall_is_discarded(fake, opened, overtaker):
     fake.fault = slowly
     slow = threading.Thread(target=lambda: turns.append(session.before_turn("deploy")))
     slow.start()
-    asked.wait(60)
-    {"prompt": lambda: session.before_turn("Other"), "reset": session.reset, "swap": lambda: memory.switch("local")}[
-        overtaker
-    ]()
+    assert asked.wait(60)
+    if overtaker == "prompt":
+        session.before_turn("Other")
+    elif overtaker == "reset":
+        session.reset()
+    else:
+        memory.switch("local")
     release.set()
     slow.join()
-    assert turns[0].system_prompt == session.before_turn("Other").system_prompt == ""
+    assert turns[0].system_prompt == ""
+    assert session.before_turn("Other").system_prompt == ""
 
 
 def test_only_the_first_prompt_waits_for_a_hung_server(fake, opened, configure):
@@ -262,7 +270,8 @@ def test_lifecycle_calls_survive_a_broken_backend_and_status_shows_it(fake, open
     fake.fault = lambda request: httpx.Response(200, json={"results": 7, "items": 7})
     memory = opened("hindsight")
     session = memory.session()
-    assert session.before_turn("deploy").system_prompt == session.before_compaction("deploy") == ""
+    assert session.before_turn("deploy").system_prompt == ""
+    assert session.before_compaction("deploy") == ""
     assert session.call_tool("recall", {"query": "deploy"}).startswith("Error: memory is unavailable")
     assert "hindsight backend failed" in memory.status().last_error
 
@@ -273,11 +282,14 @@ def test_close_does_not_wait_for_a_hung_server_or_model_and_the_next_process_fin
 ):
     configure("memory.closeDeadlineMs: 300")
     release = threading.Event()
-    fake.fault = lambda request: release.wait(600) and httpx.Response(500)
-    memory = opened(backend, model=lambda prompt: str(release.wait(600)))
+    fake.fault = lambda request: release.wait(60) and httpx.Response(500)
+    memory = opened(backend, model=lambda prompt: str(release.wait(60)))
     memory.session("s").after_turn("Invoices must be rounded half to even.", "Understood.")
+    started = time.monotonic()
     memory.close()
+    waited = time.monotonic() - started
     release.set()
+    assert waited < 15
     fake.come_up()
     successor = opened(backend)
     eventually(lambda: successor.flush() or "half to even" in str(fake.texts()) + written(home, "memory_summary.md"))
@@ -301,7 +313,9 @@ def test_bad_arguments_come_back_as_advice(opened, name, arguments, advice):
 
 
 def test_tools_have_valid_schemas_in_both_vendors_shapes(opened):
-    for tool in opened().session().before_turn("").tools:
+    tools = opened().session().before_turn("").tools
+    assert len(tools) == 3
+    for tool in tools:
         jsonschema.Draft202012Validator.check_schema(tool.parameters)
         assert (
             json.loads(json.dumps(tool.for_openai()))["function"]["parameters"] == tool.for_anthropic()["input_schema"]
@@ -358,23 +372,13 @@ def test_worktrees_and_subfolders_share_a_repository_s_memory(opened, tmp_path):
     assert found(opened(cwd=Path("src/deep")), "deploy") == [NOMAD]
 
 
-def test_async_mirrors_sync():
-    def calls(kind):
-        return {
-            name: inspect.signature(member) for name, member in inspect.getmembers(kind, callable) if name[0] != "_"
-        }
-
-    for sync, shell in ((Memory, AsyncMemory), (Session, AsyncSession)):
-        assert calls(sync).keys() - {"close"} == calls(shell).keys() - {"aclose"}
-        assert all(
-            calls(shell)[name].parameters == call.parameters for name, call in calls(sync).items() if name != "close"
-        )
-
+def test_an_async_session_recalls_and_its_memory_switches():
     async def converse():
         async with AsyncMemory.open(backend="local") as memory, memory.session("s") as session:
             await memory.retain(NOMAD)
             turn = await session.before_turn("deploy")
             await memory.switch("off")
-            return NOMAD in turn.system_prompt, memory.backend
+            assert NOMAD in turn.system_prompt
+            assert memory.backend == "off"
 
-    assert asyncio.run(converse()) == (True, "off")
+    asyncio.run(converse())

@@ -1,10 +1,9 @@
-import contextlib
 import re
 import subprocess
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from afterword import ConfigError, Memory
@@ -119,7 +118,9 @@ def test_remembered_validation_gives_the_same_settings_and_holds_no_secret(confi
     configure(
         "memory: {backend: LOCAL, retainEveryNTurns: 5}\nhindsight: {apiToken: sesame-12345, recallTypes: [World]}"
     )
-    assert load() == load()
+    validated = load()
+    cached = load()
+    assert cached == validated
     assert "sesame" not in (home / "cache/settings.json").read_text()
 
 
@@ -158,7 +159,8 @@ MIGRATED = (
 )
 def test_the_legacy_switch_is_rewritten_once_with_a_backup(configure, home, before, after):
     path = configure(before)
-    assert load().warnings == load().warnings == ()
+    for _ in range(2):
+        assert load().warnings == ()
     assert path.read_bytes().decode() == after
     assert (home / "config.yml.bak").read_bytes().decode() == before
 
@@ -222,9 +224,13 @@ FRAGMENTS = [
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=7), st.sampled_from(["\n", "\r\n"]))
 def test_the_editor_changes_one_setting_or_refuses(tmp_path, lines, newline):
     before = Document(tmp_path, newline.join(lines))
-    with contextlib.suppress(ConfigError):
-        after = Document(tmp_path, with_setting(before, BACKEND, "local"))
-        assert after.entries["memory.backend"].value == "local"
-        assert after.text.count("# c") == before.text.count("# c")
-        for name, entry in before.entries.items():
-            assert name.startswith("memory") or entry.value in (None, {}) or after.entries[name].value == entry.value
+    try:
+        edited = with_setting(before, BACKEND, "local")
+    except ConfigError:
+        reject()  # A refusal is allowed, but Hypothesis fails the test if every example is refused.
+    after = Document(tmp_path, edited)
+    assert after.entries["memory.backend"].value == "local"
+    assert after.text.count("# c") == before.text.count("# c")
+    for name, entry in before.entries.items():
+        if not name.startswith("memory") and entry.value not in (None, {}):
+            assert after.entries[name].value == entry.value

@@ -98,6 +98,7 @@ def test_doctor_rebuilds_what_is_derived(opened, home):
     with opened() as memory:
         memory.session("s").after_turn("Invoices must be rounded half to even.", "Yes")
     before = written(home, "rollout_summaries/*.md")
+    assert "half to even" in before
     shutil.rmtree(home / "memories")
     with closing(sqlite3.connect(home / "local.db")) as db, db:
         db.execute("DELETE FROM passages")

@@ -70,6 +70,7 @@ def test_carry_goes_both_ways_with_sources_and_is_harmless_to_repeat(server, ban
     memory.retain("I prefer small commits.", everywhere=True)
     memory.flush()
     original = list(memory._runtime.handle.backend.export())
+    assert len(original) == 2
     for backend in ("hindsight", "local", "hindsight"):
         memory.switch(backend, carry=True)
         memory.flush()
@@ -100,6 +101,7 @@ def test_carry_does_not_bring_back_what_was_forgotten(fake, opened):
     note = memory.retain("The old plan.")
     memory.switch("hindsight", carry=True)
     memory.flush()
+    assert fake.texts() == ["The old plan."]
     memory.forget(note)
     memory.switch("local")
     memory.switch("hindsight", carry=True)

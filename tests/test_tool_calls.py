@@ -163,6 +163,7 @@ def test_a_forgotten_session_s_calls_title_and_branch_go_and_stay_gone(opened, t
     records.append({"type": "ai-title", "aiTitle": "Quokka"})
     memory = opened()
     consolidate(memory, t.write(tmp_path / "s.jsonl", records))
+    assert "Quokka" in written(home, "rollout_summaries/*.md")
     memory.forget(session="s")
     consolidate(memory, t.write(tmp_path / "s.jsonl", [*records, {"type": "mode"}]))
     assert files_holding(home, "quokka") == []

@@ -1,10 +1,9 @@
-import contextlib
 import io
 import json
 import tracemalloc
 
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from afterword import InputError
@@ -244,8 +243,11 @@ def _mangled(value, draw):
 def test_a_mangled_transcript_is_read_or_refused_and_never_crashes(read, name, data):
     content = t.as_lines(_mangled(record, data.draw) for record in t.FORMATS[name](TALK)).encode()
     cut = data.draw(st.integers(0, len(content)))
-    with contextlib.suppress(InputError):
-        transcript = read(
-            content[:cut] + data.draw(st.binary(max_size=3)) + content[cut + data.draw(st.integers(0, 9)) :]
-        )
-        assert all(isinstance(text, str) and text for text in said(transcript))
+    damaged = content[:cut] + data.draw(st.binary(max_size=3)) + content[cut + data.draw(st.integers(0, 9)) :]
+    try:
+        transcript = read(damaged)
+    except InputError:
+        reject()  # A refusal is allowed, but Hypothesis fails the test if every example is refused.
+    for text in said(transcript):
+        assert isinstance(text, str)
+        assert text
