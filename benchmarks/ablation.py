@@ -1,7 +1,7 @@
 """What each ranking signal is worth, and the fit that its weight comes from.
 
-This one reaches inside, since a signal cannot be turned off through the public interface. It scores the order of
-the candidates only, before the relevance gate and the removal of near-copies.
+This benchmark uses private members, since a signal cannot be turned off through the public interface. It scores only
+the order of the candidates, before irrelevant hits and near-copies are removed.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from afterword import Item, Memory, Query
 from afterword.backends.local.search import ranking
 
 GROUPS = ("first five", "last five", "coding")
-_CODING_WEIGHT = 4  # in the fit, since those questions are few
+_CODING_WEIGHT = 4  # Coding questions count this many times in the fit, because there are few of them.
 _RIDGE = 10
 
 
@@ -58,7 +58,7 @@ def _cases(data: Path) -> dict[str, list[Case]]:
             for text, evidence in conversation.questions:
                 add(
                     memory,
-                    GROUPS[number >= 5],
+                    "first five" if number < 5 else "last five",
                     text,
                     lambda passage, evidence=evidence: (passage.record.ref in evidence) / len(evidence),
                 )
@@ -94,7 +94,8 @@ def _fit(cases: list[Case], names: list[str]) -> dict[str, float]:
     for _ in range(16):
         slope, curve = ridge * weights, np.diag(ridge).astype(float)
         for signals, gain, is_coding in rows:
-            odds = np.exp((scores := signals @ weights) - scores.max())
+            scores = signals @ weights
+            odds = np.exp(scores - scores.max())
             odds /= odds.sum()
             expected, importance = odds @ signals, _CODING_WEIGHT if is_coding else 1
             slope += importance * (gain.sum() * expected - gain @ signals)

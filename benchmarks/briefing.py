@@ -38,7 +38,8 @@ def briefings(data: Path) -> None:
             seconds = _cpu_of_children(afterword, "consolidate", "--project", ".", *files)
             report(f"{name}, no model", f"{_scored(key, _shown(f'{name}.no-model'))}, {seconds:.1f} s of CPU")
             _with_a_large_model(name, key, files)
-        with _history(data, name, 4096) as files, Memory.open(model=(model := Replay(None))) as memory:
+        model = Replay(None)
+        with _history(data, name, 4096) as files, Memory.open(model=model) as memory:
             _consolidate(memory, files)
             report(f"{name}, the map alone at 4,096 tokens", _cost(model, files))
 
@@ -49,7 +50,8 @@ def changed_facts(data: Path) -> None:
     model, marked = Replay(REPLIES and REPLIES / "changed-facts"), []
     with scratch(_CONFIG.format(_LARGE_WINDOW)) as root:
         for number, pair in enumerate(pairs):
-            (folder := root / str(number)).mkdir()
+            folder = root / str(number)
+            folder.mkdir()
             lines = [{"text": pair["earlier"], "at": "2026-03-02"}, {"text": pair["later"], "at": "2026-04-20"}]
             afterword("--project", folder, "import", transcripts.write(folder / "notes.jsonl", lines))
             with Memory.open(cwd=folder, model=model) as memory:
@@ -62,7 +64,7 @@ def changed_facts(data: Path) -> None:
 
 
 def small_model(data: Path) -> None:
-    """The last five sessions under 12,000 characters of each history, each five as a project."""
+    """Consolidate each history's last five sessions of under 12,000 characters, as one project."""
     from support.tiny_model import smollm
 
     archives = sorted((data / "histories").glob("*.key.json"))
@@ -85,12 +87,13 @@ def small_model(data: Path) -> None:
 
 def one_more_turn(data: Path) -> None:
     """The CPU that one turn costs, with its delivery, digest and briefing, and the model calls that it causes."""
-    with scratch(_CONFIG.format(_LARGE_WINDOW)), Memory.open(model=(model := Replay(None))) as memory:
+    model = Replay(None)
+    with scratch(_CONFIG.format(_LARGE_WINDOW)), Memory.open(model=model) as memory:
         session, turns = memory.session("long"), 0
 
         def talk(count: int, *, flush: bool) -> None:
             nonlocal turns
-            for number in range(turns, turns := turns + count):
+            for number in range(turns, turns + count):
                 calls = [
                     {"name": "edit", "arguments": {"path": f"src/module_{number % 50}.py"}, "status": "ok"},
                     {"name": "bash", "arguments": {"command": f"pytest tests/test_{number % 50}.py"}, "status": "ok"},
@@ -98,6 +101,7 @@ def one_more_turn(data: Path) -> None:
                 session.after_turn(f"Fix widget {number}.", f"Widget {number} now checks its input.", tool_calls=calls)
                 if flush:
                     memory.flush()
+            turns += count
 
         for length in (200, 2000):
             talk(length - turns, flush=False)
@@ -116,8 +120,9 @@ def one_more_turn_by_hooks(data: Path) -> None:
         request = {"cwd": str(Path.cwd()), "config": str(root / "home/config.yml"), "backend": ""}
         for length in (200, 2000):
             costs = []
-            for count in (length - turns, *[1] * 9):
-                for number in range(turns, turns := turns + count):
+            # The first round brings the session up to this length, and is left out of the result.
+            for count in [length - turns] + [1] * 9:
+                for number in range(turns, turns + count):
                     prompt, reply = f"Fix widget {number}.", f"Widget {number} now checks its input."
                     calls = [transcripts.edit(f"src/module_{number % 50}.py"), transcripts.bash("make test")]
                     with path.open("a") as file:
@@ -125,6 +130,7 @@ def one_more_turn_by_hooks(data: Path) -> None:
                             transcripts.as_lines(transcripts.worked_session("long", prompt, calls, reply, day=number))
                         )
                     session.after_turn(prompt, reply)
+                turns += count
                 memory.flush(600)
                 transcripts.write(
                     root / "home/run/wanted/long.json", [request | {"session": "long", "transcript": str(path)}]
@@ -180,7 +186,7 @@ def _scored(key: dict[str, Any], briefing: str) -> str:
 
 @contextmanager
 def _history(data: Path, name: str, window: int) -> Iterator[list[Path]]:
-    """Stand in a project of the history's name, since that name is part of a prompt."""
+    """Unpack a history and work in a folder of the same name, since the project's name is part of a prompt."""
     with scratch(_CONFIG.format(window)) as root, tarfile.open(data / "histories" / f"{name}.tar.xz") as archive:
         archive.extractall(root, filter="data")
         os.chdir(root / name)
@@ -189,7 +195,7 @@ def _history(data: Path, name: str, window: int) -> Iterator[list[Path]]:
 
 @contextmanager
 def _dropped(name: str) -> Iterator[None]:
-    """Leave what the check drops in a file."""
+    """Save the notes that fail the check to a file."""
     messages: list[str] = []
 
     def collect(record: logging.LogRecord) -> bool:

@@ -21,7 +21,7 @@ AFTERWORD = str(Path(sys.executable).with_name("afterword"))
 
 @contextmanager
 def scratch(config: str = "memory.backend: local") -> Iterator[Path]:
-    """An empty HOME and agent dir, with this process and its children standing in a project beside them."""
+    """An empty HOME and agent dir, with an empty project beside them as the working directory."""
     variables, folder = dict(os.environ), Path.cwd()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         root = Path(name)
@@ -47,7 +47,7 @@ def afterword(*arguments: object) -> Any:
 
 
 def timed(call: Callable[..., object], *arguments: Any, **options: Any) -> float:
-    """In milliseconds."""
+    """How long the call takes, in milliseconds."""
     started = time.perf_counter()
     call(*arguments, **options)
     return (time.perf_counter() - started) * 1000
@@ -59,7 +59,7 @@ def percentile(values: Iterable[float], share: float = 0.5) -> float:
 
 
 def peak_megabytes() -> float:
-    """Of this process alone, on Linux. `ru_maxrss` would include what its parent once used."""
+    """The peak memory of this process, on Linux. `ru_maxrss` would include what its parent once used."""
     return (
         next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
         / 1024

@@ -73,13 +73,15 @@ def importing(data: Path) -> None:
 
 
 def hooks(data: Path) -> None:
-    """Whole processes, with the pause of a quick conversation between turns, in which the background process runs."""
+    """Time each hook as a whole process. A pause after each lets the background process run, as in a conversation."""
     times: dict[str, list[float]] = {"SessionStart": [], "UserPromptSubmit": [], "Stop": []}
     with scratch() as root:
         with Memory.open() as memory:
             fill(memory, history(data, 10_000))
         for number, prompt in enumerate(sample_questions(data, 21)):
-            for name in list(times)[bool(number % 3) :]:
+            starts_session = number % 3 == 0
+            names = list(times) if starts_session else ["UserPromptSubmit", "Stop"]
+            for name in names:
                 event = {"hook_event_name": name, "session_id": f"s{number // 3}", "cwd": str(root / "project")}
                 event |= {"prompt": prompt, "last_assistant_message": f"I looked into it, for the {number}th time."}
                 command = [AFTERWORD, "hook", "claude-code"]

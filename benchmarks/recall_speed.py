@@ -52,7 +52,7 @@ def measure_store(questions: list[str]) -> str:
         recall, peak = percentile(timed(memory.recall, question) for question in questions), peak_megabytes()
         index, embedder = backend._searcher._index, backend._embedder.get()
         noise = sum(bool(memory.recall(query)) for query in UNRELATED) / len(UNRELATED)
-        # Timed apart, since together their threads would slow each other and flatter us.
+        # Timed separately: together, their threads would slow each other and make the floor too high.
         embedding = percentile(timed(embedder.embed, [question]) for question in questions)
         vectors = index._vectors[: index.count].astype("float32")
         floor = embedding + percentile(timed(vectors.dot, vector) for vector in vectors[:300])

@@ -1,4 +1,4 @@
-"""Kill writers at random while a real Hindsight server comes and goes, then count what was lost or doubled.
+"""Kill writers at random while a real Hindsight server stops and restarts, then count what was lost or doubled.
 
 Each worker logs a marker after the call that stored it has returned. Every logged marker must be in the backend
 that it was addressed to, once; no marker at all may be there twice, nor anywhere else.
@@ -28,7 +28,7 @@ MARKER = re.compile(r"mark-(?:local|hindsight)-\d+-\d+[a-z]")
 
 
 def work(log: Path, life: int) -> None:
-    """One life of a worker: it talks, saves, swaps and consolidates until it is killed."""
+    """Run one worker process, numbered `life`. It talks, saves, swaps and consolidates until it is killed."""
     from support.helpers import consolidate
 
     chance = random.Random(life)
@@ -63,19 +63,19 @@ def soak(processes: int, kills: int) -> bool:
     with HindsightServer() as server, scratch(server.config("soak") + "memories.embeddingModel: none") as root:
         done, outages, started = threading.Event(), [], time.monotonic()
 
-        def come_and_go() -> None:
+        def cause_outages() -> None:
             while not done.wait(20):
                 server.stop()
                 outages.append(done.wait(5))
                 server.start()
 
-        weather = threading.Thread(target=come_and_go)
-        weather.start()
+        outage_thread = threading.Thread(target=cause_outages)
+        outage_thread.start()
         try:
             crashes = _kill_at_random(root, processes, kills)
         finally:
             done.set()
-            weather.join()
+            outage_thread.join()
         afterword("--backend", "hindsight", "sync", "--timeout", "3000")
         afterword("--backend", "local", "sync")
         local = [
@@ -145,6 +145,6 @@ if __name__ == "__main__":
     parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.work:
-        threading.Timer(600, os._exit, [1]).start()  # in case its parent is gone
+        threading.Timer(600, os._exit, [1]).start()  # Exit even if the parent has died and cannot kill it.
         work(Path(options.work[0]), int(options.work[1]))
     sys.exit(not soak(options.processes, options.kills))

@@ -29,7 +29,7 @@ def reading(data: Path) -> None:
     report("Reading the transcripts", f"{sum(file.stat().st_size for file in files) / elapsed / 1000:.0f} MB/s")
     with scratch() as root:
         path = _write_gigabyte(root / "huge.jsonl")
-        seconds, peak = in_fresh_process(_consolidate_and_weigh, path)
+        seconds, peak = in_fresh_process(_consolidate_and_measure, path)
         report(f"Consolidating {path.stat().st_size / 1e9:.2f} GB", f"{seconds:.1f} s, {peak:.0f} MB at peak")
 
 
@@ -72,7 +72,7 @@ def _write_gigabyte(path: Path) -> Path:
     return path
 
 
-def _consolidate_and_weigh(path: Path) -> tuple[float, float]:
+def _consolidate_and_measure(path: Path) -> tuple[float, float]:
     from afterword.cli.app import app
 
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()):

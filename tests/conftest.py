@@ -19,16 +19,15 @@ settings.register_profile(
 settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=5000)
 settings.load_profile("seeded")
 
-_NOT_INHERITED = (
-    *("AFTERWORD_", "HINDSIGHT_", "XDG_", "LANGSMITH_", "LANGCHAIN_"),
-    *("ANTHROPIC_", "CLAUDE", "CODEX_", "OPENAI_", "PI_"),  # No real login may reach a host that a test runs.
-)
+_SETTING_PREFIXES = ("AFTERWORD_", "HINDSIGHT_", "XDG_", "LANGSMITH_", "LANGCHAIN_")
+# No real login may reach a host that a test runs.
+_LOGIN_PREFIXES = ("ANTHROPIC_", "CLAUDE", "CODEX_", "OPENAI_", "PI_")
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """The agent dir. Every test gets its own, its own HOME, and a project to stand in."""
-    for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
+    """The agent dir. Every test gets its own, its own HOME, and an empty project as its working directory."""
+    for name in [name for name in os.environ if name.startswith(_SETTING_PREFIXES + _LOGIN_PREFIXES)]:
         monkeypatch.delenv(name)
     for folder in ("user", "api/.git"):
         (tmp_path / folder).mkdir(parents=True)
@@ -58,7 +57,7 @@ def opened():
 
 @pytest.fixture
 def fake(monkeypatch):
-    """List it before `opened`, so that it outlives the memories that use it."""
+    """A fake Hindsight server. Request it before `opened`, so that it outlives the memories that use it."""
     monkeypatch.setenv("HINDSIGHT_API_URL", URL)
     monkeypatch.setenv("HINDSIGHT_API_TOKEN", TOKEN)
     server = FakeHindsight()
@@ -76,7 +75,7 @@ def _hindsight_server():
 
 @pytest.fixture
 def server(_hindsight_server, monkeypatch):
-    """The real server. Any request that it does not fully understand fails the test."""
+    """The real Hindsight server. The test fails if the server ignores a parameter of any request."""
     send, ignored = httpx.Client.send, []
 
     def watched(client, request, **options):

@@ -1,4 +1,4 @@
-"""The briefing and the digests with no model: only what can be known for sure."""
+"""With no model, the briefing and the digests state only what the transcripts prove."""
 
 import pytest
 
@@ -54,7 +54,7 @@ def test_commands_that_worked_in_several_sessions_are_given_in_one_spelling(hist
         t.bash("./deploy --token=abcd1234efgh5678"),
     ],
 )
-def test_a_command_that_looks_around_or_is_not_known_to_work_is_left_out(history, call):
+def test_a_command_that_only_inspects_or_is_not_known_to_work_is_left_out(history, call):
     assert commands(history([call], [call], [call])) == []
 
 
@@ -185,7 +185,7 @@ def test_the_newest_instructions_come_first_and_the_briefing_stays_short(opened,
     assert len(memory.briefing()) <= 4000
 
 
-def test_notes_that_look_alike_both_stand(opened, home):
+def test_notes_that_look_alike_are_both_kept(opened, home):
     memory = opened()
     for text in ("Never store secrets in git.", "Never store secrets in logs."):
         memory.retain(text)

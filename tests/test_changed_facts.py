@@ -27,7 +27,7 @@ def marks(memory, query, **options):
         (LONG.format("blue"), LONG.format("green"), "nightly export"),
     ],
 )
-def test_on_one_subject_both_stand_and_the_newer_comes_first(opened, budget, old, new, query):
+def test_on_one_subject_both_are_kept_and_the_newer_comes_first(opened, budget, old, new, query):
     memory = opened()
     memory.retain_many(map(Item, ["Logs are kept for thirty days.", "Ana reviews schema changes.", old, new]))
     assert marks(memory, query, budget=budget)[:2] == [(new, False), (old, False)]

@@ -1,4 +1,4 @@
-"""The check lets a faithful rewrite through, and stops what can be shown to be wrong."""
+"""The check of a model's notes keeps a faithful rewrite of the source, and drops a note that is provably wrong."""
 
 import pytest
 
@@ -71,7 +71,7 @@ def test_a_faithful_rewrite_is_kept(kept, note):
         ("gossip", "The job queue uses Postgres.", "Postgres instead of Redis"),
     ],
 )
-def test_a_note_that_its_source_does_not_bear_out_is_dropped(kept, note):
+def test_a_note_that_its_source_does_not_support_is_dropped(kept, note):
     assert not kept(*note)
 
 

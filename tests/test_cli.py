@@ -54,7 +54,7 @@ def test_use_carry(server, bank, configure):
     assert cli_json("list")[0]["text"] == FACT
 
 
-def test_each_transcript_is_filed_under_its_own_project_and_strays_are_named(tmp_path):
+def test_each_transcript_is_filed_under_its_own_project_and_other_files_are_reported(tmp_path):
     cli("use", "local")
     for name in ("web", "worker"):
         t.write(tmp_path / "in" / f"{name}.jsonl", t.codex([FACT.format(name)], name, f"/code/{name}"))

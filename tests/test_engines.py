@@ -1,4 +1,4 @@
-"""The endpoint and command engines under faults, and what choosing a model saves, says and spends."""
+"""How the endpoint and command engines handle faults, and how a model is chosen and its calls are limited."""
 
 import os
 import shlex
@@ -25,7 +25,7 @@ def config(configure):
 
 @pytest.fixture
 def run(session_file, config):
-    """Consolidate some sessions with a model, and return what became of one: a pending one, if there is any."""
+    """Consolidate some sessions with a model, and return the result for one of them, preferring a pending one."""
 
     def consolidate(model, sessions=1, settings=""):
         config(settings)
@@ -79,7 +79,7 @@ def test_an_endpoint_adapts_to_each_parameter_that_is_refused_and_remembers(run)
 
 
 @pytest.mark.parametrize("recovers", [True, False])
-def test_a_thinking_model_that_runs_out_of_room_is_given_more(run, recovers):
+def test_a_thinking_model_that_runs_out_of_tokens_is_given_more(run, recovers):
     thought = Raw(200, {"choices": [{"message": {"content": None, "reasoning": "Hmm"}, "finish_reason": "length"}]})
     with endpoint(
         lambda prompt: EMPTY if recovers and "max_tokens" not in server.requests[-1][2] else thought

@@ -15,7 +15,7 @@ NOTE = ("rule", "The quokka cluster must not be restarted on a Friday.", "restar
 
 @pytest.mark.parametrize("model", [None, ScriptedModel(NOTE)])
 @pytest.mark.parametrize("by", ["turn", "digest note", "session", "project"])
-def test_what_is_forgotten_leaves_every_file_and_does_not_regrow(opened, home, tmp_path, by, model):
+def test_what_is_forgotten_leaves_every_file_and_does_not_return(opened, home, tmp_path, by, model):
     memory, talk = opened(model=model), ["Please tidy the deployment scripts folder.", "Yes", DOOMED, "Yes"]
     paths = [t.write(tmp_path / "a.jsonl", t.pi(talk, "a")), t.write(tmp_path / "b.jsonl", t.pi([KEPT], "b"))]
     consolidate(memory, *paths)
@@ -61,7 +61,7 @@ def test_an_empty_or_double_selector_is_refused(opened, selector):
 
 
 @pytest.fixture
-def notebook(opened, home, tmp_path):
+def memory_and_file(opened, home, tmp_path):
     """A memory with a digested note and a saved one, and its MEMORY.md."""
     memory = opened()
     consolidate(
@@ -76,8 +76,8 @@ def notebook(opened, home, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_lines_added_corrected_and_deleted_by_hand_are_respected(notebook, home, tmp_path, encoding):
-    memory, path = notebook
+def test_lines_added_corrected_and_deleted_by_hand_are_respected(memory_and_file, home, tmp_path, encoding):
+    memory, path = memory_and_file
     text = re.sub(r".*quokka.*\n", "", path.read_text()).replace("half to even", "down")
     assert "quokka" in path.read_text()
     path.write_text(
@@ -96,8 +96,8 @@ def test_lines_added_corrected_and_deleted_by_hand_are_respected(notebook, home,
         assert "to even" not in text
 
 
-def test_an_old_copy_an_emptied_file_and_a_missing_one_forget_nothing(notebook):
-    memory, path = notebook
+def test_an_old_copy_an_emptied_file_and_a_missing_one_forget_nothing(memory_and_file):
+    memory, path = memory_and_file
     old = path.read_text()
     memory.retain("Staging is rebuilt on Sundays.")
     memory.flush()

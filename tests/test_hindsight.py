@@ -70,7 +70,8 @@ def test_export_pages_and_takes_other_clients_documents_with_any_id(server, bank
     monkeypatch.setattr(client, "_PAGE", 3)
     configure(server.config(bank))
     memory = opened("hindsight")
-    keep(memory, *(texts := [f"Fact number {number}." for number in range(7)]))
+    texts = [f"Fact number {number}." for number in range(7)]
+    keep(memory, *texts)
     theirs = [{"content": f"Theirs, as {name}", "document_id": name} for name in ("..", "a/b c")]
     server.request("POST", f"{bank}/memories", json={"items": theirs})
     assert sorted(stored(memory)) == [*texts, "Theirs, as ..", "Theirs, as a/b c"]
@@ -98,7 +99,7 @@ def test_a_note_said_again_in_another_session_is_one_document(server, bank, open
     assert server.texts(bank) == [NOMAD]
 
 
-# What is sent, and faults, through respx.
+# Against the fake server, which records requests and produces faults.
 
 
 @pytest.mark.parametrize(
@@ -136,14 +137,10 @@ def test_variables_win_over_settings_and_reach_the_wire(fake, opened, configure,
         "RECALL_BUDGET": "HIGH",
         "RECALL_MAX_TOKENS": "77",
         "DEBUG": "on",
-    }
-    variables |= {
         "RETAIN_EVERY_N_TURNS": "1",
         "RECALL_MAX_QUERY_CHARS": "21",
         "RECALL_CONTEXT_TURNS": "1",
         "AUTO_RECALL": "yes",
-    }
-    variables |= {
         "RECALL_TIMEOUT_MS": "1100",
         "RETAIN_TIMEOUT_MS": "1200",
         "REFLECT_TIMEOUT_MS": "1300",
@@ -189,7 +186,9 @@ def test_which_mental_models_are_shown(fake, opened, configure):
 
 
 @pytest.mark.parametrize(("mode", "session_tags"), [("full-session", 60), ("last-turn", 0), ("chunked", 0)])
-def test_no_mode_loses_doubles_or_grows(fake, opened, monkeypatch, mode, session_tags):
+def test_every_retain_mode_sends_each_turn_once_in_requests_of_constant_size(
+    fake, opened, monkeypatch, mode, session_tags
+):
     monkeypatch.setenv("HINDSIGHT_RETAIN_MODE", mode)
     memory = opened("hindsight")
     session = memory.session("s")
@@ -302,7 +301,7 @@ def test_retry_after_is_honoured_even_by_flush(fake, opened):
     assert len(fake.requests) == 1
 
 
-def test_retries_back_off_with_jitter_and_resume_unasked(fake, opened, home):
+def test_retries_back_off_with_jitter_and_resume_automatically(fake, opened, home):
     fake.go_down()
     memory = opened("hindsight")
     memory.retain(NOMAD)
@@ -321,7 +320,7 @@ def test_retries_back_off_with_jitter_and_resume_unasked(fake, opened, home):
     assert max(shares) - min(shares) > 0.001, "the pauses have no jitter"
 
 
-def test_a_dripping_reply_cannot_outlast_the_timeout(fake, opened, monkeypatch):
+def test_a_reply_that_arrives_byte_by_byte_cannot_outlast_the_timeout(fake, opened, monkeypatch):
     monkeypatch.setenv("HINDSIGHT_RECALL_TIMEOUT_MS", "100")
     fake.fault = lambda request: httpx.Response(200, content=iter(lambda: time.sleep(0.01) or b" ", None))
     with pytest.raises(UnavailableError, match="did not answer"):

@@ -40,7 +40,7 @@ def payload(name, session="s", **fields):
 
 
 def fire(name, host="claude-code", **fields):
-    """The context that the hook injects."""
+    """Run the hook for one event, and return the context that it injects."""
     run = cli("hook", host, stdin=payload(name, **fields), cwd="/")
     assert run.stderr == ""
     if not run.stdout:
@@ -101,7 +101,8 @@ def test_a_session_captured_by_hooks_and_read_from_its_transcript_is_stored_once
     talk, memory = [FACT, "Understood.", "yes", "Done.", "yes", "Done."], opened()
     if transcript_first:
         consolidate(memory, t.write(tmp_path / "s.jsonl", t.claude_code(talk[:4], "s")))
-    for start in range(4 * transcript_first, 6, 2):
+    already_stored = 4 if transcript_first else 0
+    for start in range(already_stored, len(talk), 2):
         turn(*talk[start : start + 2])
     fire("Stop", last_assistant_message="Done.", stop_hook_active=True)
     memory.flush()

@@ -1,4 +1,4 @@
-"""The real Claude Code and Codex as the model, with a stand-in on loopback for theirs."""
+"""The real Claude Code and Codex as Afterword's model. A fake API on loopback answers their requests."""
 
 import json
 import os

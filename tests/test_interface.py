@@ -37,7 +37,8 @@ def interface():
         yield f"{name}({kind.__base__.__name__.lstrip('_')}) {' '.join(fields)}".strip()
         for member in sorted(set(vars(kind)) - set(fields)):
             if member[0] != "_":
-                yield f"{name}.{member}{parameters(value) if callable(value := getattr(kind, member)) else ''}"
+                value = getattr(kind, member)
+                yield f"{name}.{member}{parameters(value) if callable(value) else ''}"
     for module in PUBLIC_MODULES:
         yield f"{module}: {' '.join(import_module(module).__all__)}"
     for name, command in sorted(app.commands.items()):

@@ -1,4 +1,4 @@
-"""Real llama.cpp on a real model. It is far too small to summarise, which makes it a test of the plumbing."""
+"""Real llama.cpp on a real model. The model is too small to summarise, so only the calls to it are tested."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The map: what a model is sent, when, and at what cost."""
+"""The map stage, in which a model makes notes from each session: what it is sent, when, and in how many calls."""
 
 import json
 import re
@@ -169,7 +169,9 @@ def test_a_new_prompt_maps_sessions_again_only_on_request(opened, session_file, 
     memory = opened(model=model)
     consolidate(memory, path)
     model.prompts.clear()
-    monkeypatch.setattr(prompts, "template", lambda name: template(name) + " Be brief." * name.startswith("map"))
+    monkeypatch.setattr(
+        prompts, "template", lambda name: template(name) + (" Be brief." if name.startswith("map") else "")
+    )
     memory.flush()
     assert model.prompts == []
     assert consolidate(memory, path).sessions[0].status == "digested"
@@ -262,8 +264,8 @@ def test_background_work_waits_before_asking_a_failed_model_again(opened, config
     assert re.search(r"s: the host's model failed: ZeroDivisionError.*; due after \d\d:\d\d", str(memory.status()))
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT])
-def test_a_worker_that_dies_mid_session_loses_no_chunk(session_file, blow):
+@pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGINT])
+def test_a_worker_that_dies_mid_session_loses_no_chunk(session_file, stop_signal):
     path, waiting, release = session_file([GOAL, "Yes", *t.filler(60)]), threading.Event(), threading.Event()
 
     def answer(prompt):
@@ -280,7 +282,7 @@ def test_a_worker_that_dies_mid_session_loses_no_chunk(session_file, blow):
         signal.signal(signal.SIGINT, handler)
         assert waiting.wait(60)
         assert "another run is digesting it" in cli_json(*command)["sessions"][0]["detail"]
-        worker.send_signal(blow)
+        worker.send_signal(stop_signal)
         assert worker.wait() in (130, -9)
         release.set()
         assert cli_json(*command)["sessions"][0]["status"] == "digested"

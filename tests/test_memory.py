@@ -53,7 +53,8 @@ def test_a_note_that_a_model_made_comes_with_the_message_that_it_was_made_from(o
 
 
 def test_consolidate_files_each_transcript_under_its_own_project_with_the_same_model(opened, session_file, tmp_path):
-    (web := tmp_path / "web").mkdir()
+    web = tmp_path / "web"
+    web.mkdir()
     memory = opened(model=ScriptedModel(DECISION))
     report = memory.consolidate(str(session_file([GOAL, "Done."], cwd=web).parent))
     assert report.model_calls > 0
@@ -117,7 +118,7 @@ def test_progress_is_reported(opened, session_file):
     assert steps == {"Reading", "Embedding"}
 
 
-def test_the_async_calls_give_the_same(session_file):
+def test_the_async_calls_give_the_same_results(session_file):
     async def use():
         async with AsyncMemory.open(backend="local") as memory:
             (id,) = await memory.retain_many([Item(NOMAD)])

@@ -1,4 +1,4 @@
-"""Random interleavings of everything, against a reference model that is a list for each place."""
+"""Random sequences of operations, checked against a reference model: a list of texts for each backend and bank."""
 
 import shutil
 import tempfile
@@ -51,13 +51,17 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def retain(self):
-        self.expected[self.place].append((text := self._fresh(), None, self.memory.retain(text)))
+        text = self._fresh()
+        self.expected[self.place].append((text, None, self.memory.retain(text)))
 
     @rule(place=st.sampled_from(PLACES), by_edit=st.booleans())
     def swap(self, place, by_edit):
         self.place, self.count = place, self.count + 1
         self._configure()
-        self.memory.session("a").command("/memory help") if by_edit else self.memory.switch(place.partition(":")[0])
+        if by_edit:
+            self.memory.session("a").command("/memory help")  # Any call makes it notice the edited file.
+        else:
+            self.memory.switch(place.partition(":")[0])
 
     @rule(session=SESSIONS, boundary=st.sampled_from(["reset", "before_compaction", "close"]))
     def boundary(self, session, boundary):
@@ -77,7 +81,10 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def outage_starts_or_ends(self):
         self.is_down = not self.is_down
-        self.fake.go_down() if self.is_down else self.fake.come_up()
+        if self.is_down:
+            self.fake.go_down()
+        else:
+            self.fake.come_up()
 
     @rule(crash=st.booleans())
     def restart(self, crash):

@@ -52,7 +52,8 @@ def test_awkward_text_is_found(holding, budget, text, queries):
 
 
 def test_meaning_finds_what_keywords_miss(holding):
-    memory = holding(text := "My vehicle would not start this morning.")
+    text = "My vehicle would not start this morning."
+    memory = holding(text)
     assert found(memory, "car trouble", budget="low") == []
     assert found(memory, "car trouble") == [text]
 
@@ -67,7 +68,8 @@ def test_unrelated_queries_and_role_labels_find_nothing(holding, budget):
 def test_high_looks_at_more_candidates_than_mid(holding):
     """Every copy matches better than the last note does, and together they fill the candidates of `mid`."""
     copies = [Item("The kiln cracked.", session=f"s-{number}") for number in range(100)]
-    memory = holding(*copies, other := "A shelf for the kiln arrived from Leeds after the old one cracked.")
+    other = "A shelf for the kiln arrived from Leeds after the old one cracked."
+    memory = holding(*copies, other)
     assert found(memory, "the kiln cracked", budget="mid") == ["The kiln cracked."]
     assert other in found(memory, "the kiln cracked", budget="high")
 
@@ -159,9 +161,8 @@ def test_another_process_s_writes_and_deletions_show_up(holding):
 
 
 def test_a_large_write_is_findable_at_once_and_embedding_catches_up(holding):
-    memory = holding(
-        *(f"Shelf {number} holds crate {number}." for number in range(700)), text := "My vehicle would not start."
-    )
+    text = "My vehicle would not start."
+    memory = holding(*(f"Shelf {number} holds crate {number}." for number in range(700)), text)
     assert found(memory, "vehicle")[0] == text
     eventually(lambda: "to embed" not in memory.status().details["search"])
     assert found(memory, "car trouble")[0] == text
@@ -185,7 +186,8 @@ def test_a_hub_that_cannot_be_reached_is_asked_once(holding, monkeypatch):
 
 
 def test_another_embedding_model_re_embeds_and_never_mixes(holding, opened, configure, tmp_path):
-    holding(text := "My vehicle would not start this morning.").flush()
+    text = "My vehicle would not start this morning."
+    holding(text).flush()
     for name in ("onnx/model.onnx", "tokenizer.json"):
         (tmp_path / Path(name).name).symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", name))
     configure(f"memories.embeddingModel: {tmp_path}")

@@ -1,4 +1,4 @@
-"""The reduce, and the briefing that a model writes."""
+"""The reduce stage, in which a model merges the notes of all sessions and writes the briefing."""
 
 import json
 import re
@@ -126,7 +126,7 @@ def test_a_saved_note_is_never_reworded_or_merged_away(opened, said):
         {"notes": [99], "kind": "decision", "text": "The job queue is fast."},
     ],
 )
-def test_a_line_that_its_notes_do_not_bear_out_is_left_out(opened, said, line):
+def test_a_line_that_its_notes_do_not_support_is_left_out(opened, said, line):
     model = ScriptedModel(REDIS)
     model.brief = lambda prompt: {"lines": [line, {"notes": [1], "kind": "decision", "text": "Redis queues the jobs."}]}
     memory = opened(model=model)
@@ -169,7 +169,7 @@ def test_the_user_s_lasting_words_stay_unless_the_model_has_covered_them(opened,
     assert f"### Rules from the user\n- “{missed}” (2026-03-03)\n- {SMALL[1]}\n\n" in memory.briefing()
 
 
-def test_a_small_window_goes_kind_by_kind_in_levels_and_every_note_is_seen(opened, session_file):
+def test_a_small_window_reduces_each_kind_separately_and_every_note_is_seen(opened, session_file):
     notes = [
         (
             ("decision", "pitfall")[n % 2],
@@ -226,7 +226,8 @@ def test_notes_travel_in_an_export_with_their_author_sources_and_successor(opene
         "superseded_by": new["id"],
     }
 
-    (elsewhere := tmp_path / "elsewhere").mkdir()
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
     cli("--project", elsewhere, "import", stdin=exported)
     assert cli("--project", elsewhere, "export").stdout == exported
     assert cli_json("--project", elsewhere, "list") == cli_json("list")
@@ -249,7 +250,8 @@ def test_an_import_gives_the_same_briefing_and_revives_no_rule(opened, said, tmp
     assert re.findall(r"^- “(.*)” \(", before, re.M) == ["Never touch the ledger."]
     assert "`make test`" in before
 
-    (elsewhere := tmp_path / "elsewhere").mkdir()
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
     cli("--project", elsewhere, "import", stdin=cli("export").stdout)
     assert opened(cwd=elsewhere).briefing() == before
 
@@ -258,7 +260,8 @@ def test_after_an_import_a_model_reads_only_what_it_had_not(opened, session_file
     model = ScriptedModel(REDIS)
     consolidate(opened(model=model), session_file([REDIS[2], "Yes"]))
     consolidate(opened(), session_file([REDIS[2], "Yes", SMALL[2], "Fine"]))
-    (elsewhere := tmp_path / "elsewhere").mkdir()
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
     cli("--project", elsewhere, "import", stdin=cli("export").stdout)
     consolidate(opened(model=model, cwd=elsewhere))
     assert SMALL[2] in model.asked("map")[1]

@@ -73,7 +73,7 @@ def test_two_turns_survive_any_ending(opened, ending):
     assert stored(memory) == ["yes", "One", "yes", "Two"]
 
 
-def test_cadence_and_prompt_live_on_disk(opened):
+def test_the_count_of_held_turns_and_the_system_prompt_persist_across_processes(opened):
     memory = opened()
     memory.retain(NOMAD)
     turn = (
@@ -107,7 +107,7 @@ def test_earlier_turns_survive_a_compaction(fake, opened):
     assert fake.texts() == ["Early", "One", "Late", "Two"]
 
 
-def test_the_prompt_keeps_its_bytes_and_the_next_session_sees_a_new_note(opened):
+def test_the_system_prompt_is_fixed_within_a_session_and_the_next_session_sees_a_new_note(opened):
     memory = opened()
     memory.retain(NOMAD)
     session = memory.session("one")
@@ -138,7 +138,7 @@ def test_recalled_text_is_never_stored_again(opened):
     assert stored(memory) == [NOMAD, "Ship it", "Shipped."]
 
 
-def test_a_live_session_reaches_the_summary_unasked(opened, home, configure):
+def test_a_live_session_reaches_the_summary_without_a_flush(opened, home, configure):
     configure("memory.retainEveryNTurns: 1")
     opened().session("s").after_turn("Always round invoices half to even.", "Understood.")
     eventually(lambda: "- “Always round invoices half to even.” (" in written(home, "memory_summary.md"))

@@ -47,7 +47,8 @@ def test_a_config_reads_and_edits_the_same_however_it_was_saved(configure, text,
 
 
 def test_a_bare_off_beside_the_legacy_switch_stays_off(configure):
-    path = configure(text := "memory:\n  backend: off\nmemories:\n  enabled: true\n")
+    text = "memory:\n  backend: off\nmemories:\n  enabled: true\n"
+    path = configure(text)
     settings = load()
     assert settings.memory.backend == "off"
     assert path.read_text() == text
@@ -55,7 +56,7 @@ def test_a_bare_off_beside_the_legacy_switch_stays_off(configure):
 
 
 @pytest.mark.parametrize(("text", "value"), [("True", True), ("on", True), (" true ", True), ("NO", False), ("", None)])
-def test_a_boolean_variable_is_read_generously(monkeypatch, text, value):
+def test_a_boolean_variable_accepts_the_usual_spellings(monkeypatch, text, value):
     monkeypatch.setenv("HINDSIGHT_AUTO_RETAIN", text)
     assert load().sections["hindsight"].auto_retain is value
 
@@ -114,7 +115,7 @@ def test_anchors_and_variables_are_followed(configure, monkeypatch):
     assert own.api_token == "from-the-environment"
 
 
-def test_remembered_validation_gives_the_same_settings_and_holds_no_secret(configure, home):
+def test_the_settings_cache_gives_the_same_settings_and_holds_no_secret(configure, home):
     configure(
         "memory: {backend: LOCAL, retainEveryNTurns: 5}\nhindsight: {apiToken: sesame-12345, recallTypes: [World]}"
     )
@@ -174,7 +175,8 @@ def test_first_launches_at_once_migrate_once(configure, home):
 
 
 def test_a_symlinked_config_stays_a_link(home, tmp_path):
-    (target := tmp_path / "dotfiles.yml").write_text(LEGACY)
+    target = tmp_path / "dotfiles.yml"
+    target.write_text(LEGACY)
     home.mkdir()
     (home / "config.yml").symlink_to(target)
     load()
@@ -183,7 +185,8 @@ def test_a_symlinked_config_stays_a_link(home, tmp_path):
 
 
 def test_a_read_only_config_is_migrated_in_memory(configure):
-    (path := configure(LEGACY)).chmod(0o444)
+    path = configure(LEGACY)
+    path.chmod(0o444)
     settings = load()
     assert settings.memory.backend == "local"
     assert path.read_text() == LEGACY
@@ -191,33 +194,35 @@ def test_a_read_only_config_is_migrated_in_memory(configure):
 
 
 FRAGMENTS = [
-    *(
-        "memory:",
-        "memories:",
-        "  backend: off",
-        "  backend:",
-        "  enabled: true",
-        "memory.backend: x",
-        "# c",
-        "",
-        "a: 1",
-    ),
-    *(
-        "memory: {}",
-        "memory: ~",
-        "memory: &m",
-        "b: *m",
-        "  <<: *m",
-        "---",
-        "...",
-        "c: |",
-        "  text",
-        "{",
-        "}",
-        "  - x",
-        "\t",
-    ),
-    *("memory: {backend: a}", "  backend: >", "    deep", "? [k]", "é: \x85", "  backend: &v x", "d: *v"),
+    "memory:",
+    "memories:",
+    "  backend: off",
+    "  backend:",
+    "  enabled: true",
+    "memory.backend: x",
+    "# c",
+    "",
+    "a: 1",
+    "memory: {}",
+    "memory: ~",
+    "memory: &m",
+    "b: *m",
+    "  <<: *m",
+    "---",
+    "...",
+    "c: |",
+    "  text",
+    "{",
+    "}",
+    "  - x",
+    "\t",
+    "memory: {backend: a}",
+    "  backend: >",
+    "    deep",
+    "? [k]",
+    "é: \x85",
+    "  backend: &v x",
+    "d: *v",
 ]
 
 

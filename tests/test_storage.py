@@ -42,10 +42,12 @@ def test_a_read_only_folder_gives_a_clear_error_and_destroys_nothing(opened, hom
     cli("--backend", "local", "retain", NOMAD)
     for path in [*home.rglob("*"), home]:
         path.chmod(0o500 if path.is_dir() else 0o400)
-    # Root ignores permissions unless it gives that power up.
-    powerless = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
+    # Root ignores permissions unless it drops that capability.
+    drop_privilege = (
+        ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
+    )
     run = subprocess.run(
-        [*powerless, AFTERWORD, "--backend", "local", "retain", "More"], capture_output=True, text=True
+        [*drop_privilege, AFTERWORD, "--backend", "local", "retain", "More"], capture_output=True, text=True
     )
     for path in [home, *home.rglob("*")]:
         path.chmod(0o700)
@@ -87,9 +89,10 @@ def test_doctor_salvages_a_damaged_database(opened, home, table):
 
 def test_a_ruined_database_is_kept_and_notes_come_back_from_memory_md(opened, home):
     cli("--backend", "local", "retain", NOMAD)
-    (home / "local.db").write_bytes(ruin := b"not a database" * 500)
+    garbage = b"not a database" * 500
+    (home / "local.db").write_bytes(garbage)
     assert "doctor --repair" in cli("--backend", "local", "recall", "deploy", code=1).stderr
-    assert (home / "local.db").read_bytes() == ruin
+    assert (home / "local.db").read_bytes() == garbage
     cli("--backend", "local", "doctor", "--repair")
     assert found(opened(), "deploy") == [NOMAD]
 

@@ -29,7 +29,8 @@ def test_one_conversation_through_every_backend(server, bank, opened, configure)
         [("off", [], 0), ("local", ["Nomad"], 3), ("hindsight", ["Dokku"], 3), ("off", [], 0)]
     ):
         memory.switch(backend)
-        turn = session.before_turn(prompt := f"Step {step}: how do we deploy?")
+        prompt = f"Step {step}: how do we deploy?"
+        turn = session.before_turn(prompt)
         session.after_turn(prompt, f"Reply {step}")
         assert [name for name in ("Nomad", "Dokku") if name in turn.system_prompt] == told
         assert len(turn.tools) == tools
@@ -160,10 +161,10 @@ def test_what_is_said_while_off_is_never_sent(fake, opened, configure):
 def test_what_a_transcript_recorded_while_off_is_not_read_later(opened, tmp_path):
     for command in (["use", "local"], ["retain", "A note"], ["use", "off"]):
         cli(*command)
-    hushed = t.pi_entry(1, "user", "Hush", timestamp=datetime.now(UTC).isoformat())
+    said_while_off = t.pi_entry(1, "user", "Hush", timestamp=datetime.now(UTC).isoformat())
     cli("use", "local")
     memory = opened()
-    (outcome,) = consolidate(memory, t.write(tmp_path / "s.jsonl", [*t.pi(["Aloud"]), hushed])).sessions
+    (outcome,) = consolidate(memory, t.write(tmp_path / "s.jsonl", [*t.pi(["Aloud"]), said_while_off])).sessions
     assert stored(memory) == ["A note", "Aloud"]
     assert outcome.detail == "skipped 1 message from while memory was off"
 
@@ -241,12 +242,12 @@ def test_a_hundred_swaps_leave_no_thread_or_descriptor(fake, opened):
     eventually(lambda: set(threading.enumerate()) <= threads and len(os.listdir("/dev/fd")) <= descriptors)  # noqa: PTH208
 
 
-def test_a_listener_that_raises_stops_nothing_and_can_leave(opened):
+def test_a_listener_that_raises_stops_nothing_and_a_listener_can_unsubscribe(opened):
     memory, heard = opened("off"), []
     memory.subscribe(lambda backend: 1 / 0)
-    leave = memory.subscribe(heard.append)
+    unsubscribe = memory.subscribe(heard.append)
     memory.switch("local")
-    leave()
+    unsubscribe()
     memory.switch("off")
     assert heard == ["local"]
     assert "ZeroDivisionError" in memory.status().last_error

@@ -1,4 +1,4 @@
-"""Typed tool calls, with an honest status, from every source."""
+"""Tool calls from every source are read as typed records, and count as successful only with evidence."""
 
 import json
 
@@ -146,7 +146,8 @@ def test_titles(tmp_path, records):
 
 
 def test_secrets_in_calls_titles_and_branches_reach_no_file(opened, tmp_path, home, monkeypatch):
-    monkeypatch.setenv("HINDSIGHT_API_TOKEN", secret := "our-own-key-98765")
+    secret = "our-own-key-98765"
+    monkeypatch.setenv("HINDSIGHT_API_TOKEN", secret)
     made = [
         t.bash(f"git commit -m 'Add {secret}'"),
         t.bash(f"run {secret}", f"Error: {secret}"),

@@ -10,7 +10,7 @@ AFTERWORD = str(Path(sys.executable).with_name("afterword"))
 
 
 def cli(*arguments, stdin=b"", code=0, **options):
-    """Run the real command. No test of it may see a traceback."""
+    """Run the real command. Fail if it prints a traceback or does not exit with `code`."""
     data = stdin.encode() if isinstance(stdin, str) else stdin
     done = subprocess.run([AFTERWORD, *map(str, arguments)], input=data, capture_output=True, timeout=900, **options)
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
@@ -28,10 +28,10 @@ def python(source, **options):
 
 
 def eventually(condition, seconds=60):
-    """The bound only keeps a broken test from hanging."""
+    """Wait until `condition` returns something true, and return that. The time limit only prevents a hang."""
     give_up = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < give_up, "it never happened"
+        assert time.monotonic() < give_up, f"the condition was still false after {seconds} s"
         time.sleep(0.02)
     return result
 

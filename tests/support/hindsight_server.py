@@ -26,7 +26,7 @@ def free_port():
 
 
 def separate_environment(folder, *requirements):
-    """Its own virtual environment, so that its dependencies cannot mask or upset ours."""
+    """Install into a separate virtual environment, so that these packages cannot hide or conflict with ours."""
     if not (folder / ".complete").exists():
         uv = [sys.executable, "-m", "uv", "--quiet", "--cache-dir", CACHE / "uv"]
         subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
@@ -68,7 +68,7 @@ class HindsightServer:
 
     def start(self):
         log = self._folder / "api.log"
-        (self._folder / ".env").touch()  # or the server would look for one in the folders above
+        (self._folder / ".env").touch()  # Without it, the server would look for one in the parent folders.
         with log.open("ab") as output:
             command = [_ENVIRONMENT / "bin/hindsight-api", "--host", "127.0.0.1", "--port", str(self._port)]
             self._api = subprocess.Popen(command, cwd=self._folder, env=self._variables(), stdout=output, stderr=output)

@@ -5,7 +5,9 @@ import re
 
 
 def stage_of(prompt):
-    return "map" if "<session>" in prompt else "merge" if '{"repeats"' in prompt else "brief"
+    if "<session>" in prompt:
+        return "map"
+    return "merge" if '{"repeats"' in prompt else "brief"
 
 
 def numbered(prompt):
