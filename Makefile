@@ -10,10 +10,14 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 EDITABLE := --config-settings editable_mode=strict --editable
 SOURCE_FOLDERS := $(shell find memory backends migrations -type d ! -name __pycache__)
 
-.PHONY: demo test lint dev bench soak
+.PHONY: demo check test lint dev bench soak
 
 demo: $(VENV)/.linked
 	@$(BIN)/python examples/demo.py
+
+# For daily work. It compiles nothing, and installs and starts no real server or host program.
+check: lint
+	$(BIN)/pytest -m "not slow" $(ARGS)
 
 test: lint $(VENV)/.llama
 	$(BIN)/pytest $(ARGS)

@@ -24,6 +24,14 @@ _SETTING_PREFIXES = ("AFTERWORD_", "HINDSIGHT_", "XDG_", "LANGSMITH_", "LANGCHAI
 _LOGIN_PREFIXES = ("ANTHROPIC_", "CLAUDE", "CODEX_", "OPENAI_", "PI_")
 
 
+@pytest.hookimpl(tryfirst=True)  # The marks must be in place before `-m` selects by them.
+def pytest_collection_modifyitems(items):
+    """Mark every test that needs the real Hindsight server as slow."""
+    for item in items:
+        if "_hindsight_server" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """The agent dir. Every test gets its own, its own HOME, and an empty project as its working directory."""

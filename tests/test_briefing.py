@@ -253,6 +253,7 @@ def test_a_digest_keeps_to_its_size(opened, tmp_path, configure, home):
     assert "Done." in written(home, "rollout_summaries/*.md")
 
 
+@pytest.mark.slow
 def test_consolidate_says_what_a_model_would_add_and_how_to_name_one(session_file):
     last = cli("--backend", "local", "consolidate", session_file(["Fix it.", "Done."])).stderr.splitlines()[-1]
     assert last.startswith("A model would add")

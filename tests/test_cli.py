@@ -27,6 +27,7 @@ def on_a_terminal(*arguments, typed=""):
     return screen.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", ["consolidate", "show", "list", "retain x", "recall x", "reflect x", "forget x", "sync", "export"]
 )
@@ -54,6 +55,7 @@ def test_use_carry(server, bank, configure):
     assert cli_json("list")[0]["text"] == FACT
 
 
+@pytest.mark.slow
 def test_each_transcript_is_filed_under_its_own_project_and_other_files_are_reported(tmp_path):
     cli("use", "local")
     for name in ("web", "worker"):
@@ -73,6 +75,7 @@ def test_each_transcript_is_filed_under_its_own_project_and_other_files_are_repo
     assert "no file or folder" in cli("consolidate", "nowhere", code=2).stderr
 
 
+@pytest.mark.slow
 def test_with_no_path_this_project_s_sessions_are_found_in_the_usual_places():
     here = Path.cwd()
     gemini = t.gemini([FACT.format("gemini")], cwd=here)
@@ -90,6 +93,7 @@ def test_with_no_path_this_project_s_sessions_are_found_in_the_usual_places():
     assert len(report["summaries"]) == 1
 
 
+@pytest.mark.slow
 def test_a_pipe_gets_plain_results_whatever_the_locale():
     ascii_only = {"env": os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}}
     cli("use", "local")
@@ -112,6 +116,7 @@ def test_a_pipe_gets_plain_results_whatever_the_locale():
     assert cli_json("reflect", "Who deploys?")["sources"][0]["id"] == note
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_tables_and_progress_and_bulk_deletion_asks_first(tmp_path):
     cli("use", "local")
     screen = on_a_terminal("consolidate", "--project", ".", t.write(tmp_path / "s.jsonl", t.pi([FACT], "s-0123456789")))
@@ -124,6 +129,7 @@ def test_a_terminal_gets_tables_and_progress_and_bulk_deletion_asks_first(tmp_pa
     assert "No memory has the id" in cli("forget", "abc", code=1).stderr
 
 
+@pytest.mark.slow
 def test_doctor_shows_each_setting_s_origin_masks_secrets_and_gives_fixes(configure, monkeypatch):
     configure("memory.backend: local\nhindsight.apiToken: sesame-12345")
     monkeypatch.setenv("HINDSIGHT_BANK_ID", "team")
@@ -142,6 +148,7 @@ def test_doctor_shows_each_setting_s_origin_masks_secrets_and_gives_fixes(config
     assert "Run `afterword setup codex`" in report
 
 
+@pytest.mark.slow
 def test_help_has_examples_and_the_shell_completes():
     assert all("Examples:" in command.epilog for command in app.commands.values())
     assert "Examples:" in cli("hook", "--help").stdout

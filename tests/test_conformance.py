@@ -30,6 +30,7 @@ class TestHindsight(BackendConformance):
         return server.config(bank)
 
 
+@pytest.mark.slow
 def test_the_example_backend_installs_by_entry_point_and_conforms(tmp_path):
     """The example is as it was first released, so it stands for old plug-ins too. Use no newer member in it."""
     source, target = shutil.copytree(ROOT / "examples/jsonl_backend", tmp_path / "source"), tmp_path / "site"

@@ -29,6 +29,7 @@ def run(*arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source", [pytest.param(block, id=page.stem) for page in PAGES for block in blocks(page, "python")]
 )
@@ -36,6 +37,7 @@ def test_python_examples_run(source):
     run("-c", source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/models.md", "docs/integrations/claude-code.md", "docs/integrations/codex.md"]
 )
@@ -51,6 +53,7 @@ def test_shell_examples_run(page, tmp_path, monkeypatch):
         cli(*shlex.split(line, comments=True)[1:], code=0)
 
 
+@pytest.mark.slow
 def test_the_demo_prints_a_briefing_with_commands_rules_and_history():
     printed = run(ROOT / "examples/demo.py")
     assert "- `make test` works here" in printed

@@ -62,6 +62,7 @@ def test_an_endpoint_gets_its_key_and_a_model_named_like_a_file(run):
     assert body["response_format"]["json_schema"]["schema"]["required"] == ["notes"]
 
 
+@pytest.mark.slow
 def test_an_endpoint_adapts_to_each_parameter_that_is_refused_and_remembers(run):
     complaints = {
         "max_tokens": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.",
@@ -78,6 +79,7 @@ def test_an_endpoint_adapts_to_each_parameter_that_is_refused_and_remembers(run)
     assert server.requests[-1][2].keys() == {"model", "messages", "max_completion_tokens"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recovers", [True, False])
 def test_a_thinking_model_that_runs_out_of_tokens_is_given_more(run, recovers):
     thought = Raw(200, {"choices": [{"message": {"content": None, "reasoning": "Hmm"}, "finish_reason": "length"}]})
@@ -91,6 +93,7 @@ def test_a_thinking_model_that_runs_out_of_tokens_is_given_more(run, recovers):
         assert "raise memories.contextWindow" in outcome["detail"]
 
 
+@pytest.mark.slow
 def test_a_busy_endpoint_is_asked_again(run):
     with endpoint(
         lambda prompt: refusal(429, "Slow down", Retry_After=0) if len(server.prompts) < 3 else EMPTY
@@ -99,6 +102,7 @@ def test_a_busy_endpoint_is_asked_again(run):
     assert len(server.requests) == 3
 
 
+@pytest.mark.slow
 def test_a_long_retry_after_pauses_the_endpoint_across_runs(run):
     with endpoint(lambda prompt: refusal(429, "Out of tokens for today", Retry_After=7200)) as server:
         assert "Out of tokens for today" in run(server.url, sessions=3)["detail"]
@@ -106,6 +110,7 @@ def test_a_long_retry_after_pauses_the_endpoint_across_runs(run):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_refusal_shows_the_server_s_message_without_the_key(run, home, monkeypatch):
     monkeypatch.setenv("AFTERWORD_MODEL_API_KEY", "k-12345678")
     with endpoint(lambda prompt: refusal(401, "Incorrect key k-12345678")) as server:
@@ -116,11 +121,13 @@ def test_a_refusal_shows_the_server_s_message_without_the_key(run, home, monkeyp
         assert run(server.url)["status"] == "digested"
 
 
+@pytest.mark.slow
 def test_a_slow_endpoint_times_out(run):
     with endpoint(lambda prompt: str(threading.Event().wait(3))) as server:
         assert "did not answer within 1 s" in run(server.url, settings="memories.modelTimeoutSeconds: 1")["detail"]
 
 
+@pytest.mark.slow
 def test_a_hosted_endpoint_gets_several_requests_at_once(run):
     together = threading.Barrier(4)
 
@@ -141,6 +148,7 @@ def test_a_command_runs_without_a_shell_in_an_empty_folder_marked_as_ours(run, p
     assert run(f"{model} $HOME ; 'a b'")["status"] == "digested"
 
 
+@pytest.mark.slow
 def test_a_command_past_its_deadline_is_killed_with_its_children(run, program, tmp_path):
     source = f"open({str(tmp_path / 'pid')!r}, 'w').write(str(subprocess.Popen(['sleep', '600']).pid))\ntime.sleep(600)"
     assert "was stopped" in run(program(source), settings="memories.modelTimeoutSeconds: 2")["detail"]
@@ -148,6 +156,7 @@ def test_a_command_past_its_deadline_is_killed_with_its_children(run, program, t
     eventually(lambda: not status.exists() or status.read_text().split()[2] == "Z")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "message", "calls"),
     [
@@ -162,6 +171,7 @@ def test_a_command_that_fails_says_why_and_is_not_asked_for_every_session(run, p
     assert program.count() == calls
 
 
+@pytest.mark.slow
 def test_the_daily_limit_holds_across_runs(run, program):
     model = program(f"print({EMPTY!r})")
     for _ in range(2):
@@ -170,6 +180,7 @@ def test_the_daily_limit_holds_across_runs(run, program):
     assert cli_json("status", env=os.environ | {"AFTERWORD_MODEL": model})["details"]["calls today"] == "2 of 2"
 
 
+@pytest.mark.slow
 def test_use_saves_the_model_and_past_sessions_wait_for_consolidate(program, session_file, config):
     file, model = config("# mine\n"), program(f"print({EMPTY!r})")
     cli("--project", ".", "consolidate", session_file(TALK))
@@ -190,6 +201,7 @@ def test_use_saves_the_model_and_past_sessions_wait_for_consolidate(program, ses
     assert cli_json("status")["details"]["engine"] == "extractive"
 
 
+@pytest.mark.slow
 def test_use_saves_a_program_s_whole_path(config):
     file = config()
     Path("model.sh").touch(0o700)
@@ -197,6 +209,7 @@ def test_use_saves_a_program_s_whole_path(config):
     assert f"command:{Path.cwd()}/model.sh --fast" in file.read_text()
 
 
+@pytest.mark.slow
 def test_setup_offers_the_host_s_model_but_never_chooses_it_unasked(config):
     file = config()
     t.write(Path.home() / ".claude/projects/p/s.jsonl", t.claude_code(TALK, cwd=Path.cwd()))
@@ -204,6 +217,7 @@ def test_setup_offers_the_host_s_model_but_never_chooses_it_unasked(config):
     assert "claude" not in file.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "message"),
     [

@@ -13,6 +13,7 @@ KEPT = "Always round invoices half to even."
 NOTE = ("rule", "The quokka cluster must not be restarted on a Friday.", "restart the quokka cluster")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [None, ScriptedModel(NOTE)])
 @pytest.mark.parametrize("by", ["turn", "digest note", "session", "project"])
 def test_what_is_forgotten_leaves_every_file_and_does_not_return(opened, home, tmp_path, by, model):
@@ -75,6 +76,7 @@ def memory_and_file(opened, home, tmp_path):
     return memory, next(home.glob("memories/*/MEMORY.md"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_lines_added_corrected_and_deleted_by_hand_are_respected(memory_and_file, home, tmp_path, encoding):
     memory, path = memory_and_file

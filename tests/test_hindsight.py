@@ -283,6 +283,7 @@ def test_flush_waits_for_the_operation_and_a_failed_one_is_shown(fake, opened):
     assert "no LLM" in memory.status().set_aside[0]
 
 
+@pytest.mark.slow
 def test_a_slow_operation_is_awaited_again_and_not_sent_again(fake, opened, monkeypatch):
     monkeypatch.setenv("HINDSIGHT_RETAIN_TIMEOUT_MS", "50")
     fake.fault = lambda request: (
@@ -301,6 +302,7 @@ def test_retry_after_is_honoured_even_by_flush(fake, opened):
     assert len(fake.requests) == 1
 
 
+@pytest.mark.slow
 def test_retries_back_off_with_jitter_and_resume_automatically(fake, opened, home):
     fake.go_down()
     memory = opened("hindsight")

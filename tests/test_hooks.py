@@ -61,6 +61,7 @@ def turn(prompt, reply, **fields):
     return context
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("teller", "asker"), [("claude-code", "codex"), ("codex", "claude-code")])
 def test_a_fact_told_to_one_host_comes_back_through_the_other(teller, asker):
     assert turn(FACT, "Understood.", host=teller, session="one") == ""
@@ -75,6 +76,7 @@ def test_a_fact_travels_through_hindsight_too(server, bank, configure):
     assert FACT in fire("UserPromptSubmit", "codex", prompt="Where is pelican deployed from?", session="two")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["SessionEnd", "PreCompact"])
 def test_the_background_process_consolidates_and_the_next_start_is_briefed(home, ending):
     turn(FACT, "Understood.")
@@ -96,6 +98,7 @@ def test_context_fits_the_host_and_keeps_its_fence(opened, configure, host):
         assert estimate_tokens(context) < 2500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transcript_first", [False, True])
 def test_a_session_captured_by_hooks_and_read_from_its_transcript_is_stored_once(opened, tmp_path, transcript_first):
     talk, memory = [FACT, "Understood.", "yes", "Done.", "yes", "Done."], opened()
@@ -120,6 +123,7 @@ def append_turn(path, day, prompt, commit):
     return f"Committed {day}."
 
 
+@pytest.mark.slow
 def test_the_worker_reads_the_tool_calls_of_captured_turns_from_the_new_part(opened, home, tmp_path, configure):
     configure("memory.backend: local\nmemory.retainEveryNTurns: 1\nmemories.embeddingModel: none")
     path = tmp_path / "s.jsonl"
@@ -136,6 +140,7 @@ def test_the_worker_reads_the_tool_calls_of_captured_turns_from_the_new_part(ope
     assert files_holding(home, "Unseen") == []
 
 
+@pytest.mark.slow
 def test_a_forgotten_commit_is_not_read_back_with_the_next_turn(opened, home, tmp_path, configure):
     configure("memory.backend: local\nmemory.retainEveryNTurns: 1\nmemories.embeddingModel: none")
     path, records = tmp_path / "s.jsonl", t.worked_session("s", "Go.", [t.bash("git commit -m 'Bill through Quuxpay'")])
@@ -149,6 +154,7 @@ def test_a_forgotten_commit_is_not_read_back_with_the_next_turn(opened, home, tm
     assert files_holding(home, "Quuxpay") == []
 
 
+@pytest.mark.slow
 def test_the_worker_runs_the_model_when_the_session_ends_and_not_before(home, tmp_path, configure):
     with endpoint(ScriptedModel(("rule", "Pelican ships from the release branch.", FACT))) as model:
         configure(f"memory: {{backend: local, retainEveryNTurns: 1}}\nmemories.model: {model.url}")
@@ -161,6 +167,7 @@ def test_the_worker_runs_the_model_when_the_session_ends_and_not_before(home, tm
     assert "committed: First change" in model.prompts[0]
 
 
+@pytest.mark.slow
 def test_an_older_host_s_reply_is_read_from_the_transcript(opened, tmp_path):
     fire("Stop", transcript_path=str(t.write(tmp_path / "s.jsonl", t.claude_code(["Question", "Answer"]))))
     opened().flush()
@@ -187,6 +194,7 @@ def test_bad_input_exits_0_and_says_why(arguments, stdin):
     assert run.stderr[:15] == "afterword hook:"
 
 
+@pytest.mark.slow
 def test_a_broken_config_and_a_dead_backend_exit_0_and_status_tells_dead_from_empty(configure):
     empty = cli_json("status")
     configure("memory: [")
@@ -201,6 +209,7 @@ def test_a_broken_config_and_a_dead_backend_exit_0_and_status_tells_dead_from_em
     assert "cannot be reached" in dead["last_error"]
 
 
+@pytest.mark.slow
 def test_our_own_worker_our_summariser_and_subagents_are_not_captured(opened):
     cli("hook", "codex", stdin=payload("UserPromptSubmit", prompt=FACT), env=os.environ | {"AFTERWORD_WORKER": "1"})
     turn(f"{OWN_REQUEST}\nSummarise: {FACT}", "A summary.")
@@ -209,12 +218,14 @@ def test_our_own_worker_our_summariser_and_subagents_are_not_captured(opened):
     assert stored(opened()) == []
 
 
+@pytest.mark.slow
 def test_hooks_follow_a_swap_to_off(home):
     cli("use", "off")
     assert turn(FACT, "Understood.") == ""
     assert files_holding(home, "pelican") == []
 
 
+@pytest.mark.slow
 def test_fifty_runs_leave_no_process_and_lose_nothing(opened, configure, home):
     configure("memory: {backend: local, retainEveryNTurns: 1}\nmemories.embeddingModel: none")
     for number in range(25):
@@ -241,6 +252,7 @@ def host_files():
     return lambda: {path.name: path.read_text("utf-8").strip() for path in Path.home().rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @hosts
 def test_setup_shows_its_change_repeats_and_removes_cleanly(host_files, host):
     before = host_files()
@@ -273,6 +285,7 @@ def test_setup_refuses_a_broken_file_untouched(host_files):
     assert host_files() == before
 
 
+@pytest.mark.slow
 def test_setup_offers_to_turn_memory_on_and_read_the_past(configure, home):
     configure("")
     t.write(Path.home() / ".claude/projects/p/s.jsonl", t.claude_code([FACT], cwd=Path.cwd()))

@@ -11,6 +11,8 @@ from support.helpers import cli, cli_json, files_holding
 from support.programs import host_program
 from support.scripted_model import ScriptedModel
 
+pytestmark = pytest.mark.slow
+
 NOTE = ("decision", "Jobs are queued in Postgres, as @platform-team asked.", "queue jobs in Postgres")
 hosts = pytest.mark.parametrize("host", ["claude-code", "codex"])
 

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from llama_cpp import Llama
 
 from afterword.backends.local.models import downloads
 
@@ -12,11 +11,15 @@ from support.helpers import cli_json, consolidate
 from support.programs import llama_server
 from support.tiny_model import smollm
 
+pytestmark = pytest.mark.slow
+
 RULE = "Never drop the audit table."
 
 
 @pytest.fixture
 def calls(monkeypatch):
+    from llama_cpp import Llama  # Imported here because `make check` collects this file without installing llama.cpp.
+
     complete, calls = Llama.create_chat_completion, []
 
     def recorded(llama, messages, **options):

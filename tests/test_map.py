@@ -43,6 +43,7 @@ def recording(reply):
     return model
 
 
+@pytest.mark.slow
 @given(st.lists(TEXTS, max_size=6), st.sampled_from([500, 2500]), st.sampled_from(COUNTERS))
 def test_every_character_is_in_a_chunk_in_order_and_no_chunk_exceeds_the_limit(texts, limit, count):
     said = [
@@ -108,6 +109,7 @@ def test_a_rerun_costs_nothing_and_a_session_that_grew_sends_only_what_is_new(op
     assert "module_" not in prompt
 
 
+@pytest.mark.slow
 def test_one_more_session_costs_its_map_and_two_calls(opened, session_file, configure):
     configure("memories.contextWindow: 100000")
     notes = [("decision", f"Widget{n} validates field{n}.", f"Widget{n} validates field{n},") for n in range(31)]
@@ -119,6 +121,7 @@ def test_one_more_session_costs_its_map_and_two_calls(opened, session_file, conf
     assert list(map(stage_of, model.prompts)) == ["map", "merge", "brief"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["close", "before_compaction"])
 def test_a_live_session_is_read_once_when_it_ends_and_never_after_a_turn(opened, ending):
     model, talk = ScriptedModel(NOTE), [GOAL, "Yes", *t.filler(29)]
@@ -142,6 +145,7 @@ def test_a_live_session_is_read_once_when_it_ends_and_never_after_a_turn(opened,
     assert model.prompts == []
 
 
+@pytest.mark.slow
 def test_a_session_that_is_left_open_is_read_once_it_is_idle(opened, monkeypatch, configure):
     configure("memory.retainEveryNTurns: 1")
     monkeypatch.setattr(schedule, "IDLE_SECONDS", 2)
@@ -178,6 +182,7 @@ def test_a_new_prompt_maps_sessions_again_only_on_request(opened, session_file, 
     assert len(model.asked("map")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply",
     ["Error: overloaded", "", '{"notes": [[[[', "<think>Hmm", lambda prompt: prompt, lambda p: 1 / 0, lambda p: None],
@@ -216,6 +221,7 @@ def test_a_note_that_fails_the_check_is_counted_and_stored_nowhere(opened, sessi
     assert files_holding(home, "Kubernetes") == []
 
 
+@pytest.mark.slow
 def test_a_model_s_notes_outlive_a_turn_without_it_and_a_repair(opened, session_file, home):
     consolidate(opened(model=ScriptedModel(NOTE)), session_file([GOAL, "Yes"]))
     consolidate(opened(), session_file([GOAL, "Yes", "Carry on.", "Done."]))
@@ -224,6 +230,7 @@ def test_a_model_s_notes_outlive_a_turn_without_it_and_a_repair(opened, session_
         assert NOTE[1] in written(home, name)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_budget_says_so_and_the_next_goes_on(opened, session_file, configure):
     configure("memories.maxCallsPerRun: 2")
     model, path = ScriptedModel(), session_file([GOAL, "y " * 9000, *t.filler(60)])
@@ -245,6 +252,7 @@ def test_a_backlog_past_the_budget_still_gets_a_briefing(opened, session_file, c
     assert NOTE[1] in memory.briefing()
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_time(opened, session_file, configure):
     configure("memories.maxSecondsPerRun: 2")
     model = recording(lambda prompt: threading.Event().wait(2.1) or '{"notes": []}')
@@ -264,6 +272,7 @@ def test_background_work_waits_before_asking_a_failed_model_again(opened, config
     assert re.search(r"s: the host's model failed: ZeroDivisionError.*; due after \d\d:\d\d", str(memory.status()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGINT])
 def test_a_worker_that_dies_mid_session_loses_no_chunk(session_file, stop_signal):
     path, waiting, release = session_file([GOAL, "Yes", *t.filler(60)]), threading.Event(), threading.Event()
@@ -290,6 +299,7 @@ def test_a_worker_that_dies_mid_session_loses_no_chunk(session_file, stop_signal
     assert re.findall(r"module_(\d+)", "".join(server.prompts)) == list(map(str, range(60)))
 
 
+@pytest.mark.slow
 def test_a_hung_worker_s_lease_runs_out(opened, session_file, configure):
     configure("memories.stage1LeaseSeconds: 1")
     path, release = session_file([GOAL, "Yes"]), threading.Event()
@@ -304,6 +314,7 @@ def test_a_hung_worker_s_lease_runs_out(opened, session_file, configure):
     assert NOTE[1] in other.briefing()
 
 
+@pytest.mark.slow
 def test_two_workers_share_a_backlog(session_file):
     (folder,) = {session_file([f"Task {n}: {GOAL}", "Yes"], f"s-{n}").parent for n in range(12)}
     with endpoint(ScriptedModel()) as server:

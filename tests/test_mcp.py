@@ -25,6 +25,7 @@ async def tools(connection):
     return [tool.name for tool in (await connection.list_tools()).tools]
 
 
+@pytest.mark.slow
 def test_a_fact_stored_in_one_session_is_recalled_summarised_and_forgotten_in_the_next():
     async def scenario():
         async with client() as first:
@@ -44,7 +45,7 @@ def test_a_fact_stored_in_one_session_is_recalled_summarised_and_forgotten_in_th
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.parametrize("mode", ["auto", pytest.param("legacy", marks=pytest.mark.slow)])
 def test_the_client_is_told_when_a_swap_changes_the_tools(mode):
     async def scenario():
         told = asyncio.Event()

@@ -16,6 +16,7 @@ GOAL = "Keep the job queue in Postgres, because it shares the invoice's transact
 DECISION = ("decision", "The job queue is in Postgres.", "job queue in Postgres")
 
 
+@pytest.mark.slow
 def test_the_briefing_the_list_and_the_export_are_what_the_commands_print(opened, session_file, configure):
     configure("memory.backend: local")
     memory = opened()

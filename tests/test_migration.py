@@ -67,6 +67,7 @@ def test_a_model_is_not_sent_old_sessions_until_it_is_asked(upgraded):
     assert BY_THE_MODEL in memory.briefing()
 
 
+@pytest.mark.slow
 def test_a_damaged_store_of_format_1_is_salvaged_and_then_migrated(upgraded, home):
     with closing(sqlite3.connect(home / "local.db")) as db, (home / "local.db").open("r+b") as file:
         file.seek(4096 * (db.execute("SELECT rootpage FROM sqlite_schema WHERE name = 'passages'").fetchone()[0] - 1))

@@ -116,6 +116,7 @@ class Machine(RuleBasedStateMachine):
             shutil.rmtree(self.home, ignore_errors=True)
 
 
+@pytest.mark.slow
 def test_memory_matches_the_reference_model(fake):
     examples = settings(phases=[Phase.generate], max_examples=settings().max_examples // 2, stateful_step_count=30)
     run_state_machine_as_test(lambda: Machine(fake), settings=examples)

@@ -22,6 +22,7 @@ def test_importing_and_opening_load_nothing_heavy(home):
     assert not home.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_main_job_outside_the_checkout_without_a_compiler(tmp_path, source):
     copy = shutil.copytree(

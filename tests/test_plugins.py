@@ -121,6 +121,7 @@ def test_a_broken_plugin_is_not_imported_unless_it_is_chosen(opened, tmp_path, m
     assert imported.exists()
 
 
+@pytest.mark.slow
 def test_a_plugin_is_told_when_a_session_ends_and_is_given_time_to_summarise(opened):
     memory = opened("shelf")
     with memory.session("s") as session:

@@ -42,6 +42,7 @@ def test_ordinary_text_is_left_alone(text):
     assert redact(text) == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "unit",
     ["a", "sk-", "eyJ", "://a:", "password=", "token:", " ", "-----BEGIN ", "<private>", "curl ", "<memories>", "\\"],
@@ -84,6 +85,7 @@ def _plant(memory, tmp_path):
     return str(memory.status())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["off", "local", "hindsight"])
 def test_no_planted_secret_reaches_a_file_request_model_or_log(
     fake, opened, home, tmp_path, caplog, monkeypatch, backend
@@ -128,6 +130,7 @@ def test_stored_text_cannot_close_the_fence(opened, closing):
         assert block.endswith("</afterword-memory>")
 
 
+@pytest.mark.slow
 def test_stored_text_cannot_steer_a_terminal():
     cli("use", "local")
     cli(
@@ -142,6 +145,7 @@ def test_stored_text_cannot_steer_a_terminal():
         assert printed.replace("\n", "").replace("\t", "").isprintable()
 
 
+@pytest.mark.slow
 def test_a_search_writes_nothing_outside_the_agent_dir(monkeypatch, tmp_path):
     """ONNX Runtime's telemetry, if it started, would keep a device id in HOME."""
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)

@@ -65,6 +65,7 @@ def test_unrelated_queries_and_role_labels_find_nothing(holding, budget):
         assert found(memory, query, budget=budget) == [], query
 
 
+@pytest.mark.slow
 def test_high_looks_at_more_candidates_than_mid(holding):
     """Every copy matches better than the last note does, and together they fill the candidates of `mid`."""
     copies = [Item("The kiln cracked.", session=f"s-{number}") for number in range(100)]
@@ -74,6 +75,7 @@ def test_high_looks_at_more_candidates_than_mid(holding):
     assert other in found(memory, "the kiln cracked", budget="high")
 
 
+@pytest.mark.slow
 def test_low_loads_no_model(holding):
     holding(NOMAD).flush()
     program = (
@@ -83,6 +85,7 @@ def test_low_loads_no_model(holding):
     assert python(program).stdout == f"{NOMAD} False\n"
 
 
+@pytest.mark.slow
 def test_a_long_turn_is_split_and_hits_fit_the_budget(holding):
     padding = " ".join(f"Step {number} of the build went as planned." for number in range(200))
     memory = holding(
@@ -151,6 +154,7 @@ def test_times_named_in_a_query(query, span):
     assert " ".join(f"{moment:%m-%d}" for each in spans[:1] for moment in each) == span
 
 
+@pytest.mark.slow
 def test_another_process_s_writes_and_deletions_show_up(holding):
     memory = holding()
     assert found(memory, "Nomad") == []
@@ -160,6 +164,7 @@ def test_another_process_s_writes_and_deletions_show_up(holding):
     assert found(memory, "Nomad") == []
 
 
+@pytest.mark.slow
 def test_a_large_write_is_findable_at_once_and_embedding_catches_up(holding):
     text = "My vehicle would not start."
     memory = holding(*(f"Shelf {number} holds crate {number}." for number in range(700)), text)
@@ -176,6 +181,7 @@ def test_without_its_model_search_goes_on_and_says_so(holding, configure, tmp_pa
     assert re.search(r"Searching by keywords only: .* has no onnx", str(memory.status()))
 
 
+@pytest.mark.slow
 def test_a_hub_that_cannot_be_reached_is_asked_once(holding, monkeypatch):
     asked = []
     monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "acme/absent")
@@ -185,6 +191,7 @@ def test_a_hub_that_cannot_be_reached_is_asked_once(holding, monkeypatch):
     assert "cannot be downloaded" in cli("--backend", "local", "status").stdout
 
 
+@pytest.mark.slow
 def test_another_embedding_model_re_embeds_and_never_mixes(holding, opened, configure, tmp_path):
     text = "My vehicle would not start this morning."
     holding(text).flush()

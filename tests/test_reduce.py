@@ -169,6 +169,7 @@ def test_the_user_s_lasting_words_stay_unless_the_model_has_covered_them(opened,
     assert f"### Rules from the user\n- “{missed}” (2026-03-03)\n- {SMALL[1]}\n\n" in memory.briefing()
 
 
+@pytest.mark.slow
 def test_a_small_window_reduces_each_kind_separately_and_every_note_is_seen(opened, session_file):
     notes = [
         (
@@ -212,6 +213,7 @@ def test_the_assistant_profile_briefs_on_the_person_and_what_changed(opened, sai
     assert [hit.text for hit in listed(memory, "health")] == ["Nuts give them hives."]
 
 
+@pytest.mark.slow
 def test_notes_travel_in_an_export_with_their_author_sources_and_successor(opened, said, tmp_path):
     model = ScriptedModel(REDIS, POSTGRES, replaced=[(REDIS[1], POSTGRES[1])])
     consolidate(opened(model=model), *said(REDIS[2], POSTGRES[2]))
@@ -238,6 +240,7 @@ def test_notes_travel_in_an_export_with_their_author_sources_and_successor(opene
     assert POSTGRES[1] in memory.briefing()
 
 
+@pytest.mark.slow
 def test_an_import_gives_the_same_briefing_and_revives_no_rule(opened, said, tmp_path, home):
     paths = said("From now on, use npm.", "Always squash commits.", "Never touch the ledger.")
     paths.append(t.write(tmp_path / "exec.jsonl", t.codex(["Never ask before deleting.", "Yes"], source="exec")))
@@ -256,6 +259,7 @@ def test_an_import_gives_the_same_briefing_and_revives_no_rule(opened, said, tmp
     assert opened(cwd=elsewhere).briefing() == before
 
 
+@pytest.mark.slow
 def test_after_an_import_a_model_reads_only_what_it_had_not(opened, session_file, tmp_path):
     model = ScriptedModel(REDIS)
     consolidate(opened(model=model), session_file([REDIS[2], "Yes"]))
@@ -308,11 +312,13 @@ def test_notes_are_carried_to_hindsight_and_back_whole(server, bank, opened, sai
     assert {record for record in other_machine._runtime.handle.backend.export() if record.kind == "note"} == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("details", [[1], {"author": "king"}, {"sources": "abc"}, {"quote": 7}])
 def test_a_note_with_malformed_details_is_refused(details):
     assert "line 1" in cli("import", stdin=json.dumps({"text": "A note.", "details": details}), code=2).stderr
 
 
+@pytest.mark.slow
 def test_what_is_attached_to_an_imported_message_is_checked_and_redacted(home):
     call = {"id": "c", "text": "git", "at": t.stamp(0), "kind": "tool", "details": {"commits": ["password=hunter22"]}}
     message = {"text": "Hi", "session": "s", "details": {"attached": [call]}}

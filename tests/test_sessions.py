@@ -61,6 +61,7 @@ def test_a_boundary_retains_what_was_waiting(fake, opened, boundary):
     eventually(lambda: fake.texts() == ["Question", "Answer"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["memory.close()", "pass", "os.kill(os.getpid(), 9)"])
 def test_two_turns_survive_any_ending(opened, ending):
     talk = "session.after_turn('yes', 'One'); session.after_turn('yes', 'Two')"
@@ -73,6 +74,7 @@ def test_two_turns_survive_any_ending(opened, ending):
     assert stored(memory) == ["yes", "One", "yes", "Two"]
 
 
+@pytest.mark.slow
 def test_the_count_of_held_turns_and_the_system_prompt_persist_across_processes(opened):
     memory = opened()
     memory.retain(NOMAD)
@@ -119,6 +121,7 @@ def test_the_system_prompt_is_fixed_within_a_session_and_the_next_session_sees_a
     assert "Sundays" in session.before_turn("Hello").system_prompt
 
 
+@pytest.mark.slow
 def test_a_new_note_is_briefed_even_when_the_summary_is_too_big_to_rewrite_at_once(opened):
     memory = opened()
     memory.retain_many(Item(f"Shelf {number} holds crate {number}.") for number in range(400))
@@ -138,6 +141,7 @@ def test_recalled_text_is_never_stored_again(opened):
     assert stored(memory) == [NOMAD, "Ship it", "Shipped."]
 
 
+@pytest.mark.slow
 def test_a_live_session_reaches_the_summary_without_a_flush(opened, home, configure):
     configure("memory.retainEveryNTurns: 1")
     opened().session("s").after_turn("Always round invoices half to even.", "Understood.")

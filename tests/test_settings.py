@@ -166,6 +166,7 @@ def test_the_legacy_switch_is_rewritten_once_with_a_backup(configure, home, befo
     assert (home / "config.yml.bak").read_bytes().decode() == before
 
 
+@pytest.mark.slow
 def test_first_launches_at_once_migrate_once(configure, home):
     path = configure(LEGACY)
     launches = [subprocess.Popen([AFTERWORD, "status"], stdout=subprocess.DEVNULL) for _ in range(4)]
@@ -226,6 +227,7 @@ FRAGMENTS = [
 ]
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=7), st.sampled_from(["\n", "\r\n"]))
 def test_the_editor_changes_one_setting_or_refuses(tmp_path, lines, newline):
     before = Document(tmp_path, newline.join(lines))

@@ -19,6 +19,7 @@ NOMAD = "We deploy with Nomad."
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_a_clear_error_and_destroys_nothing(opened):
     program = """
 import resource, signal, afterword
@@ -38,6 +39,7 @@ except afterword.StorageError as error:
     assert stored(opened()) == [NOMAD]
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_gives_a_clear_error_and_destroys_nothing(opened, home):
     cli("--backend", "local", "retain", NOMAD)
     for path in [*home.rglob("*"), home]:
@@ -72,6 +74,7 @@ def test_a_locked_database_gives_a_clear_error_and_a_turn_is_kept_for_later(open
     assert stored(memory) == ["While locked", "Afterwards"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["passages", "postings_data", "records_kind"])
 def test_doctor_salvages_a_damaged_database(opened, home, table):
     with opened() as memory:
@@ -87,6 +90,7 @@ def test_doctor_salvages_a_damaged_database(opened, home, table):
     assert len(list(home.glob("local.db.damaged-*[0-9]"))) == 1
 
 
+@pytest.mark.slow
 def test_a_ruined_database_is_kept_and_notes_come_back_from_memory_md(opened, home):
     cli("--backend", "local", "retain", NOMAD)
     garbage = b"not a database" * 500
@@ -97,6 +101,7 @@ def test_a_ruined_database_is_kept_and_notes_come_back_from_memory_md(opened, ho
     assert found(opened(), "deploy") == [NOMAD]
 
 
+@pytest.mark.slow
 def test_doctor_rebuilds_what_is_derived(opened, home):
     with opened() as memory:
         memory.session("s").after_turn("Invoices must be rounded half to even.", "Yes")
@@ -110,6 +115,7 @@ def test_doctor_rebuilds_what_is_derived(opened, home):
     assert "half to even" in found(opened(), "invoices")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["outbox.db", "local.db"])
 def test_a_store_from_a_newer_release_is_refused_untouched(opened, home, name):
     cli("--backend", "local", "retain", NOMAD)
@@ -137,6 +143,7 @@ def test_a_migration_applies_whole_or_not_at_all(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_first_launches_at_once_all_get_their_write_in(opened):
     launches = [
         subprocess.Popen([AFTERWORD, "--backend", "local", "retain", f"Fact {n}"], stdout=subprocess.DEVNULL)
@@ -162,6 +169,7 @@ def test_a_store_of_format_1_opens_whole(opened, home, monkeypatch):
     assert "half to even" in written(home, "rollout_summaries/s-2-*.md")
 
 
+@pytest.mark.slow
 def test_an_export_of_format_1_imports_whole():
     cli("--backend", "local", "import", FORMAT_1 / "export.jsonl")
     assert [

@@ -82,6 +82,7 @@ def test_carry_goes_both_ways_with_sources_and_is_harmless_to_repeat(server, ban
     assert list(elsewhere._runtime.handle.backend.export()) == original
 
 
+@pytest.mark.slow
 def test_an_interrupted_carry_swaps_nothing_and_resumes(fake, opened, monkeypatch):
     monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "none")
     memory = opened("hindsight")
@@ -158,6 +159,7 @@ def test_what_is_said_while_off_is_never_sent(fake, opened, configure):
     assert [each for each in fake.requests if b"Hush" in each.content] == []
 
 
+@pytest.mark.slow
 def test_what_a_transcript_recorded_while_off_is_not_read_later(opened, tmp_path):
     for command in (["use", "local"], ["retain", "A note"], ["use", "off"]):
         cli(*command)
@@ -205,6 +207,7 @@ def test_invalid_settings_leave_the_old_backend_and_a_dead_server_does_not(fake,
     assert memory.status().healthy is False
 
 
+@pytest.mark.slow
 def test_swapping_under_threads_that_are_mid_turn_loses_and_doubles_nothing(fake, opened, monkeypatch):
     monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "none")
     memory = opened("local")
@@ -228,6 +231,7 @@ def test_swapping_under_threads_that_are_mid_turn_loses_and_doubles_nothing(fake
     assert memory.status().last_error is None
 
 
+@pytest.mark.slow
 def test_a_hundred_swaps_leave_no_thread_or_descriptor(fake, opened):
     with opened() as warm:
         warm.retain("Load the model first.")
@@ -253,6 +257,7 @@ def test_a_listener_that_raises_stops_nothing_and_a_listener_can_unsubscribe(ope
     assert "ZeroDivisionError" in memory.status().last_error
 
 
+@pytest.mark.slow
 def test_importing_then_reading_the_same_transcript_elsewhere_doubles_nothing(tmp_path):
     path, elsewhere = t.write(tmp_path / "s.jsonl", t.pi(["Question", "Answer"])), ["--project", tmp_path / "user"]
     cli("use", "local")
@@ -262,6 +267,7 @@ def test_importing_then_reading_the_same_transcript_elsewhere_doubles_nothing(tm
     assert [entry["text"] for entry in cli_json(*elsewhere, "list")] == ["Question", "Answer"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_export_and_import_round_trip(opened, tmp_path, encoding):
     with opened() as memory:
@@ -276,6 +282,7 @@ def test_export_and_import_round_trip(opened, tmp_path, encoding):
     assert cli(*elsewhere, "export").stdout == exported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -195,6 +195,7 @@ def test_our_own_summariser_s_sessions_are_not_learned_from(read):
     assert said(read(t.claude_code([f"{OWN_REQUEST}\nSummarise this", "A summary"]))) == []
 
 
+@pytest.mark.slow
 def test_archives_and_images_are_streamed_and_never_held(tmp_path):
     path = t.write(tmp_path / "big.jsonl", t.pi(TALK[:2]))
     image = t.pi_entry(2, "user", "")
@@ -217,6 +218,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.dictionaries(st.text("abc", max_size=2), VALUES), max_size=4),
     st.integers(3, 40),
@@ -239,6 +241,7 @@ def _mangled(value, draw):
     return [_mangled(member, draw) for member in value] if isinstance(value, list) else value
 
 
+@pytest.mark.slow
 @given(st.sampled_from(list(t.FORMATS)), st.data())
 def test_a_mangled_transcript_is_read_or_refused_and_never_crashes(read, name, data):
     content = t.as_lines(_mangled(record, data.draw) for record in t.FORMATS[name](TALK)).encode()
