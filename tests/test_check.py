@@ -2,6 +2,8 @@
 
 import pytest
 
+from afterword.backends.local.summary.check import contains_quote
+
 from support import transcripts as t
 from support.helpers import consolidate, listed
 from support.scripted_model import ScriptedModel
@@ -84,3 +86,8 @@ def test_a_date_may_be_worked_out_only_from_a_relative_one(opened, session_file,
 
 def test_a_script_s_prompt_makes_no_rule(kept):
     assert not kept("rule", "Keep commits small.", "keep your commits small", entrypoint="sdk-cli")
+
+
+def test_a_quotation_with_an_ellipsis_cannot_use_the_same_words_twice():
+    assert contains_quote("Keep the queue in Postgres, and keep it small.", "Keep the queue … keep it small")
+    assert not contains_quote("Keep the queue in Postgres.", "Keep the queue … keep the queue")

@@ -147,6 +147,8 @@ def test_who_spoke_and_when_count(holding, budget):
         ("2026-02-04", "02-04 02-05"),
         ("it may march on", ""),
         ("31 February", ""),
+        ("on February 29", "02-29 03-01"),
+        ("in 2024", "01-01 01-01"),
     ],
 )
 def test_times_named_in_a_query(query, span):

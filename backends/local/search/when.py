@@ -1,6 +1,7 @@
 """The span of time that a query names, in English or as an ISO date."""
 
 import re
+from calendar import monthrange
 from datetime import datetime, timedelta
 
 from afterword.backends.local.prose import any_of
@@ -58,10 +59,12 @@ def _absolute(text: str, today: datetime) -> list[Span]:
         preposition, day_before, month, day_after, year = match.groups()
         if preposition or day_before or day_after or year:  # A bare "may" or "march" is a verb.
             years = [int(year)] if year else range(today.year, today.year - 10, -1)
-            return [_day_or_month(today, each, _MONTHS.index(month[:3]) + 1, day_before or day_after) for each in years]
+            number, day = _MONTHS.index(month[:3]) + 1, day_before or day_after
+            years_with_that_day = [each for each in years if int(day or 1) <= monthrange(each, number)[1]]
+            return [_day_or_month(today, each, number, day) for each in years_with_that_day]
     if match := _WHOLE_YEAR.search(text):
         start = today.replace(year=int(match[2]), month=_SEASONS.get(match[1], 1), day=1)
-        return [(start, start + timedelta(days=92 if match[1] else 365))]
+        return [(start, start + timedelta(days=92) if match[1] else start.replace(year=start.year + 1))]
     return []
 
 

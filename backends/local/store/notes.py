@@ -153,7 +153,7 @@ class Notes(Tables):
         chosen = "AND +session = :session AND author IN ('model', 'extracted')"
         return self._select(f"{chosen} ORDER BY epoch, seq", session=session)
 
-    def recent(self, *, sessions: int, saved: int = -1) -> list[Note]:
+    def recent(self, *, sessions: int, saved: int | None = None) -> list[Note]:
         """Oldest first: the newest saved notes, and the notes made from the latest sessions since their last reset."""
         made = self._select(
             "AND author IN ('model', 'extracted') AND NOT hidden"
@@ -163,7 +163,9 @@ class Notes(Tables):
             " ORDER BY epoch, seq",
             n=sessions,
         )
-        newest = self._select("AND author IN ('user', 'agent') ORDER BY epoch DESC, seq DESC LIMIT :n", n=saved)
+        newest = self._select(
+            "AND author IN ('user', 'agent') ORDER BY epoch DESC, seq DESC LIMIT coalesce(:n, -1)", n=saved
+        )
         return sorted([*made, *reversed(newest)], key=lambda note: note.at)
 
     def made_from(self, messages: Iterable[str]) -> list[Note]:

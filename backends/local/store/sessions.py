@@ -50,9 +50,9 @@ class Sessions(Tables):
     def get(self, session: str) -> SessionRow | None:
         return next(iter(self._select("id = ?", session)), None)
 
-    def latest(self, count: int = -1) -> list[SessionRow]:
+    def latest(self, count: int | None = None) -> list[SessionRow]:
         """Newest first."""
-        return self._select("TRUE ORDER BY last_at DESC, rowid DESC LIMIT ?", count)
+        return self._select("TRUE ORDER BY last_at DESC, rowid DESC LIMIT coalesce(?, -1)", count)
 
     def undigested(self, profile: str) -> list[SessionRow]:
         return self._select("(revision > digested OR profile IS NOT ?) ORDER BY last_at DESC", profile)

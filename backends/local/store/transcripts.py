@@ -29,6 +29,7 @@ def save_transcript(store: Store, transcript: ParsedTranscript) -> None:
             _add_inherited(store, transcript.parent, transcript.inherited)
         _replace_conversation(store, transcript)
         if transcript.reset_at:
+            # A millisecond earlier, since the first message after a reset may have the same time as the reset.
             store.sessions.reset(transcript.session, transcript.reset_at.timestamp() - 0.001)
         store.sessions.describe(transcript.session, transcript.facts)
         store.sessions.update(transcript.session, has_file=True)

@@ -154,6 +154,7 @@ def contains_quote(text: str, quote: str) -> bool:
         position = whole.find(part, position)
         if position < 0:
             return False
+        position += len(part)
     return True
 
 

@@ -142,8 +142,7 @@ class ModelRun:
             if row.lease and row.lease_until > time.time() and self._is_alive(row.lease):
                 return None
             until = time.time() + self._settings.stage1_lease_seconds
-            reason = "another run is digesting it"
-            self._store.sessions.update(session, lease=self._token, lease_until=until, retry_at=0, reason=reason)
+            self._store.sessions.update(session, lease=self._token, lease_until=until, retry_at=0, reason=None)
         return row
 
     def _release(self, leased: SessionRow, outcome: dict[str, object]) -> None:

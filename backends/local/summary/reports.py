@@ -20,7 +20,7 @@ def session_result(
 ) -> SessionResult:
     if not row or not digest.exists():
         return SessionResult(session=session, status="empty")
-    if model and (row.revision > row.mapped_revision or row.reason):
+    if model and (row.revision > row.mapped_revision or row.reason or row.lease):
         detail = why_waiting(row, model)
         return SessionResult(session=session, status="pending", digest=digest, engine=engine_of(row), detail=detail)
     if has_changed:
