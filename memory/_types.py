@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 Budget = Literal["low", "mid", "high"]
+# Who wrote a prompt. Only "user", which means that the user typed it, can make a rule.
+Origin = Literal["user", "pasted", "host", "agent", "script", "tool"]
 # Called with what is being done, how much of it is done, and the total. The total is 0 if it is not known.
 Progress = Callable[[str, int, int], None]
 

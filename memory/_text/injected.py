@@ -2,6 +2,8 @@
 
 import re
 
+from afterword._types import Origin
+
 FENCE_TAG = "afterword-memory"
 # Every request of our summariser starts with this, so that one which a host has logged is not stored as a turn.
 OWN_REQUEST = "[afterword summariser]"
@@ -64,3 +66,8 @@ def typed_by_user(text: str) -> str:
         return ""
     text = _INTERRUPTION.sub("", _WRAPPER.sub("", without_injected(text))).strip()
     return "" if _BARE_COMMAND.fullmatch(text) else text
+
+
+def origin_of(prompt: str) -> Origin:
+    """Who wrote a prompt, as far as its text shows. `typed_by_user` has been applied to it already."""
+    return "pasted" if re.fullmatch(r"<([\w-]+)[^<>]*>.*</\1>", prompt, re.S) else "user"

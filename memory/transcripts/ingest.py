@@ -95,7 +95,7 @@ class Ingester:
             text=text,
             at=at,
             kind="tool" if message.call else "turn",
-            speaker=message.role,
+            speaker=message.origin if message.role == "user" else message.role,
             session=self.session,
             ref=self.sanitizer.label(str(message.ref or "")[:200], "ref"),
             details=self._cleaned(message.call, root).to_json() if message.call else {},

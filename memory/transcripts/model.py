@@ -1,5 +1,6 @@
 """The format-independent model of a transcript, and the helpers that every reader shares."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -8,6 +9,7 @@ from typing import Any, Literal
 from afterword._backend.tool_call import ToolCall
 from afterword._text.injected import typed_by_user, without_injected
 from afterword._text.strings import parse_time
+from afterword._types import Origin
 
 Role = Literal["user", "assistant", "tool"]
 Json = Mapping[str, Any]
@@ -17,7 +19,8 @@ Json = Mapping[str, Any]
 class Message:
     """`inherited` marks history that a fork copied from its parent. `ref` is the host's own id, if it keeps one.
 
-    A tool call's text is one line for search. `call_key` identifies the call, whatever its result.
+    `origin` says who really wrote a message that has the user's role. A tool call's text is one line for search.
+    `call_key` identifies the call, whatever its result.
     """
 
     role: Role
@@ -27,13 +30,15 @@ class Message:
     inherited: bool = False
     call: ToolCall | None = None
     call_key: str = ""
+    origin: Origin = "user"
 
 
 @dataclass
 class Transcript:
     """The messages of one session since its latest reset, without those that the user undid by rewinding.
 
-    `scripted` means that a program wrote the prompts. `skipped` counts the records that could not be understood.
+    `scripted` means that a program wrote the prompts. `skipped` counts the records that could not be read.
+    `unknown` counts, by name, the shapes of record that the reader does not know.
     """
 
     format: str
@@ -48,6 +53,7 @@ class Transcript:
     reset_at: datetime | None = None
     messages: list[Message] = field(default_factory=list)
     skipped: int = 0
+    unknown: Counter[str] = field(default_factory=Counter)
 
 
 def text_messages(role: Role, text: str, at: object, ref: str | None = None) -> list[Message]:

@@ -34,8 +34,13 @@ class Message:
     from_file: bool = False
 
     @property
-    def by_person(self) -> bool:
+    def is_prompt(self) -> bool:
         return self.speaker not in ("assistant", "tool", "system")
+
+    @property
+    def by_person(self) -> bool:
+        """Whether a person typed it. The speaker of any other prompt is its origin."""
+        return self.is_prompt and self.speaker not in ("pasted", "host", "agent", "script")
 
     def to_record(self) -> Record:
         return Record(

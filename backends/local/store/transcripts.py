@@ -63,9 +63,8 @@ def _add_inherited(store: Store, parent: str, records: Sequence[Record]) -> None
 def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     forgotten, stored = store.records.forgotten(), store.records.conversation(transcript.session)
     by_id = {message.id: message for message in stored}
-    # Keep a message's stored text, since a forgotten sentence may have been cut from it.
     wanted = [
-        replace(record, text=by_id[record.id].text) if record.kind == "turn" and record.id in by_id else record
+        _merged(record, by_id[record.id]) if record.kind == "turn" and record.id in by_id else record
         for record in _without_copies(store, transcript.records)
         if record.id not in forgotten
     ]
@@ -87,9 +86,19 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     store.sessions.touch(transcript.session, max((record.at for record in merged), default=None))
 
 
+def _merged(record: Record, stored: Message) -> Record:
+    """The stored text is kept, since a forgotten sentence may have been cut from it.
+
+    A hook and a transcript have different clues to a prompt's origin. It is the user's only if both say so.
+    """
+    speaker = stored.speaker if record.speaker == "user" else record.speaker
+    return replace(record, text=stored.text, speaker=speaker)
+
+
 def _common_prefix_length(stored: Sequence[Message], merged: Sequence[Record]) -> int:
     for count, (message, record) in enumerate(zip(stored, merged, strict=False)):
-        if message.id != record.id or (message.call and message.call.to_json() != record.details):
+        has_changed = message.speaker != record.speaker or (message.call and message.call.to_json() != record.details)
+        if message.id != record.id or has_changed:
             return count
     return min(len(stored), len(merged))
 
