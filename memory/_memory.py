@@ -70,6 +70,10 @@ class Memory:
         """
         if user is not None and not str(user).strip():
             raise InputError("user is empty. Pass a name, or None for the memory that belongs to no named user.")
+        if not (model is None or isinstance(model, str) or callable(model)):
+            raise InputError("model must be a spec such as 'claude-code', or a function from a prompt to a reply.")
+        if not (progress is None or callable(progress)):
+            raise InputError("progress must be a function that takes (what, done, total).")
         runtime = Runtime(
             ConfigFile.locate(home, config),
             cwd=Path(cwd or Path.cwd()).expanduser(),
@@ -119,6 +123,8 @@ class Memory:
 
     def retain_many(self, items: Iterable[Item]) -> builtins.list[str]:
         """Keep all the items, or none if one is malformed, and return their ids."""
+        if not isinstance(items, Iterable):
+            raise InputError(f"Expected a list of Items, not {type(items).__name__}.")
         listed = list(items)
         return self._runtime.enqueue(lambda handle: handle.sanitizer.items(listed))
 
@@ -141,6 +147,8 @@ class Memory:
     def forget(self, id: str | None = None, *, session: str | None = None, project: bool = False) -> int:
         """Remove one memory, one session or this whole project from the live backend. Returns how many items went."""
         runtime, handle = self._runtime, self._runtime.live_handle()
+        if project not in (True, False, None):
+            raise InputError("project must be True or False. To forget another project, open a Memory in its folder.")
         given = [value for value in (id, session, project or None) if value is not None]
         if len(given) != 1 or not str(given[0]).strip():
             raise InputError("Say what to forget: exactly one of an id, a session or the project.")
@@ -215,6 +223,8 @@ class Memory:
         session, since = handle.sanitizer.label(session, "The session"), aware_datetime(since, "since")
         with self._runtime.reading_everything(handle) as backend:
             entries = backend.list_entries()
+        if kind in ("notes", "turns", "message", "messages"):
+            raise InputError(f"There is no kind {kind!r}. Use 'turn' for messages, or 'note' for notes.")
         if kind == "note":
             entries = [entry for entry in entries if entry.kind != "turn"]
         elif kind:
@@ -283,7 +293,7 @@ class Memory:
         """
         runtime, handle = self._runtime, self._runtime.live_handle()
         if handle.is_on:
-            deadline = time.monotonic() + timeout
+            deadline = _deadline_after(timeout)
             runtime.outbox.release(runtime.scope)
             runtime.delivery.drain(handle, timeout, keep_trying=True)
             runtime.maintenance.flush(handle, max(deadline - time.monotonic(), 0.1))
@@ -297,7 +307,7 @@ class Memory:
         runtime, handle = self._runtime, self._runtime.live_handle()
         if not handle.is_on:
             return []
-        deadline = time.monotonic() + timeout
+        deadline = _deadline_after(timeout)
         if redirect:
             runtime.outbox.redirect(handle.destination)
         if retry:
@@ -367,6 +377,12 @@ class Memory:
 def _check_count(value: object, name: str) -> None:
     if not isinstance(value, int) or not 0 <= value <= limits.RECALL_HITS:
         raise InputError(f"{name} must be a whole number from 0 to {limits.RECALL_HITS:,}.")
+
+
+def _deadline_after(timeout: object) -> float:
+    if not isinstance(timeout, int | float):
+        raise InputError("timeout must be a number of seconds.")
+    return time.monotonic() + timeout
 
 
 def _checked_budget(handle: BackendHandle, budget: Budget | None) -> Budget:

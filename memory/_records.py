@@ -102,5 +102,5 @@ def record_to_entry(record: Record) -> Entry:
 
 
 def is_note(found: Hit | Entry) -> bool:
-    """A hit does not carry its kind, but only a message has a speaker other than the summariser."""
+    """A hit has no kind, so it is told by its speaker: a note has none, or has the summariser."""
     return found.kind != "turn" if isinstance(found, Entry) else found.speaker in (None, SUMMARISER)

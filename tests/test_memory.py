@@ -66,10 +66,12 @@ def test_consolidate_files_each_transcript_under_its_own_project_with_the_same_m
 def test_a_declined_consolidation_calls_no_model(opened, session_file):
     model, estimates = ScriptedModel(DECISION), []
     memory = opened(model=model, background=False)
-    report = memory.consolidate(session_file([GOAL, "Done."]), approve=lambda estimate: estimates.append(estimate))
+    report = memory.consolidate(session_file([GOAL, "Done."]), one_project=True, approve=estimates.append)
     assert [estimate.sessions for estimate in estimates] == [1]
     assert [result.status for result in report.sessions] == ["pending"]
+    memory.flush()
     assert model.prompts == []
+    assert memory.consolidate([]).model_calls > 0
 
 
 @pytest.mark.parametrize(
@@ -78,6 +80,12 @@ def test_a_declined_consolidation_calls_no_model(opened, session_file):
         (lambda memory: memory.get("x", context=-1), "context must be a whole number"),
         (lambda memory: memory.list(since="yesterday"), "since must be an aware datetime"),
         (lambda memory: memory.consolidate("nowhere"), "no file or folder at nowhere"),
+        (lambda memory: memory.consolidate(""), "paths must be a file or a folder"),
+        (lambda memory: memory.consolidate([], approve=asyncio.sleep), "not an async one"),
+        (lambda memory: memory.forget(project="shop"), "project must be True or False"),
+        (lambda memory: memory.list(kind="notes"), "no kind 'notes'"),
+        (lambda memory: memory.flush(None), "timeout must be a number"),
+        (lambda memory: memory.import_lines("export.jsonl"), "lines of text"),
         (lambda memory: memory.import_lines([b"{}"]), "lines of text"),
         (lambda memory: memory.import_lines(['{"text": "Fine"}', "{"]), "line 2: not valid JSON"),
     ],

@@ -161,6 +161,8 @@ class LocalBackend(Backend):
         changed = files.publish()
         if run.is_explicit:
             files.digests.restore_missing()
+        if run.is_explicit and not run.use_model:
+            store.sessions.mark_declined(sessions)
         if model and run.use_model and self._settings.max_calls_per_run:
             changed |= self._run_model(model, run)
             if problem := store.briefing.state().reason:

@@ -23,7 +23,7 @@ class SessionState:
     system_prompt: str | None = None
     system_prompt_destination: str | None = None
     active_at: float = 0
-    in_own_request: bool = False  # The last prompt was our summariser's, sent through the host.
+    in_own_request: bool = False  # The last prompt came from Afterword's summariser, so its reply is not stored.
 
 
 @dataclass(frozen=True)

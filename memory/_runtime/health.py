@@ -4,6 +4,7 @@ import os
 import shlex
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def status(runtime: Runtime) -> Status:
             faults.append((error_at, error))
             faults += [(backlog.last_error_at, backlog.last_error) for backlog in outbox.backlogs_of(scope)]
             with handle.use() as backend:
-                details = backend.status()
+                details = {label: handle.sanitizer.clean(str(value)) for label, value in backend.status().items()}
     except AfterwordError as fault:
         healthy = False
         faults.append((time.time(), handle.explain(fault)))
@@ -58,7 +59,8 @@ def checks(runtime: Runtime, *, repair: bool) -> Iterator[Check]:
         return
     try:
         with handle.use() as backend:
-            yield from backend.check_health(repair)
+            for check in backend.check_health(repair):
+                yield replace(check, detail=handle.sanitizer.clean(check.detail))
     except AfterwordError as error:
         yield Check("backend", "fault", str(error))
         return

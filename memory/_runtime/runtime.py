@@ -45,7 +45,7 @@ class Runtime:
         self.background, self.progress = background, progress
         self.listeners: list[Callable[[str], None]] = []
         self.last_fault: tuple[float, str] | None = None
-        self.open_sessions: set[str] = set()  # Held turns of any other session may be released at any time.
+        self.open_sessions: set[str] = set()  # A read leaves these sessions' turns held, and releases all others.
         self.closed = False
         self.lock = threading.RLock()  # held while the handle is replaced, and while a write is queued for it
         self._swap_lock = threading.RLock()
@@ -162,8 +162,8 @@ class Runtime:
                 return
             self.config_version = version
             before, now = self._configured, self.load_settings()
-            # An edit of some other setting does not undo a `switch`, but choosing a backend in the file does.
-            # Choosing the same backend again touches the file and changes no setting.
+            # Choosing a backend in the file undoes a `switch`, and editing another setting does not. If the file was
+            # saved with no change, that was `afterword use` choosing the backend that the file already named.
             is_unchanged = now == before and now.other_sections == before.other_sections
             chose_backend = now.memory.backend != before.memory.backend or (is_unchanged and BACKEND in now.origins)
             switched_to = None if chose_backend else self._switched_to
@@ -230,7 +230,7 @@ class Runtime:
             self.shared.pause()
 
     def _apply(self, settings: Settings, *, wait: bool) -> None:
-        """Swap to a backend with these settings. Without `wait`, a turn is being held up, so the swap must be quick."""
+        """Swap to a backend with these settings. With `wait`, the old one first gets time to finish its work."""
         old, section = self.handle, settings.backend_section
         if settings == old.settings and settings.other_sections.get(section) == old.settings.other_sections.get(
             section

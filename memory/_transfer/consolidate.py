@@ -1,5 +1,6 @@
 """Read transcript files into the projects that they were recorded in, and have those projects summarised."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from afterword._backend.arguments import MaintenanceRun, ParsedTranscript
 from afterword._backend.handle import BackendHandle
 from afterword._errors import InputError
-from afterword._runtime.runtime import Runtime
+from afterword._runtime.runtime import Runtime, log
 from afterword._scope import Scope, scope_of
 from afterword._settings.load import StrPath
 from afterword._text.strings import fingerprint, plural
@@ -29,11 +30,12 @@ def consolidate(
     one_project: bool,
     approve: Callable[[CostEstimate], bool] | None,
 ) -> ConsolidationReport:
+    if inspect.iscoroutinefunction(approve):
+        raise InputError("approve must be an ordinary function, not an async one. It is called on a thread.")
     if not runtime.live_handle().is_on:
+        log.warning("Memory is off, so no transcript was read. Open it with backend='local'.")
         return ConsolidationReport()
-    if isinstance(paths, str | os.PathLike):
-        paths = [paths]
-    files = discover(runtime.cwd) if paths is None else expand(Path(path).expanduser() for path in paths)
+    files = discover(runtime.cwd) if paths is None else expand(_checked_paths(paths))
     consolidation = _Consolidation(runtime, one_project)
     try:
         # The oldest go first, because a resumed session starts with copies of an older one's messages.
@@ -48,6 +50,13 @@ def consolidate(
     report.model = estimate.model if estimate else None
     report.sessions = [consolidation.results[file] for file in files]
     return report
+
+
+def _checked_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if not all(path and isinstance(path, str | os.PathLike) for path in listed):
+        raise InputError("paths must be a file or a folder, or a list of them. None finds this project's transcripts.")
+    return [Path(path).expanduser() for path in listed]
 
 
 class _Consolidation:

@@ -57,11 +57,10 @@ def read_export(source: Iterable[str] | IO[bytes], sanitizer: Sanitizer) -> list
 def _as_binary(source: Iterable[str] | IO[bytes]) -> BinaryIO:
     if isinstance(source, io.BufferedIOBase | io.RawIOBase):
         return cast(BinaryIO, source)
-    try:
-        text = source if isinstance(source, str) else "\n".join(str.rstrip(cast(str, line), "\r\n") for line in source)
-    except TypeError:
-        raise InputError("Give the export as lines of text, or as a file that is open for reading.") from None
-    return io.BytesIO(text.encode(errors="replace"))
+    lines = list(source) if isinstance(source, Iterable) and not isinstance(source, str) else None
+    if lines is None or not all(isinstance(line, str) for line in lines):
+        raise InputError("Give the export as lines of text, or as a file that is open for reading.")
+    return io.BytesIO("\n".join(str(line).rstrip("\r\n") for line in lines).encode(errors="replace"))
 
 
 def _check_header(header: dict[str, Any]) -> None:

@@ -35,6 +35,7 @@ class SessionRow:
     evidence_seq: int
     profile: str | None  # the value of `memories.profile` when the evidence was gathered
     mapped_revision: int
+    declined_revision: int  # the revision when the user chose not to send it to a model
     mapped_by: str | None  # a hash of the model and prompt that `consolidate` last used for the whole session
     written_by: str | None
     notes_kept: int
@@ -108,6 +109,11 @@ class Sessions(Tables):
             assignments = ", ".join(f"{name} = ?" for name in columns)
             query = f"UPDATE sessions SET {assignments} WHERE scope = ? AND id = ?"
             self.db.rows(query, *columns.values(), self.scope, session)
+
+    def mark_declined(self, sessions: Iterable[str]) -> None:
+        chosen = "scope = ? AND id IN (SELECT value FROM json_each(?))"
+        query = f"UPDATE sessions SET declined_revision = revision WHERE {chosen}"
+        self.db.rows(query, self.scope, json.dumps(list(sessions)))
 
     def invalidate_all(self) -> None:
         query = "UPDATE sessions SET profile = NULL, lease = NULL, retry_at = 0 WHERE scope = ?"

@@ -21,6 +21,8 @@ def ready_at(row: SessionRow, model: LanguageModel) -> float | None:
     """
     if model.is_metered and row.last_at < time.time() - _BACKFILL_AGE_SECONDS:
         return None
+    if row.declined_revision > row.mapped_revision:  # The user has said no, so only they can start it.
+        return None
     has_ended = row.ended_revision > row.mapped_revision
     return max(0 if has_ended else row.last_at + IDLE_SECONDS, row.retry_at)
 
