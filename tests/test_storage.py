@@ -93,6 +93,8 @@ def test_doctor_salvages_a_damaged_database(opened, home, table):
 @pytest.mark.slow
 def test_a_ruined_database_is_kept_and_notes_come_back_from_memory_md(opened, home):
     cli("--backend", "local", "retain", NOMAD)
+    cli("--backend", "local", "sync")  # `retain` may exit before MEMORY.md is written.
+    assert NOMAD in written(home, "MEMORY.md")
     garbage = b"not a database" * 500
     (home / "local.db").write_bytes(garbage)
     assert "doctor --repair" in cli("--backend", "local", "recall", "deploy", code=1).stderr
@@ -105,6 +107,7 @@ def test_a_ruined_database_is_kept_and_notes_come_back_from_memory_md(opened, ho
 def test_doctor_rebuilds_what_is_derived(opened, home):
     with opened() as memory:
         memory.session("s").after_turn("Invoices must be rounded half to even.", "Yes")
+        memory.flush()  # Closing waits only a short time for the digest to be written.
     before = written(home, "rollout_summaries/*.md")
     assert "half to even" in before
     shutil.rmtree(home / "memories")
