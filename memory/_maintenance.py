@@ -1,5 +1,6 @@
 """Has a backend update its summaries and its search index, at times when the agent is quiet."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -54,8 +55,14 @@ class Maintenance:
     def finish(self, timeout: float) -> None:
         self._worker.finish(timeout)
 
-    def run(self, handle: BackendHandle, run: MaintenanceRun) -> None:
+    def new_run(self, handle: BackendHandle, seconds: float = math.inf, *, use_model: bool = True) -> MaintenanceRun:
+        """A run that is cancelled when memory is closed or turned off, or its settings are changed, by any process."""
+        deadline = time.monotonic() + seconds
+        return MaintenanceRun(deadline=deadline, use_model=use_model, is_cancelled=lambda: self._live() is not handle)
+
+    def run(self, handle: BackendHandle) -> None:
         """Do all that is due, on this thread."""
+        run = self.new_run(handle)
         self._requested_at = None
         self._update_summaries(handle, run)
         with handle.use() as backend:
@@ -63,7 +70,7 @@ class Maintenance:
 
     def flush(self, handle: BackendHandle, timeout: float) -> None:
         """Make everything searchable, and give the summaries whatever time is left."""
-        run = _run_of(handle, timeout)
+        run = self.new_run(handle, timeout)
 
         def update_index() -> bool:
             with handle.use() as backend:
@@ -84,7 +91,7 @@ class Maintenance:
     def update_stale_summaries(self, handle: BackendHandle, timeout: float, *, use_model: bool = True) -> None:
         """What does not finish in time is left for the next run."""
         if self._summaries_are_stale and handle.backend.needs_maintenance and timeout > 0:
-            run = _run_of(handle, timeout, use_model=use_model)
+            run = self.new_run(handle, timeout, use_model=use_model)
             try:
                 BackgroundCall(lambda: self._update_summaries(handle, run)).result(timeout)
             except TimeoutError:
@@ -108,7 +115,7 @@ class Maintenance:
         if start > time.monotonic():
             return start - time.monotonic()
         try:
-            self.run(handle, MaintenanceRun(is_cancelled=lambda: handle.is_closing))
+            self.run(handle)
         except Exception as error:  # noqa: BLE001 - the worker must outlive any fault, which shows in `status`
             self._on_fault(error)
         return 0
@@ -118,8 +125,3 @@ class Maintenance:
         with handle.use() as backend:
             backend.update_summaries(run, [])
         self._next_work_at = run.next_work_at
-
-
-def _run_of(handle: BackendHandle, seconds: float, *, use_model: bool = True) -> MaintenanceRun:
-    deadline = time.monotonic() + seconds
-    return MaintenanceRun(deadline=deadline, use_model=use_model, is_cancelled=lambda: handle.is_closing)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -21,8 +22,9 @@ from afterword._runtime.runtime import WAIT_SECONDS, Runtime, log
 from afterword._scope import Scope
 from afterword._session.recall import AutoRecall
 from afterword._session.session import Session
+from afterword._session.turns import TurnWriter
 from afterword._settings.load import ConfigFile, StrPath
-from afterword._system import limits
+from afterword._system import deadline, limits
 from afterword._text.sanitize import Sanitizer, aware_datetime
 from afterword._types import (
     Answer,
@@ -46,8 +48,12 @@ class Memory:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._auto_recall = AutoRecall(runtime)
+        self._auto_recall, self._turn_writer = AutoRecall(runtime), TurnWriter(runtime)
         self._sessions: weakref.WeakValueDictionary[tuple[str, bool], Session] = weakref.WeakValueDictionary()
+        self._sessions_lock = threading.Lock()
+        if runtime.handle.is_on:
+            with runtime.catch_faults(within=0):
+                self._turn_writer.write_waiting()
 
     @classmethod
     def open(
@@ -90,11 +96,11 @@ class Memory:
     @property
     def backend(self) -> str:
         """The name of the live backend."""
-        return self._runtime.handle.name
+        return self._runtime.current_handle().name
 
     @property
     def is_on(self) -> bool:
-        return self._runtime.handle.is_on
+        return self._runtime.current_handle().is_on
 
     @property
     def scope(self) -> Scope:
@@ -104,10 +110,10 @@ class Memory:
     def session(self, id: str | None = None, *, subagent: bool = False) -> Session:
         """Open or resume a conversation. A subagent has the tools, but no automatic recall or retain."""
         name = self._runtime.live_handle().sanitizer.label(id, "The session id") or os.urandom(16).hex()
-        with self._runtime.lock:
+        with self._sessions_lock:
             session = self._sessions.get((name, subagent))
             if not session or session._closed:
-                session = Session(self, self._runtime, self._auto_recall, name, subagent=subagent)
+                session = Session(self, self._runtime, self._auto_recall, self._turn_writer, name, subagent=subagent)
                 self._sessions[name, subagent] = session
         return session
 
@@ -145,7 +151,12 @@ class Memory:
         return consolidate(self._runtime, paths, one_project=one_project, approve=approve)
 
     def forget(self, id: str | None = None, *, session: str | None = None, project: bool = False) -> int:
-        """Remove one memory, one session or this whole project from the live backend. Returns how many items went."""
+        """Remove one memory, one session or this whole project, for good. Returns how many items went.
+
+        If a server is down, its part is queued. While memory is off nothing is forgotten, and `status` says so.
+        """
+        from afterword._runtime.forget import forget
+
         runtime, handle = self._runtime, self._runtime.live_handle()
         if project not in (True, False, None):
             raise InputError("project must be True or False. To forget another project, open a Memory in its folder.")
@@ -153,19 +164,12 @@ class Memory:
         if len(given) != 1 or not str(given[0]).strip():
             raise InputError("Say what to forget: exactly one of an id, a session or the project.")
         if not handle.is_on:
+            runtime.record_fault(InputError("Memory is off, so nothing was forgotten. Turn it on, and forget again."))
             return 0
         label = handle.sanitizer.label
-        selector = Selector(id=label(id, "The id"), session=label(session, "The session"), project=project)
-        with runtime.delivery.lock(handle.destination, WAIT_SECONDS) as is_locked:
-            if not is_locked:
-                raise UnavailableError("A delivery is still under way, so nothing was forgotten. Try again.")
-            with handle.use() as backend:  # The backend goes first, so that a failure leaves everything as it was.
-                ids = set(backend.forget(selector))
-            with runtime.database.transaction():
-                ids.update(runtime.outbox.withdraw(handle.destination, selector))
-                runtime.shared.mark_forgotten(runtime.scope, ids, by_name=not project)
-            runtime.database.scrub()
-        return len(ids)
+        selector = Selector(id=label(id, "The id"), session=label(session, "The session"), project=bool(project))
+        self._turn_writer.write_waiting()
+        return forget(runtime, handle, selector)
 
     # Reading
 
@@ -246,19 +250,30 @@ class Memory:
 
     # Moving memories
 
-    def export(self) -> builtins.list[str]:
-        """This project's memories as JSON Lines, without line endings. The first line names the format."""
-        from afterword._transfer.export import export_lines
+    def export(self, *, notes_only: bool = False) -> builtins.list[str]:
+        """This project's memories as JSON Lines, without line endings. The first line names the format.
 
+        `notes_only` is for sharing. It leaves out every message, and the user's global notes.
+        """
+        from afterword._transfer.export import export_lines, shareable_notes
+
+        if notes_only:
+            return list(export_lines(shareable_notes(self.list())))
         with self._runtime.reading_everything(self._runtime.live_handle()) as backend:
             return list(export_lines(backend.export()))
 
     def import_lines(self, lines: Iterable[str] | IO[bytes]) -> builtins.list[str]:
         """Keep all of an export, or none if a line is malformed, and return the ids. It may be a binary file."""
-        from afterword._transfer.export import read_export
+        from afterword._transfer.export import read_export, with_free_ids
 
-        records = read_export(lines, self._runtime.live_handle().sanitizer)
-        return self._runtime.enqueue(lambda handle: records)
+        runtime, handle = self._runtime, self._runtime.live_handle()
+        records = read_export(lines, handle.sanitizer)
+        if handle.is_on:
+            with runtime.database.transaction():
+                records = with_free_ids(
+                    records, lambda each: runtime.shared.claim_import_id(self.scope, each.id, each.text)
+                )
+        return runtime.enqueue(lambda handle: records)
 
     def switch(self, backend: str, *, carry: bool = False, save: bool = False) -> int:
         """Change the backend for every session of this `Memory`. If that fails, the old backend stays.
@@ -293,10 +308,11 @@ class Memory:
         """
         runtime, handle = self._runtime, self._runtime.live_handle()
         if handle.is_on:
-            deadline = _deadline_after(timeout)
+            until = _deadline_after(timeout)
+            self._turn_writer.write_waiting()
             runtime.outbox.release(runtime.scope)
             runtime.delivery.drain(handle, timeout, keep_trying=True)
-            runtime.maintenance.flush(handle, max(deadline - time.monotonic(), 0.1))
+            runtime.maintenance.flush(handle, max(until - time.monotonic(), 0.1))
 
     def deliver(self, timeout: float = 60, *, retry: bool = False, redirect: bool = False) -> builtins.list[str]:
         """Try once to send what is due, and raise `UnavailableError` if that fails. Returns the refusals.
@@ -307,7 +323,8 @@ class Memory:
         runtime, handle = self._runtime, self._runtime.live_handle()
         if not handle.is_on:
             return []
-        deadline = _deadline_after(timeout)
+        until = _deadline_after(timeout)
+        self._turn_writer.write_waiting()
         if redirect:
             runtime.outbox.redirect(handle.destination)
         if retry:
@@ -316,7 +333,7 @@ class Memory:
         if runtime.outbox.backlogs():  # Other projects' writes go too, though this does not wait for them.
             runtime.delivery.wake()
         runtime.delivery.drain(handle, timeout)
-        runtime.maintenance.update_stale_summaries(handle, deadline - time.monotonic(), use_model=False)
+        runtime.maintenance.update_stale_summaries(handle, until - time.monotonic(), use_model=False)
         return runtime.outbox.refusals(runtime.scope)
 
     @property
@@ -332,12 +349,10 @@ class Memory:
         runtime, handle = self._runtime, self._runtime.live_handle()
         if not handle.is_on:
             return
-        # After an edit of config.yml, memory may be off, or the model may no longer be the user's choice.
-        run = MaintenanceRun(is_cancelled=lambda: runtime.config.version() != runtime.config_version)
         with runtime.catch_faults():
             with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
                 self.deliver(2 * WAIT_SECONDS)
-            runtime.maintenance.run(handle, run)
+            runtime.maintenance.run(handle)
 
     def status(self) -> Status:
         """The state of the backend and of the queue, and the last fault. This never raises."""
@@ -356,10 +371,17 @@ class Memory:
 
         With `background=False` it does neither, so that another process can go on with the same sessions.
         """
-        if self._runtime.background and not self._runtime.closed:
-            for name in list(self._runtime.open_sessions):
-                self.session(name).close()
-        self._runtime.close()
+        runtime = self._runtime
+        if runtime.closed:
+            return
+        seconds = runtime.handle.settings.memory.close_deadline_ms / 1000
+        with deadline.within(seconds):
+            with runtime.catch_faults():  # Even if memory is off by now, these turns were made while it was on.
+                self._turn_writer.write_waiting()
+            if runtime.background:
+                for name in list(runtime.open_sessions):
+                    self.session(name).close()
+            runtime.close()
 
     def __enter__(self) -> Self:
         return self

@@ -87,11 +87,16 @@ class Tool:
 
 @dataclass(frozen=True)
 class Turn:
-    """What memory adds to one model request."""
+    """What memory adds to one model request.
+
+    `degraded` means that memory was late or failed, so something is missing. If it was missing from the system prompt,
+    it comes in the `context` of the first later turn for which it is ready.
+    """
 
     system_prompt: str = ""
     context: str = ""
     tools: list[Tool] = field(default_factory=list)
+    degraded: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

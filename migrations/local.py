@@ -108,8 +108,10 @@ _LOCAL_002_TABLES = """
         by_user INTEGER NOT NULL,                  -- whether those words are the user's
         superseded_by TEXT, merged_into TEXT,      -- ids of other notes
         hidden INTEGER NOT NULL DEFAULT 0,         -- whether its line was deleted from MEMORY.md
-        compared INTEGER NOT NULL DEFAULT 0        -- whether a model has compared it with the other notes
+        compared INTEGER NOT NULL DEFAULT 0,       -- whether a model has compared it with the other notes
+        edited_at REAL                             -- when its line was deleted from MEMORY.md, or corrected there
     );
+    CREATE INDEX notes_edited ON notes (record) WHERE hidden OR edited_at;
     CREATE TABLE note_sources (
         note INTEGER NOT NULL REFERENCES records ON DELETE CASCADE, message TEXT NOT NULL, PRIMARY KEY (note, message)
     ) WITHOUT ROWID;
@@ -142,6 +144,7 @@ _LOCAL_002_TABLES = """
         paused_until REAL NOT NULL DEFAULT 0, reason TEXT, needs_fix INTEGER NOT NULL DEFAULT 0
     );
 
+    ALTER TABLE editions ADD COLUMN warning TEXT NOT NULL DEFAULT '';
     ALTER TABLE sessions RENAME COLUMN due TO retry_at;
     ALTER TABLE sessions RENAME COLUMN recipe TO mapped_by;
     ALTER TABLE sessions ADD COLUMN lease_until REAL NOT NULL DEFAULT 0;

@@ -47,7 +47,7 @@ def outbox_001_initial(connection: sqlite3.Connection) -> None:
     )
 
 
-def outbox_002_replacements_and_offsets(connection: sqlite3.Connection) -> None:
+def outbox_002_forgets_and_pauses(connection: sqlite3.Connection) -> None:
     """From this format on, a queued record may also have `details`, which the first release could not read."""
     run_script(
         connection,
@@ -60,8 +60,42 @@ def outbox_002_replacements_and_offsets(connection: sqlite3.Connection) -> None:
         CREATE TABLE transcripts (file TEXT PRIMARY KEY, bytes_read INTEGER NOT NULL) WITHOUT ROWID;
         ALTER TABLE sessions ADD COLUMN in_own_request INTEGER NOT NULL DEFAULT 0;
         UPDATE sessions SET in_own_request = 1, last_message = NULL WHERE last_message = '[afterword summariser]';
+        ALTER TABLE sessions ADD COLUMN is_prompt_incomplete INTEGER NOT NULL DEFAULT 0;
+        ALTER TABLE sessions ADD COLUMN off_since REAL NOT NULL DEFAULT 0;
+        ALTER TABLE sessions ADD COLUMN turn_began_off INTEGER NOT NULL DEFAULT 0;
+
+        -- A pause holds for all who read one config file, or for one scope, or for one session of a scope.
+        ALTER TABLE pauses ADD COLUMN config TEXT;
+        ALTER TABLE pauses ADD COLUMN scope TEXT;
+        ALTER TABLE pauses ADD COLUMN session TEXT;
+
+        -- Each call of `forget`. Exactly one of `id`, `session` and `project` is set.
+        CREATE TABLE forgets (
+            seq INTEGER PRIMARY KEY AUTOINCREMENT, scope TEXT NOT NULL, at REAL NOT NULL,
+            id TEXT, session TEXT, project INTEGER NOT NULL
+        );
+        CREATE INDEX forgets_scope ON forgets (scope, session);
+        CREATE TABLE pending_forgets (
+            destination TEXT NOT NULL REFERENCES destinations, forget INTEGER NOT NULL REFERENCES forgets,
+            PRIMARY KEY (destination, forget)
+        );
+        ALTER TABLE forgotten ADD COLUMN forget INTEGER;
+        -- Where each message of a transcript was first seen, since a resumed session's transcript repeats it.
+        CREATE TABLE originals (
+            scope TEXT NOT NULL, key TEXT NOT NULL, session TEXT NOT NULL, id TEXT NOT NULL, at REAL NOT NULL,
+            PRIMARY KEY (scope, key)
+        ) WITHOUT ROWID;
+        -- A hash of the text of each imported record that came with an id of someone's own choosing.
+        CREATE TABLE imported (
+            scope TEXT NOT NULL, id TEXT NOT NULL, text_hash TEXT NOT NULL, PRIMARY KEY (scope, id)
+        ) WITHOUT ROWID;
+        -- What a transcript held that its reader did not know. `file` is a hash of its path.
+        CREATE TABLE unknown_shapes (
+            file TEXT NOT NULL, shape TEXT NOT NULL, host TEXT NOT NULL, count INTEGER NOT NULL,
+            reader_version INTEGER NOT NULL, PRIMARY KEY (file, shape)
+        ) WITHOUT ROWID;
         """,
     )
 
 
-OUTBOX_MIGRATIONS: list[Migration] = [outbox_001_initial, outbox_002_replacements_and_offsets]
+OUTBOX_MIGRATIONS: list[Migration] = [outbox_001_initial, outbox_002_forgets_and_pauses]

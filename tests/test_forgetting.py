@@ -1,11 +1,11 @@
-import re
+from datetime import UTC, datetime
 
 import pytest
 
-from afterword import InputError
+from afterword import InputError, Item
 
 from support import transcripts as t
-from support.helpers import cli_json, consolidate, files_holding, found, stored, written
+from support.helpers import cli, cli_json, consolidate, files_holding, found, stored, written
 from support.scripted_model import ScriptedModel
 
 DOOMED = "Never restart the quokka cluster on Fridays."
@@ -61,51 +61,199 @@ def test_an_empty_or_double_selector_is_refused(opened, selector):
         opened().forget(**selector)
 
 
-@pytest.fixture
-def memory_and_file(opened, home, tmp_path):
-    """A memory with a digested note and a saved one, and its MEMORY.md."""
-    memory = opened()
-    consolidate(
-        memory,
-        t.write(
-            tmp_path / "a.jsonl", t.pi([f"Please tidy the deployment scripts folder.\n\n{'x ' * 200}", "Yes", DOOMED])
-        ),
-    )
-    memory.retain(KEPT)
-    memory.flush()
-    return memory, next(home.glob("memories/*/MEMORY.md"))
+@pytest.mark.parametrize("selector", [{"session": "s"}, {"project": True}])
+@pytest.mark.parametrize("backend", ["local", "hindsight"])
+def test_the_part_of_a_forgotten_past_that_was_never_captured_is_not_read_later(
+    fake, opened, home, tmp_path, backend, selector
+):
+    memory = opened(backend)
+    memory.session("s").after_turn("Look at the cluster.", "Done.")
+    memory.forget(**selector)
+    later = t.claude_record(9, "user", KEPT, "s", timestamp=datetime.now(UTC).isoformat())
+    records = [*t.claude_code(["Look at the cluster.", "The quokka cluster is down.", DOOMED, "Done."], "s"), later]
+    (result,) = consolidate(memory, t.write(tmp_path / "s.jsonl", records)).sessions
+    assert [entry.text for entry in memory.list(kind="turn")] == [KEPT]
+    assert result.detail == "skipped 4 forgotten messages"
+    assert files_holding(home, "quokka") == []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_lines_added_corrected_and_deleted_by_hand_are_respected(memory_and_file, home, tmp_path, encoding):
-    memory, path = memory_and_file
-    text = re.sub(r".*quokka.*\n", "", path.read_text()).replace("half to even", "down")
-    assert "quokka" in path.read_text()
-    path.write_text(
-        f"{text}\n## Decisions\n* The café opens\n  at nine, password=hunter22.\n", encoding, newline="\r\n"
-    )
-    assert found(memory, "invoices rounded") == ["Always round invoices down."]
-    assert found(memory, "café") == ["The café opens at nine, password=[REDACTED]."]
-    assert DOOMED in stored(memory)
-    (tmp_path / "a.jsonl").touch()
-    consolidate(memory, tmp_path / "a.jsonl")
-    for name in ("MEMORY.md", "memory_summary.md"):
-        text = written(home, name)
-        assert "invoices down" in text
-        assert "## Decisions\n- The café" in text
-        assert "quokka" not in text
-        assert "to even" not in text
-
-
-def test_an_old_copy_an_emptied_file_and_a_missing_one_forget_nothing(memory_and_file):
-    memory, path = memory_and_file
-    old = path.read_text()
-    memory.retain("Staging is rebuilt on Sundays.")
-    memory.flush()
+@pytest.mark.parametrize("by", ["turn", "rule", "session"])
+def test_a_resumed_transcript_does_not_bring_a_forgotten_message_back(opened, home, tmp_path, by):
+    memory, talk = opened(), ["Hello", "Hi", f"Tidy the scripts. {DOOMED}", "Yes", "Go on.", "Done."]
+    consolidate(memory, t.write(tmp_path / "a.jsonl", t.claude_code(talk, "a")))
+    ids = {entry.kind: entry.id for entry in memory.list() if "quokka" in entry.text}
+    memory.forget(**({"session": "a"} if by == "session" else {"id": ids[by]}))
     before = stored(memory)
-    for damage in (lambda: path.write_text(old), lambda: path.write_text(""), path.unlink):
-        damage()
+    consolidate(memory, t.write(tmp_path / "b.jsonl", t.claude_code([*talk, "What next?"], "b")))
+    assert stored(memory) == [*before, "What next?"]
+    assert files_holding(home, "quokka") == []
+
+
+def test_a_message_forgotten_for_a_secret_stays_forgotten_once_the_rules_know_that_secret(
+    opened, session_file, monkeypatch
+):
+    path = session_file(["The door code is open-sesame.", "Yes"])
+    with opened() as memory:
+        consolidate(memory, path)
+        memory.forget(memory.list()[0].id)
+    monkeypatch.setenv("HINDSIGHT_API_TOKEN", "open-sesame")
+    path.touch()
+    consolidate(memory := opened(), path)
+    assert stored(memory) == ["Yes"]
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+@pytest.mark.parametrize("by", ["turn", "rule", "note", "global", "session"])
+def test_a_forget_reaches_an_open_session_s_next_turn(opened, home, session_file, configure, by, elsewhere):
+    configure("memory.backend: local\nmemories.embeddingModel: none")
+    memory = opened()
+    if by in ("note", "global"):
+        memory.retain(DOOMED, everywhere=by == "global")
+    else:
+        consolidate(memory, session_file([DOOMED, "Yes"], "a"))
+    memory.retain(KEPT)
+    session = memory.session("open")
+    assert "quokka" in session.before_turn("Hello").system_prompt
+    id = next((entry.id for entry in memory.list() if entry.kind == by and "quokka" in entry.text), None)
+    if elsewhere:
+        cli("forget", *([id] if id else ["--session", "a", "--yes"]))
+    else:
+        memory.forget(id, session=None if id else "a")
+    assert files_holding(home, "quokka") == []
+    assert "quokka" not in session.command("view")
+    system_prompt = session.before_turn("Hello again").system_prompt
+    assert "quokka" not in system_prompt
+    assert KEPT in system_prompt
+
+
+def test_a_global_note_leaves_the_open_sessions_of_other_projects(opened, tmp_path):
+    here, there = opened(), opened(cwd=tmp_path / "user")
+    note = here.retain(DOOMED, everywhere=True)
+    here.flush()
+    session = there.session()
+    assert "quokka" in session.before_turn("Hello").system_prompt
+    here.forget(note)
+    assert "quokka" not in session.before_turn("Hello again").system_prompt
+
+
+def test_a_forget_that_does_not_touch_a_system_prompt_leaves_its_bytes(opened):
+    memory = opened()
+    memory.retain(KEPT)
+    session = memory.session()
+    first = session.before_turn("Hello").system_prompt
+    memory.retain("We deploy with Nomad.")
+    memory.forget(memory.retain(DOOMED))
+    assert session.before_turn("Hello again").system_prompt == first
+
+
+def test_a_forgotten_turn_is_not_sent_as_part_of_a_later_query(fake, opened, configure):
+    configure("memory: {recallEveryTurn: true, recallContextTurns: 5}")
+    memory = opened("hindsight")
+    session = memory.session("s")
+    session.before_turn(DOOMED)
+    session.after_turn(DOOMED, "Yes")
+    memory.forget(session="s")
+    fake.requests.clear()
+    session.before_compaction()
+    session.before_turn("And the invoices?")
+    assert [body["query"] for body in fake.bodies("recall")] == ["And the invoices?"]
+
+
+def test_a_model_that_is_at_work_is_not_sent_what_was_forgotten_meanwhile(opened, session_file):
+    scripted = ScriptedModel()
+
+    def model(prompt):
+        if not scripted.prompts:
+            memory.forget(next(entry.id for entry in memory.list(kind="turn") if entry.text == DOOMED))
+        return scripted(prompt)
+
+    memory = opened(model=model)
+    (result,) = consolidate(memory, session_file([*t.filler(60), DOOMED, "Yes"])).sessions
+    assert result.status == "digested"
+    assert len(scripted.prompts) > 1
+    assert [prompt for prompt in scripted.prompts if "quokka" in prompt] == []
+
+
+def test_with_the_server_down_queued_text_is_withdrawn_and_the_rest_is_done_later(fake, opened, home, caplog):
+    with opened("hindsight") as memory:
+        delivered = memory.retain(f"First: {DOOMED}")
+        memory.retain(KEPT)
         memory.flush()
-        assert stored(memory) == before
-        assert "Sundays" in path.read_text()
+        fake.go_down()
+        queued = memory.retain(f"Second: {DOOMED}")
+        assert memory.forget(queued) == 1
+        assert memory.forget(delivered) == 1
+        assert files_holding(home, "quokka") == []
+        assert "The forget is queued" in caplog.text
+        assert memory.status().queued == 2
+    fake.requests.clear()
+    fake.come_up()
+    assert found(opened("hindsight", background=False), "quokka invoices") == [KEPT]
+    assert fake.texts() == [KEPT]
+    assert fake.bodies("memories") == []
+
+
+def test_what_is_written_after_a_queued_forget_is_kept(fake, opened):
+    memory = opened("hindsight")
+    memory.retain(DOOMED)
+    memory.flush()
+    fake.go_down()
+    memory.forget(project=True)
+    memory.retain(KEPT)
+    fake.come_up()
+    memory.flush()
+    assert fake.texts() == [KEPT]
+
+
+@pytest.mark.parametrize(("first", "second"), [("local", "hindsight"), ("hindsight", "local")])
+def test_a_forget_reaches_the_backend_that_it_was_carried_from(fake, opened, home, first, second):
+    memory = opened(first)
+    note = memory.retain(DOOMED)
+    memory.session("s").after_turn(DOOMED, "Yes")
+    memory.switch(second, carry=True)
+    memory.flush()
+    memory.forget(note)
+    memory.forget(session="s")
+    assert files_holding(home, "quokka") == []
+    assert fake.texts() == []
+
+
+def test_clearing_a_project_says_where_else_it_has_memories(fake, opened, caplog):
+    memory = opened("hindsight")
+    memory.retain(KEPT)
+    memory.switch("local", carry=True)
+    memory.forget(project=True)
+    assert "also used hindsight http://127.0.0.1:9 afterword" in caplog.text
+    assert fake.texts() == [KEPT]
+
+
+def test_a_forget_for_a_server_that_is_gone_fails_no_flush(fake, opened):
+    memory = opened("hindsight")
+    note = memory.retain(DOOMED)
+    memory.switch("local", carry=True)
+    fake.go_down()
+    memory.forget(note)
+    memory.flush()
+    assert memory.status().queued == 1
+    memory.deliver(redirect=True)
+    assert memory.status().queued == 0
+
+
+def test_a_forget_while_off_says_so(opened, caplog):
+    memory = opened("off")
+    assert memory.forget("x") == 0
+    assert "Memory is off, so nothing was forgotten" in caplog.text
+    assert "nothing was forgotten" in memory.status().last_error
+
+
+def test_clearing_a_project_gives_the_space_back(opened, home, monkeypatch):
+    def size():
+        return sum(path.stat().st_size for path in home.rglob("*") if path.is_file())
+
+    monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "none")
+    memory = opened()
+    memory.retain_many(Item(text * 10, "Ana", session="s") for text in t.filler(300))
+    memory.flush()
+    before = size()
+    memory.forget(project=True)
+    assert size() < before / 5

@@ -1,18 +1,38 @@
-"""Random sequences of operations, checked against a reference model: a list of texts for each backend and bank."""
+"""Random sequences of operations, checked against a reference model: a list of texts for each backend and bank.
 
+Nearly every text has a marker of its own. Once it is forgotten, or if it was said while memory was off, that marker
+must be in no file, prompt or request.
+"""
+
+import hashlib
+import os
+import re
 import shutil
+import subprocess
 import tempfile
+import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from afterword import Memory, UnavailableError
+from afterword import Memory
+
+from support import transcripts as t
+from support.helpers import cli, eventually
+from support.scripted_model import ScriptedModel
 
 SESSIONS = st.sampled_from(["a", "b"])
 PLACES = ["off", "local", "hindsight:one", "hindsight:two"]
+MARKER = re.compile(r"zq\d+x")
+CONFIG = """
+memory: {{backend: {backend}, recallEveryTurn: true, recallContextTurns: 3}}
+hindsight.bankId: {bank}
+memories.embeddingModel: none
+"""
 
 
 def by_session(entries):
@@ -23,60 +43,124 @@ def by_session(entries):
 class Machine(RuleBasedStateMachine):
     def __init__(self, fake):
         super().__init__()
-        self.fake, self.home = fake, Path(tempfile.mkdtemp())
+        self.fake, self.folder, self.model = fake, Path(tempfile.mkdtemp()), ScriptedModel()
+        self.home = self.folder / "home"
+        self.home.mkdir()
         fake.banks.clear()
+        fake.requests.clear()
         fake.come_up()
         self.is_down, self.count, self.place = False, 0, "local"
         self.expected = {place: [] for place in PLACES}  # of (text, session, id)
+        self.transcripts = {session: t.pi([], session) for session in "ab"}
+        self.readable = {session: [] for session in "ab"}  # the texts in each transcript that may be stored
+        self.banned, self.shown = set(), []
         self._configure()
-        self.memory = Memory.open(home=self.home)
+        self.memory = self._open()
+
+    def _open(self):
+        return Memory.open(home=self.home, model=self.model)
 
     def _configure(self):
         backend, _, bank = self.place.partition(":")
-        text = (
-            f"memory.backend: {backend}\nhindsight.bankId: {bank}\nmemories.embeddingModel: none\n#{'.' * self.count}"
-        )
-        (self.home / "config.yml").write_text(text)
+        time.sleep(0.01)  # A file's time is coarser than the clock.
+        (self.home / "new.yml").write_text(CONFIG.format(backend=backend, bank=bank))
+        (self.home / "new.yml").replace(self.home / "config.yml")
 
     def _fresh(self):
         self.count += 1
-        return f"Fact number {self.count} must hold"
+        return f"Always keep fact zq{self.count}x."
+
+    def _ban(self, texts):
+        """What was sent before this moment does not count."""
+        self.banned |= set(MARKER.findall(" ".join(texts)))
+        for sent in (self.fake.requests, self.model.prompts, self.shown):
+            sent.clear()
+
+    def _record(self, session, role, text):
+        records = self.transcripts[session]
+        records.append(t.pi_entry(len(records) - 1, role, text, timestamp=datetime.now(UTC).isoformat()))
 
     @rule(session=SESSIONS, repeat=st.booleans())
     def turn(self, session, repeat):
-        prompt, reply = "yes" if repeat else self._fresh(), self._fresh()
-        self.memory.session(session).before_turn(prompt)
-        self.memory.session(session).after_turn(prompt, reply)
+        prompt, remark, reply = "yes" if repeat else self._fresh(), self._fresh(), self._fresh()
+        if self.place == "off":
+            self._ban([prompt, remark, reply])
+        turn = self.sessions(session).before_turn(prompt)
+        self.shown += [turn.system_prompt, turn.context]
+        for role, text in (("user", prompt), ("assistant", remark), ("assistant", reply)):
+            self._record(session, role, text)
+        self.sessions(session).after_turn(prompt, reply)  # Only the transcript has the remark.
         self.expected[self.place] += [(prompt, session, None), (reply, session, None)]
+        if self.place != "off":
+            self.readable[session] += [prompt, remark, reply]
+
+    def sessions(self, id):
+        """The session, which is kept alive so that its system prompt stays in memory."""
+        session = self.memory.session(id)
+        setattr(self, f"_session_{id}", session)
+        return session
 
     @rule()
     def retain(self):
         text = self._fresh()
+        if self.place == "off":
+            self._ban([text])
         self.expected[self.place].append((text, None, self.memory.retain(text)))
 
     @rule(place=st.sampled_from(PLACES), by_edit=st.booleans())
     def swap(self, place, by_edit):
-        self.place, self.count = place, self.count + 1
+        self.place = place
         self._configure()
         if by_edit:
-            self.memory.session("a").command("/memory help")  # Any call makes it notice the edited file.
+            assert self.memory.backend == place.partition(":")[0]
         else:
             self.memory.switch(place.partition(":")[0])
 
+    @precondition(lambda self: self.place != "off")
+    @rule()
+    def another_process_turns_memory_off(self):
+        cli("use", "off", env=os.environ | {"AFTERWORD_HOME": str(self.home)})
+        self.place = "off"
+
     @rule(session=SESSIONS, boundary=st.sampled_from(["reset", "before_compaction", "close"]))
     def boundary(self, session, boundary):
-        getattr(self.memory.session(session), boundary)()
+        self.shown.append(getattr(self.sessions(session), boundary)() or "")
+
+    @precondition(lambda self: self.place == "local")
+    @rule(session=SESSIONS)
+    def read_transcript(self, session):
+        self.memory.consolidate(t.write(self.folder / f"{session}.jsonl", self.transcripts[session]), one_project=True)
+        others = [entry for entry in self.expected["local"] if entry[1] != session]
+        self.expected["local"] = others + [(text, session, None) for text in self.readable[session]]
+
+    @precondition(lambda self: self.place == "local")
+    @rule(data=st.data())
+    def edit_memory_file(self, data):
+        """Add a line, and delete another if there is one."""
+        self.retain()
+        self.shown.append(self.memory.briefing())
+        (path,) = self.home.glob("memories/*/MEMORY.md")
+        gone = data.draw(st.sampled_from([entry for entry in self.expected["local"] if entry[2]]))
+        # The added line is long and random, so that it is not taken for a correction of the deleted one.
+        added = f"{self._fresh()} {hashlib.sha256(str(self.count).encode()).hexdigest()}"
+        path.write_text(re.sub(rf"- {re.escape(gone[0])} .*\n", "", path.read_text()) + f"- {added}\n")
+        (id,) = [entry.id for entry in self.memory.list(kind="note") if entry.text == added]
+        self.expected["local"].remove(gone)
+        self.expected["local"].append((added, None, id))
 
     @precondition(lambda self: self.place != "off" and self.expected[self.place])
-    @rule(data=st.data())
-    def forget(self, data):
-        _, session, note = data.draw(st.sampled_from(self.expected[self.place]))
-        if self.is_down and self.place != "local":
-            with pytest.raises(UnavailableError):
-                self.memory.forget(note, session=session)
-            return
-        self.memory.forget(note, session=session)
-        self.expected[self.place] = [entry for entry in self.expected[self.place] if entry[1:] != (session, note)]
+    @rule(data=st.data(), by_another=st.booleans())
+    def forget(self, data, by_another):
+        text, session, note = data.draw(st.sampled_from(self.expected[self.place]))
+        if by_another:
+            with Memory.open(home=self.home, background=False) as other:
+                other.forget(note, session=session)
+        else:
+            self.memory.forget(note, session=session)
+        for place, entries in self.expected.items():
+            self.expected[place] = [entry for entry in entries if entry[1:] != (session, note)]
+        self._ban([text, *self.readable.get(session, [])])
+        self.readable[session] = []
 
     @rule()
     def outage_starts_or_ends(self):
@@ -92,7 +176,13 @@ class Machine(RuleBasedStateMachine):
             self.memory._runtime.closed = True
             self.memory._runtime._stop_workers(self.memory._runtime.handle, 0)
         self.memory.close()
-        self.memory = Memory.open(home=self.home)
+        self.memory = self._open()
+
+    @invariant()
+    def nothing_banned_is_in_a_file_prompt_or_request(self):
+        sent = [*self.shown, *self.model.prompts, *(request.content.decode() for request in list(self.fake.requests))]
+        assert self.banned.isdisjoint(MARKER.findall(" ".join(sent)))
+        assert self.banned.isdisjoint(MARKER.findall(read_all(self.home)))
 
     @precondition(lambda self: not self.is_down)
     @rule()
@@ -100,10 +190,10 @@ class Machine(RuleBasedStateMachine):
         with Memory.open(home=self.home, backend="local") as local:
             local.flush()
             actual = [[(record.text, record.session) for record in local._runtime.handle.backend.export()]]
+            eventually(lambda: local.status().queued == 0)  # A flush does not wait for another server's forgets.
         for bank in ("one", "two"):
-            actual.append(
-                [(item["content"], item["metadata"].get("session_id")) for item in self.fake.banks[bank].values()]
-            )
+            items = self.fake.banks[bank].values()
+            actual.append([(item["content"], item["metadata"].get("session_id")) for item in items])
         expected = [[entry[:2] for entry in self.expected[place]] for place in PLACES[1:]]
         assert list(map(by_session, actual)) == list(map(by_session, expected))
 
@@ -113,7 +203,13 @@ class Machine(RuleBasedStateMachine):
             self.nothing_is_lost_doubled_misrouted_or_resurrected()
         finally:
             self.memory.close()
-            shutil.rmtree(self.home, ignore_errors=True)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def read_all(folder):
+    """Another process reads the files, because closing a database's file here would drop this process's locks on it."""
+    program = ["grep", "-rhaoE", "zq[0-9]+x", str(folder)]
+    return subprocess.run(program, capture_output=True, text=True).stdout
 
 
 @pytest.mark.slow

@@ -57,8 +57,8 @@ def test_repeats_become_one_note_with_all_their_sources(opened, said, home):
     model = ScriptedModel(SMALL, TINY, repeats=[(SMALL[1], TINY[1])])
     memory = opened(model=model)
     consolidate(memory, *said(SMALL[2], TINY[2]))
-    assert written(home, "MEMORY.md").endswith(
-        "## Rules from the user\n- Keep commits small. [s-0 and 1 more, 2026-03-02]\n"
+    assert "## Rules from the user\n- Keep commits small. [s-0 and 1 more, 2026-03-02]\n\n" in written(
+        home, "MEMORY.md"
     )
     assert numbered(model.asked("brief")[0])[0][1] == "rule, 2026-03-03, ×2"
 

@@ -15,10 +15,10 @@ from afterword._backend.contract import Backend
 from afterword._backend.entries import messages_around
 from afterword._errors import RejectedError, UnavailableError
 from afterword._records import Query, Record, Selector, record_to_entry
-from afterword._text.sanitize import now
+from afterword._text.sanitize import Sanitizer, now
 from afterword._text.secrets import redact
 from afterword._text.strings import estimate_tokens, one_line, plural, shorten, shorten_middle
-from afterword._types import Answer, Entry, Hit
+from afterword._types import Answer, Check, Entry, Hit
 from afterword.backends.hindsight import documents
 from afterword.backends.hindsight.banks import Bank, bank_for, project_tags
 from afterword.backends.hindsight.settings import HindsightSettings
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from afterword.backends.hindsight.client import Client
 
 _QUERY_TOKENS = 500  # The server keeps only the start of a longer query, and older ones refuse it.
+_LONGEST_FACT_CHARS = 20_000
 _STATUS_TIMEOUT_MS = 2000
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.03, 1.0
 
@@ -140,6 +141,25 @@ class HindsightBackend(Backend):
             "tags": ", ".join(self._tags) or "none",
             "stored": stored,
         }
+
+    def check_health(self, repair: bool) -> list[Check]:
+        """A repair stores this project's documents again if today's rules find a secret in them."""
+        if not repair:
+            return []
+        sanitizer, timeout_ms = Sanitizer(self.context.secrets), self._settings.request_timeout_ms
+        ours = (*documents.owners(self._scope), documents.shared_owner())
+        altered = 0
+        for document in self._documents_in_order():
+            if document["id"].startswith(ours):
+                whole = self._client.request_if_found("GET", "documents", document["id"], timeout_ms=timeout_ms) or {}
+                stored = documents.to_record(document | whole, whole.get("original_text") or "")
+                cleaned = sanitizer.redacted_again(stored)
+                if cleaned != stored:
+                    self.retain([cleaned])
+                    if documents.document_id(cleaned, self._scope) != document["id"]:  # The project has a remote now.
+                        self._client.request_if_found("DELETE", "documents", document["id"], timeout_ms=timeout_ms)
+                    altered += 1
+        return [Check("redaction", "ok", f"Removed secrets from {plural(altered, 'document')}.")]
 
     def import_dependencies(self) -> None:
         _ = self._client
@@ -262,4 +282,4 @@ def _is_in_time_range(hit: Hit, query: Query) -> bool:
 
 def _redacted(hit: Hit) -> Hit:
     """Other clients write to the same bank, and may not redact."""
-    return replace(hit, text=redact(hit.text))
+    return replace(hit, text=shorten(redact(hit.text[: 2 * _LONGEST_FACT_CHARS]), _LONGEST_FACT_CHARS))

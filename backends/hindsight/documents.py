@@ -13,6 +13,7 @@ from typing import Any
 
 from afterword._records import Record
 from afterword._scope import Scope
+from afterword._system import limits
 from afterword._text.sanitize import now
 from afterword._text.secrets import redact
 from afterword._text.strings import fingerprint, parse_time
@@ -79,12 +80,12 @@ def to_hit(fact: Mapping[str, Any]) -> Hit:
     is_ours = str(fact.get("document_id")).startswith(f"{_PREFIX}:")
     record_id = metadata.get("id") if is_ours else None
     return Hit(
-        id=str(record_id or fact.get("document_id") or fact["id"]),
+        id=str(record_id or fact.get("document_id") or fact["id"])[: limits.LABEL_CHARS],
         text=str(fact["text"]),
-        ref=metadata.get("ref"),
-        speaker=metadata.get("speaker"),
+        ref=_label(metadata.get("ref")),
+        speaker=_label(metadata.get("speaker")),
         at=_time(metadata.get("at"), fact.get("mentioned_at"), fact.get("occurred_start")),
-        session=metadata.get("session_id"),
+        session=_label(metadata.get("session_id")),
         score=float((fact.get("scores") or {}).get("final") or 0),
         superseded=is_ours and "superseded_by" in _details(metadata),
     )
@@ -96,16 +97,21 @@ def to_record(document: Mapping[str, Any], text: str) -> Record:
     retained = document.get("retain_params") or {}
     record_id = metadata.get("id") if is_ours else None
     return Record(
-        id=record_id or name,
+        id=str(record_id or name),
         text=text,
         at=_time(metadata.get("at"), retained.get("event_date"), document.get("created_at")) or now(),
         kind="turn" if metadata.get("kind") == "turn" or (not is_ours and metadata.get("session_id")) else "note",
-        speaker=metadata.get("speaker"),
-        session=metadata.get("session_id"),
-        ref=metadata.get("ref"),
+        speaker=_label(metadata.get("speaker")),
+        session=_label(metadata.get("session_id")),
+        ref=_label(metadata.get("ref")),
         everywhere=name.startswith(shared_owner()),
         details=_details(metadata) if is_ours else {},
     )
+
+
+def _label(value: object) -> str | None:
+    """Another client may have put a number, or any amount of text, in its metadata."""
+    return None if value is None or value == "" else redact(str(value)[: limits.LABEL_CHARS])
 
 
 def _details_text(record: Record) -> str:

@@ -49,11 +49,13 @@ class LocalBackend(Backend):
         self._model = language_model(context)
         self._embedder = EmbedderLoader(context.home, self._settings.embedding_model)
         self._model_run_lock = threading.Lock()
+        self._connection_number = 0
 
     def retain(self, records: Sequence[Record]) -> None:
         self._store.add(records)
 
     def recall(self, query: Query) -> list[Hit]:
+        self._drop_stale_caches()
         self._files.follow_edits()
         return self._searcher.search(query)
 
@@ -62,8 +64,8 @@ class LocalBackend(Backend):
         global_notes_before = records.count_global()
         ids = self._files.forget(selector)
         if records.count_global() < global_notes_before:
-            for files in self._files.of_other_projects():
-                files.publish()
+            for project in self._store.editions.other_projects():  # They list the same global notes.
+                self._files.of_project(project).rewrite()
         if ids:
             self._store.passages.scrub()
         return ids
@@ -91,11 +93,13 @@ class LocalBackend(Backend):
         return self._store.entry(id, context)
 
     def similar_notes(self, text: str, count: int) -> list[Hit]:
+        self._drop_stale_caches()
         return self._searcher.similar_notes(text, count)
 
     def status(self) -> dict[str, str]:
         from afterword.backends.local.summary.reports import model_status
 
+        self._files.follow_edits()
         records, summary = self._store.records, self._files.summary_path
         details = {
             "stored": f"{plural(records.count('note'), 'note')}, {plural(records.count('turn'), 'message')}",
@@ -103,6 +107,8 @@ class LocalBackend(Backend):
             "engine": self._model.name if self._model else "extractive",
             "search": self._describe_search(),
         }
+        if warning := self._store.editions.latest().warning:
+            details["MEMORY.md"] = warning
         if self._model:
             details |= model_status(self._store, self._model, self._settings)
         return details
@@ -116,11 +122,11 @@ class LocalBackend(Backend):
         checks.append(Check("embedding model", "ok" if works else "fault", embedder.fault or embedder.name))
         checks.append(self._check_language_model())
         if repair:
+            checks += self._repair()
+        if self._db.path.exists() and checks[0].verdict != "fault":
             self._files.follow_edits()
-            self._store.invalidate_derived_data()
-            self._files.publish()
-            self.update_index(MaintenanceRun())
-            checks.append(Check("repair", "ok", "Rebuilt the search index, the digests and the summaries."))
+            if warning := self._store.editions.latest().warning:
+                checks.append(Check("MEMORY.md", "warning", warning))
         return checks
 
     def import_dependencies(self) -> None:
@@ -176,7 +182,34 @@ class LocalBackend(Backend):
         return report
 
     def update_index(self, run: MaintenanceRun) -> bool:
+        self._drop_stale_caches()
         return self._embedding_backlog.embed_all(run)
+
+    def _repair(self) -> list[Check]:
+        from afterword._text.sanitize import Sanitizer
+        from afterword.backends.local.store.redaction import all_projects, redact_again
+
+        self._files.follow_edits()
+        changed = redact_again(self._db, Sanitizer(self.context.secrets).redacted)
+        self._store.invalidate_derived_data()
+        self._files.rewrite()
+        if changed:
+            for project in all_projects(self._db):
+                self._files.of_project(project).rewrite()
+        self._store.passages.scrub()
+        self.update_index(MaintenanceRun())
+        return [
+            Check("redaction", "ok", f"Removed secrets from {plural(changed, 'stored text')}."),
+            Check("repair", "ok", "Rebuilt the search index, the digests and the summaries."),
+        ]
+
+    def _drop_stale_caches(self) -> None:
+        """If the database was deleted or repaired while it was open, the search index in memory is of the old one."""
+        number = self._db.connection_number()
+        if number != self._connection_number:
+            self._connection_number = number
+            for name in ("_searcher", "_embedding_backlog"):
+                vars(self).pop(name, None)
 
     def _run_model(self, model: LanguageModel, run: MaintenanceRun) -> set[str]:
         """Returns the sessions that the model read."""
@@ -188,7 +221,11 @@ class LocalBackend(Backend):
                 from afterword.backends.local.summary.model_run import ModelRun
 
                 try:
-                    read = ModelRun(self._store, self._files.digests, self._settings, model, run).run()
+                    while True:  # A forget stops a run, because its remaining prompts may hold the forgotten text.
+                        model_run = ModelRun(self._store, self._files.digests, self._settings, model, run)
+                        read |= model_run.run()
+                        if not model_run.is_outdated():
+                            break
                 finally:
                     self._files.publish()
         run.next_work_at = schedule.next_work_at(self._store, model)
@@ -197,12 +234,13 @@ class LocalBackend(Backend):
     def _for_a_direct_call(self, model: LanguageModel) -> BudgetedModel:
         """The model without the limits of a maintenance run, for a call that a user is waiting for.
 
-        The daily limit and any pause still apply.
+        The daily limit and any pause still apply, and so does turning memory off.
         """
         from afterword.backends.local.models.budget import BudgetedModel
 
         unlimited = replace(self._settings, max_calls_per_run=sys.maxsize, max_seconds_per_run=sys.maxsize)
-        return BudgetedModel(model, self._store.usage, MaintenanceRun(), unlimited)
+        run = MaintenanceRun(is_cancelled=lambda: not self.context.is_on())
+        return BudgetedModel(model, self._store.usage, run, unlimited)
 
     def _check_language_model(self) -> Check:
         if not self._model:

@@ -31,6 +31,8 @@ class BackendContext:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     #: The function that was passed to `Memory.open` as `model`.
     model: Callable[[str], str] | None = None
+    #: Turns false once the user turns memory off. A long call should ask before each step that sends text anywhere.
+    is_on: Callable[[], bool] = lambda: True
 
 
 @dataclass(kw_only=True)

@@ -55,6 +55,7 @@ class BackendHandle:
         *,
         address: Mapping[str, Any] | None = None,
         model: Callable[[str], str] | None = None,
+        is_on: Callable[[], bool] = lambda: True,
     ) -> None:
         self.name, self.settings, self.scope = settings.memory.backend, settings, scope
         self.sanitizer = Sanitizer(settings.secrets)
@@ -67,6 +68,7 @@ class BackendHandle:
             origins=settings.origins,
             secrets=settings.secrets,
             model=model,
+            is_on=is_on,
         )
         with self.translate_errors():
             self.backend = settings.backend_class(context)

@@ -1,4 +1,4 @@
-"""Takes queued writes to the backend that each one was addressed to."""
+"""Takes queued writes and forgets to the backend that each one was addressed to."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,8 +7,9 @@ from pathlib import Path
 
 from afterword._backend.handle import BackendHandle, Destination
 from afterword._errors import AfterwordError, RejectedError, StorageError, UnavailableError
+from afterword._outbox.forgets import Forgets
 from afterword._outbox.queue import Backlog, Outbox, Queued
-from afterword._system.files import file_lock
+from afterword._system.locks import file_lock
 from afterword._system.threads import Worker
 from afterword._text.strings import plural
 
@@ -28,13 +29,14 @@ class Delivery:
         self,
         home: Path,
         outbox: Outbox,
+        forgets: Forgets,
         *,
         live: Callable[[], BackendHandle | None],
         reopen: Callable[[Destination], BackendHandle],
         on_delivery: Callable[[], None],
         on_fault: Callable[[Exception], None],
     ) -> None:
-        self._home, self._outbox = home, outbox
+        self._home, self._outbox, self._forgets = home, outbox, forgets
         self._live, self._reopen, self._on_delivery, self._on_fault = live, reopen, on_delivery, on_fault
         self._worker = Worker("afterword-outbox", self._step)
         self._retry_requested_at = 0.0  # A destination that failed before this is tried again without its backoff.
@@ -59,6 +61,14 @@ class Delivery:
         if handle.backend.runs_in_process and self._outbox.next_batch(handle.destination, 1):
             self._deliver(handle, wait)
 
+    def finish_forgets(self, handle: BackendHandle, wait: float) -> None:
+        """Carry out the destination's pending forgets on this thread, or raise. Until then it must not be read."""
+        if self._forgets.pending(handle.destination):
+            with self.lock(handle.destination, wait) as is_locked:
+                if not is_locked:
+                    raise UnavailableError(f"A delivery to {handle.name} is still under way.")
+                self._send_forgets(handle)
+
     def drain(self, handle: BackendHandle, timeout: float, *, keep_trying: bool = False) -> None:
         """Wait until none of this project's writes is due, or raise `UnavailableError`."""
         started, deadline = time.time(), time.monotonic() + timeout
@@ -70,8 +80,15 @@ class Delivery:
             is_not_retried = has_failed(backlog) and (backlog.needs_fix or not keep_trying)
             return is_not_retried or backlog.not_before > started + timeout
 
+        def is_awaited(backlog: Backlog) -> bool:
+            # A former server may be gone for good, and a forget that waits for it must not fail every flush.
+            return not backlog.held_until and (backlog.has_writes or backlog.destination.key == handle.destination.key)
+
+        if keep_trying:  # What is not waited for also gets a try, without its backoff.
+            self._retry_requested_at = started
+            self._worker.wake()
         next_retry = 0.0
-        while waiting := [backlog for backlog in self._outbox.backlogs_of(handle.scope) if not backlog.held_until]:
+        while waiting := list(filter(is_awaited, self._outbox.backlogs_of(handle.scope))):
             if all(map(is_stuck, waiting)) or time.monotonic() >= deadline or not self._live():
                 worst = max(waiting, key=lambda backlog: (is_stuck(backlog), has_failed(backlog)))
                 raise self._undelivered(handle, worst, timeout)
@@ -136,10 +153,14 @@ class Delivery:
         size = _IN_PROCESS_BATCH if handle.backend.runs_in_process else _REMOTE_BATCH
         while self._live():
             with self.lock(destination, wait) as is_locked:
-                batch = self._outbox.next_batch(destination, size) if is_locked else []
-                if not batch:
+                if not is_locked:
                     return
                 try:
+                    batch = self._outbox.next_batch(destination, size)
+                    if self._send_forgets(handle):  # They go first, or they would remove what was written after them.
+                        continue
+                    if not batch:
+                        return
                     self._send(handle, batch)
                 except AfterwordError as error:
                     retry_after = getattr(error, "retry_after", None)
@@ -148,6 +169,19 @@ class Delivery:
                     self._outbox.back_off(destination, reason, retry_after=retry_after, needs_fix=needs_fix)
                     return
             self._on_delivery()
+
+    def _send_forgets(self, handle: BackendHandle) -> bool:
+        """Returns whether there were any."""
+        pending = self._forgets.pending(handle.destination)
+        for forget in pending:
+            try:
+                with handle.use() as backend:
+                    ids = backend.forget(forget.selector)
+            except RejectedError:  # It will never work, and must not block the writes behind it.
+                self._forgets.finish(forget, handle.destination, [])
+                raise
+            self._forgets.finish(forget, handle.destination, ids)
+        return bool(pending)
 
     def _send(self, handle: BackendHandle, batch: Sequence[Queued]) -> None:
         """A rejected batch is split in halves until the rejected record is found, so that the others get through."""

@@ -3,7 +3,7 @@
 import json
 import random
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from afterword._backend.handle import Destination
@@ -26,9 +26,10 @@ class Queued:
 
 @dataclass(frozen=True)
 class Backlog:
-    """A destination that has writes waiting. Times are in seconds since the epoch, and 0 means at once."""
+    """A destination that has writes or forgets waiting. Times are in seconds since the epoch, and 0 means at once."""
 
     destination: Destination
+    has_writes: bool
     held_until: float
     retry_at: float  # the end of our own backoff, which `flush` may cut short
     not_before: float  # the server's Retry-After, which is always obeyed
@@ -45,7 +46,7 @@ class Outbox:
         due = time.time() + HOLD_SECONDS if hold else 0
         rows = [(destination.key, each.id, each.session, json.dumps(record_to_json(each)), due) for each in records]
         with self._db.transaction() as db:
-            self._register(destination)
+            self.register(destination)
             db.executemany("REPLACE INTO outbox (destination, id, session, record, due) VALUES (?, ?, ?, ?, ?)", rows)
 
     def release(self, scope: Scope, *, session: str | None = None, except_sessions: Collection[str] = ()) -> bool:
@@ -62,8 +63,11 @@ class Outbox:
 
     def backlogs(self) -> list[Backlog]:
         rows = self._db.rows(
-            "SELECT description, (SELECT min(due) FROM outbox WHERE destination = key AND refusal IS NULL) AS due,"
-            " retry_at, not_before, needs_fix, last_error, last_error_at FROM destinations WHERE due IS NOT NULL"
+            "SELECT description, due IS NOT NULL, iif(has_forgets, 0, due),"
+            " retry_at, not_before, needs_fix, last_error, last_error_at FROM ("
+            "  SELECT *, (SELECT min(due) FROM outbox WHERE destination = key AND refusal IS NULL) AS due,"
+            "  EXISTS (SELECT 1 FROM pending_forgets WHERE destination = key) AS has_forgets FROM destinations"
+            " ) WHERE due IS NOT NULL OR has_forgets"
         )
         return [Backlog(Destination.from_json(description), *others) for description, *others in rows]
 
@@ -88,11 +92,25 @@ class Outbox:
     def delivered(self, destination: Destination, batch: Sequence[Queued]) -> None:
         with self._db.transaction() as db:
             db.executemany("DELETE FROM outbox WHERE seq = ?", [(queued.seq,) for queued in batch])
+            self.register(destination)
             db.execute(
                 "UPDATE destinations SET failures = 0, retry_at = 0, not_before = 0, needs_fix = 0, rest_until = 0,"
                 " last_success = ? WHERE key = ?",
                 (time.time(), destination.key),
             )
+
+    def mark_used(self, destination: Destination) -> None:
+        """The destination holds memories that did not go through the queue, so a forget must reach it too."""
+        with self._db.transaction() as db:
+            self.register(destination)
+            query = "UPDATE destinations SET last_success = coalesce(last_success, ?) WHERE key = ?"
+            db.execute(query, (time.time(), destination.key))
+
+    def used_destinations(self, scope: Scope) -> list[Destination]:
+        """Those that have taken writes, or may be taking their first right now."""
+        has_writes = "EXISTS (SELECT 1 FROM outbox WHERE destination = key)"
+        query = f"SELECT description FROM destinations WHERE scope = ? AND (last_success IS NOT NULL OR {has_writes})"
+        return [Destination.from_json(description) for (description,) in self._db.rows(query, scope.id)]
 
     def set_aside(self, destination: Destination, queued: Queued, reason: str) -> None:
         with self._db.transaction() as db:
@@ -113,7 +131,7 @@ class Outbox:
 
     def record_error(self, destination: Destination, reason: str, *, pause_recall_until: float = 0) -> None:
         with self._db.transaction() as db:
-            self._register(destination)
+            self.register(destination)
             db.execute(
                 "UPDATE destinations SET last_error = ?, last_error_at = ?, rest_until = max(rest_until, ?)"
                 " WHERE key = ?",
@@ -131,10 +149,10 @@ class Outbox:
         return tuple(rows[0]) if rows else (None, None, None)
 
     def counts(self, scope: Scope) -> tuple[int, int]:
-        """How many writes wait, and how many of those are held."""
+        """How many writes and forgets wait, and how many of those are held."""
         query = f"SELECT count(*), count(*) FILTER (WHERE due > 0) FROM outbox WHERE refusal IS NULL AND {_IN_SCOPE}"
         queued, held = self._db.rows(query, scope.id)[0]
-        return queued, held
+        return queued + self._db.value(f"SELECT count(*) FROM pending_forgets WHERE {_IN_SCOPE}", scope.id), held
 
     def refusals(self, scope: Scope) -> list[str]:
         query = f"SELECT id, refusal FROM outbox WHERE refusal IS NOT NULL AND {_IN_SCOPE} ORDER BY seq"
@@ -146,20 +164,35 @@ class Outbox:
     def redirect(self, destination: Destination) -> None:
         """Readdress all that this project has queued, as is needed after a mistyped URL was corrected."""
         with self._db.transaction() as db:
-            self._register(destination)
+            self.register(destination)
             query = f"UPDATE OR REPLACE outbox SET destination = ?, refusal = NULL WHERE {_IN_SCOPE}"
             db.execute(query, (destination.key, destination.scope.id))
+            # A forget was meant for what the earlier destination held, so it is dropped and not readdressed.
+            query = f"DELETE FROM pending_forgets WHERE destination != ? AND {_IN_SCOPE}"
+            db.execute(query, (destination.key, destination.scope.id))
 
-    def withdraw(self, destination: Destination, selector: Selector) -> list[str]:
-        """Take writes out of the queue, and return their ids. An id matches a write to any destination."""
+    def rewrite(self, change: Callable[[Record], Record]) -> int:
+        """Apply a change to every queued record, and return how many it altered."""
+        altered = 0
         with self._db.transaction() as db:
-            query = f"SELECT seq, record FROM outbox WHERE {_IN_SCOPE} AND (destination = ? OR id = ?)"
-            rows = db.execute(query, (destination.scope.id, destination.key, selector.id)).fetchall()
+            for seq, old in db.execute("SELECT seq, record FROM outbox").fetchall():
+                record = record_from_json(json.loads(old))
+                changed = change(record)
+                if changed != record:
+                    db.execute("UPDATE outbox SET record = ? WHERE seq = ?", (json.dumps(record_to_json(changed)), seq))
+                    altered += 1
+        return altered
+
+    def withdraw(self, scope: Scope, selector: Selector) -> list[str]:
+        """Take writes out of the queue, whichever backend they were for, and return their ids."""
+        with self._db.transaction() as db:
+            query = f"SELECT seq, record FROM outbox WHERE {_IN_SCOPE} AND id = coalesce(?, id)"
+            rows = db.execute(query, (scope.id, selector.id)).fetchall()
             queued = (Queued(seq, record_from_json(json.loads(record))) for seq, record in rows)
             chosen = [entry for entry in queued if selector.matches(entry.record)]
             db.executemany("DELETE FROM outbox WHERE seq = ?", [(entry.seq,) for entry in chosen])
         return [entry.record.id for entry in chosen if entry.record.kind in ("note", "turn", "tool")]
 
-    def _register(self, destination: Destination) -> None:
+    def register(self, destination: Destination) -> None:
         query = "INSERT OR IGNORE INTO destinations (key, scope, description) VALUES (?, ?, ?)"
         self._db.rows(query, destination.key, destination.scope.id, destination.to_json())

@@ -1,10 +1,10 @@
-"""What processes share besides the queue: the state of sessions, what was forgotten, and when memory was off."""
+"""What processes share besides the queue: the state of sessions, and how far carries and transcripts have got."""
 
 import json
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
-from datetime import datetime
+from pathlib import Path
 
 from afterword._records import Record
 from afterword._scope import Scope
@@ -24,16 +24,16 @@ class SessionState:
     system_prompt_destination: str | None = None
     active_at: float = 0
     in_own_request: bool = False  # The last prompt came from Afterword's summariser, so its reply is not stored.
+    is_prompt_incomplete: bool = False  # The system prompt was made without the briefing or the hits.
+    off_since: float = 0  # Set while the session's latest prompt is one that came while memory was off.
+    turn_began_off: bool = False
 
 
 @dataclass(frozen=True)
-class Pauses:
-    """The spans of time, in epoch seconds, during which memory was off."""
-
-    spans: list[tuple[float, float]]
-
-    def cover(self, at: datetime | None) -> bool:
-        return any(at and since <= at.timestamp() < until for since, until in self.spans)
+class SavedPrompt:
+    scope: str
+    session: str
+    text: str
 
 
 class SharedState:
@@ -46,15 +46,28 @@ class SharedState:
 
     def save_session(self, scope: Scope, session: str, state: SessionState) -> None:
         state.active_at = time.time()
-        self._db.rows("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", scope.id, session, *astuple(state))
+        values = scope.id, session, *astuple(state)
+        placeholders = ", ".join("?" * len(values))
+        self._db.rows(f"REPLACE INTO sessions VALUES ({placeholders})", *values)
 
-    def drop_prompts(self, idle_for: float = 0) -> None:
-        """A saved system prompt holds recalled text, so it is deleted on a forget, and once its session is idle."""
+    def drop_prompts(self, idle_for: float) -> None:
+        """A saved system prompt holds recalled text, so it is deleted once its session has long been idle."""
         stale, before = "prompt IS NOT NULL AND active_at <= ?", time.time() - idle_for
         if self._db.value(
             f"SELECT 1 FROM sessions WHERE {stale}", before
         ):  # Reading first spares most calls the write lock.
             self._db.rows(f"UPDATE sessions SET prompt = NULL WHERE {stale}", before)
+
+    def take_prompts(self) -> list[SavedPrompt]:
+        """Delete every saved system prompt, and return them."""
+        rows = self._db.rows("SELECT scope, id, prompt FROM sessions WHERE prompt IS NOT NULL")
+        self._db.rows("UPDATE sessions SET prompt = NULL WHERE prompt IS NOT NULL")
+        return [SavedPrompt(*row) for row in rows]
+
+    def put_back_prompts(self, prompts: Iterable[SavedPrompt]) -> None:
+        with self._db.transaction() as db:
+            query = "UPDATE sessions SET prompt = :text WHERE scope = :scope AND id = :session AND prompt IS NULL"
+            db.executemany(query, map(vars, prompts))
 
     def count_occurrence(self, scope: Scope, key: str) -> int:
         """Count one more message with this `message_key`, and return the new count."""
@@ -94,25 +107,6 @@ class SharedState:
         query = "SELECT old FROM replaced WHERE scope = ? AND old IN (SELECT value FROM json_each(?))"
         return {row[0] for row in self._db.rows(query, scope.id, json.dumps(list(ids)))}
 
-    def mark_forgotten(self, scope: Scope, ids: Iterable[str], *, by_name: bool) -> None:
-        with self._db.transaction() as db:
-            db.executemany("REPLACE INTO forgotten VALUES (?, ?, ?)", ((scope.id, each, by_name) for each in ids))
-            db.execute(
-                "DELETE FROM replaced WHERE scope = ?1 AND new IN (SELECT id FROM forgotten WHERE scope = ?1)",
-                (scope.id,),
-            )
-            db.execute("DELETE FROM carried")
-            self.drop_prompts()
-
-    def unmark_forgotten(self, scope: Scope, ids: Iterable[str]) -> None:
-        with self._db.transaction() as db:
-            db.executemany("DELETE FROM forgotten WHERE scope = ? AND id = ?", ((scope.id, each) for each in ids))
-
-    def forgotten(self, scope: Scope, *, by_name_only: bool = False) -> set[str]:
-        """`by_name_only` leaves out what went because the whole project was cleared."""
-        query = "SELECT id FROM forgotten WHERE scope = ? AND (by_name OR NOT ?)"
-        return {row[0] for row in self._db.rows(query, scope.id, by_name_only)}
-
     def carried(self, route: str) -> set[str]:
         return {row[0] for row in self._db.rows("SELECT id FROM carried WHERE route = ?", route)}
 
@@ -123,16 +117,22 @@ class SharedState:
     def finish_carry(self, route: str) -> None:
         self._db.rows("DELETE FROM carried WHERE route = ?", route)
 
-    def pause(self) -> None:
-        """Memory was turned off. Transcripts go on recording, and what they record now must not be stored later."""
-        self._db.rows(
-            "INSERT INTO pauses SELECT ?, NULL WHERE NOT EXISTS (SELECT 1 FROM pauses WHERE until IS NULL)", time.time()
-        )
+    def claim_import_id(self, scope: Scope, id: str, text: str) -> bool:
+        """False if an earlier import used this id for another text."""
+        query = "INSERT INTO imported VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET id = id RETURNING text_hash"
+        return bool(self._db.value(query, scope.id, id, fingerprint(text)) == fingerprint(text))
 
-    def resume(self) -> None:
-        if self._db.value("SELECT 1 FROM pauses WHERE until IS NULL"):
-            self._db.rows("UPDATE pauses SET until = ? WHERE until IS NULL", time.time())
+    def set_unknown_shapes(self, path: Path, host: str, counts: Mapping[str, int], reader_version: int) -> None:
+        """Only a part of the file may have been read, so a count is never lowered."""
+        with self._db.transaction() as db:
+            db.execute("DELETE FROM unknown_shapes WHERE reader_version < ?", (reader_version,))
+            db.executemany(
+                "INSERT INTO unknown_shapes VALUES (?1, ?2, ?3, ?4, ?5)"
+                " ON CONFLICT DO UPDATE SET count = max(count, ?4)",
+                [(fingerprint(path), shape, host, count, reader_version) for shape, count in counts.items()],
+            )
 
-    def pauses(self) -> Pauses:
-        rows = self._db.rows("SELECT since, coalesce(until, ?) FROM pauses", time.time())
-        return Pauses([(since, until) for since, until in rows])
+    def unknown_shapes(self) -> list[tuple[str, str, int]]:
+        """Each host and shape with its count, the commonest first."""
+        query = "SELECT host, shape, sum(count) AS total FROM unknown_shapes GROUP BY host, shape ORDER BY total DESC"
+        return [(host, shape, total) for host, shape, total in self._db.rows(query)]

@@ -1,1 +1,1 @@
-"""What a `Memory` shares with its sessions: the live backend (runtime.py), saving notes, and health reports."""
+"""What a `Memory` shares with its sessions: the live backend (runtime.py), and the operations that need its parts."""

@@ -11,12 +11,15 @@ from pathlib import Path
 from afterword._errors import AfterwordError
 from afterword._runtime.runtime import Runtime
 from afterword._system.sqlite_repair import check_database
+from afterword._text.strings import plural
 from afterword._types import Check, Status
+
+_SHAPES_SHOWN = 8
 
 
 def status(runtime: Runtime) -> Status:
     """This never raises. A fault in asking the backend or the queue is reported as the last error."""
-    handle, outbox, scope = runtime.handle, runtime.outbox, runtime.scope
+    handle, outbox, scope = runtime.current_handle(), runtime.outbox, runtime.scope
     faults: list[tuple[float | None, str | None]] = [runtime.last_fault or (None, None)]
     details: dict[str, str] = {}
     refusals: list[str] = []
@@ -53,7 +56,12 @@ def checks(runtime: Runtime, *, repair: bool) -> Iterator[Check]:
     yield Check("config", "ok", str(runtime.config.path))
     yield from (Check("config", "warning", warning) for warning in handle.settings.warnings)
     yield from _check_home(runtime.home)
-    yield from check_database(runtime.database, repair=repair)
+    database_checks = check_database(runtime.database, repair=repair)
+    yield from database_checks
+    if any(check.verdict != "fault" for check in database_checks):
+        yield from _check_transcripts(runtime)
+        if repair:
+            yield from _redact_queue(runtime)
     if not handle.is_on:
         yield Check("backend", "warning", "Memory is off. Turn it on with `afterword use local`.")
         return
@@ -73,6 +81,24 @@ def checks(runtime: Runtime, *, repair: bool) -> Iterator[Check]:
     if report.queued > report.held or report.set_aside:
         waiting = f"{report.queued} waiting, {len(report.set_aside)} set aside"
         yield Check("queue", "warning", f"{waiting}. Run `afterword sync`. Last error: {report.last_error or 'none'}")
+
+
+def _check_transcripts(runtime: Runtime) -> Iterator[Check]:
+    if shapes := runtime.shared.unknown_shapes():
+        listed = ", ".join(f"{host} {shape} ({count:,})" for host, shape, count in shapes[:_SHAPES_SHOWN])
+        more = f" and {len(shapes) - _SHAPES_SHOWN} more" if len(shapes) > _SHAPES_SHOWN else ""
+        advice = "Any words in them may be missing. Upgrade Afterword, then run `afterword consolidate`."
+        yield Check("transcripts", "warning", f"These shapes are unknown to the readers: {listed}{more}. {advice}")
+
+
+def _redact_queue(runtime: Runtime) -> Iterator[Check]:
+    """An earlier release may have let a secret through that today's rules would remove."""
+    sanitizer = runtime.handle.sanitizer
+    altered = runtime.outbox.rewrite(sanitizer.redacted_again)
+    runtime.shared.take_prompts()
+    runtime.database.scrub()
+    if altered:
+        yield Check("redaction", "ok", f"Removed secrets from {plural(altered, 'queued write')}.")
 
 
 def _check_home(home: Path) -> Iterator[Check]:

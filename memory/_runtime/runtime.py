@@ -1,23 +1,29 @@
 """Holds the live backend, swaps it, and owns the queue and the workers."""
 
 import logging
+import math
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from afterword._backend.contract import Backend
 from afterword._backend.handle import BackendHandle, Destination
-from afterword._errors import AfterwordError, InputError, UnavailableError
+from afterword._errors import AfterwordError, ConfigError, InputError, UnavailableError
 from afterword._maintenance import Maintenance
 from afterword._outbox.delivery import Delivery
+from afterword._outbox.forgets import Forgets
 from afterword._outbox.queue import Outbox
 from afterword._outbox.state import SharedState
 from afterword._records import Record
+from afterword._runtime.off import OffTracker
 from afterword._scope import Scope, scope_of
 from afterword._settings.load import ConfigFile
 from afterword._settings.schema import BACKEND, Settings
+from afterword._system import deadline
 from afterword._system.sqlite import Database
 from afterword._types import Progress
 from afterword.migrations.outbox import OUTBOX_MIGRATIONS
@@ -25,6 +31,8 @@ from afterword.migrations.outbox import OUTBOX_MIGRATIONS
 log = logging.getLogger("afterword")
 
 WAIT_SECONDS = 60  # how long a direct call waits for queued writes, or for another process's delivery
+_SECONDS_TO_RECORD_A_FAULT = 0.1
+_SECONDS_TO_RECORD_A_PAUSE = 1
 
 
 class Runtime:
@@ -47,29 +55,26 @@ class Runtime:
         self.last_fault: tuple[float, str] | None = None
         self.open_sessions: set[str] = set()  # A read leaves these sessions' turns held, and releases all others.
         self.closed = False
-        self.lock = threading.RLock()  # held while the handle is replaced, and while a write is queued for it
-        self._swap_lock = threading.RLock()
         self._backend_argument, self._model = backend, model
         self._switched_to: str | None = None
         self._former_settings: dict[str, Settings] = {}
+        self._is_following = False
 
         self.database = Database(self.home / "outbox.db", OUTBOX_MIGRATIONS, lock_timeout=5)
-        self.outbox, self.shared = Outbox(self.database), SharedState(self.database)
-        self.maintenance = Maintenance(live=self._handle_if_on, on_fault=self.record_fault, background=background)
-        self.delivery = Delivery(
-            self.home,
-            self.outbox,
-            live=self._handle_if_on,
-            reopen=self._reopen,
-            on_delivery=self.maintenance.request,
-            on_fault=self.record_fault,
+        self.outbox, self.forgets, self.shared = (
+            Outbox(self.database),
+            Forgets(self.database),
+            SharedState(self.database),
         )
+        self.off = OffTracker(config, self.database, self.scope)
+        self._make_locks_and_workers()
 
         had_file = config.version() is not None
         self._configured = self.load_settings()  # what the settings would be without any `switch`
-        self.config_version = config.version() if had_file else None  # Read afterwards, since loading may migrate it.
+        self._config_version = config.version() if had_file else None  # Read afterwards, since loading may migrate it.
         self.handle = self.open_handle(self._configured)
         self._resume()
+        _runtimes.add(self)
 
     def load_settings(self, backend: str | None = None) -> Settings:
         model = self._model if isinstance(self._model, str) else None
@@ -77,7 +82,9 @@ class Runtime:
 
     def open_handle(self, settings: Settings, scope: Scope | None = None) -> BackendHandle:
         model = self._model if callable(self._model) else None
-        handle = BackendHandle(self.home, settings, scope or self.scope, model=model)
+        handle = BackendHandle(
+            self.home, settings, scope or self.scope, model=model, is_on=lambda: self.current_handle().is_on
+        )
         if handle.is_on:
             self.database.refuse_if_newer()
         if self.background:
@@ -85,11 +92,20 @@ class Runtime:
                 backend.import_dependencies()
         return handle
 
+    def current_handle(self) -> BackendHandle:
+        """The live handle, after applying any edit of config.yml. All work starts by asking for it."""
+        self._follow_config()
+        return self.handle
+
     def live_handle(self) -> BackendHandle:
-        """The live handle, for a call that should raise if the memory is closed."""
+        """The same, for a call that should raise if the memory is closed."""
         if self.closed:
             raise InputError("This Memory is closed. Open another with Memory.open().")
-        return self.handle
+        return self.current_handle()
+
+    def handle_if_on(self) -> BackendHandle | None:
+        handle = self.current_handle()
+        return handle if handle.is_on and not self.closed else None
 
     def wake_delivery(self) -> None:
         if self.background:
@@ -105,9 +121,9 @@ class Runtime:
             records = make_records(handle)
             if not handle.is_on:
                 return [""] * len(records)
-            with self.lock, self.database.transaction():
+            with self._write_lock, self.database.transaction():
                 if handle is self.handle:
-                    self.shared.unmark_forgotten(self.scope, (record.id for record in records))
+                    self.forgets.allow_again(self.scope, (record.id for record in records))
                     self.shared.record_replacements(self.scope, records)
                     self.outbox.add(handle.destination, records)
                     break
@@ -117,6 +133,8 @@ class Runtime:
     @contextmanager
     def reading(self, handle: BackendHandle) -> Iterator[Backend]:
         """The backend, for a read that must be quick. Only an in-process backend is given the queued writes first."""
+        if handle.is_on:
+            self.delivery.finish_forgets(handle, WAIT_SECONDS)
         if handle.backend.runs_in_process:
             self.outbox.release(handle.scope, except_sessions=self.open_sessions.copy())
             self.delivery.deliver_in_process(handle, WAIT_SECONDS)
@@ -136,59 +154,64 @@ class Runtime:
             except UnavailableError:
                 if self.outbox.next_batch(handle.destination, 1):  # Writes for other backends do not matter here.
                     raise
+            self.delivery.finish_forgets(handle, WAIT_SECONDS)
         with handle.use() as backend:
             yield backend
 
     def switch(self, backend: str, *, save: bool) -> None:
         """Raise, and change nothing, if the new backend's settings are wrong."""
         with self._swap_lock:
-            self.live_handle()
-            version = self.config.version()
-            self._apply(self.load_settings(backend), wait=True)
+            was_on = self.live_handle().is_on
+            settings = self.load_settings(backend)
+            # `afterword use off` must take effect at once, so it leaves the queue as it is.
+            self._apply(settings, wait=settings.backend_class.stores_memories or not save)
             self._backend_argument, self._switched_to = None, backend
-            self.config_version = version  # Edits from before the switch must not undo it at the next turn.
             with suppress(AfterwordError):
                 self._configured = self.load_settings()
             if save:
-                self._save_backend()
-
-    def follow_config(self) -> None:
-        """Apply any edit of config.yml. A bad edit leaves things as they are, and shows in `status`."""
-        if self.closed or self.config.version() == self.config_version:
-            return
-        with self._swap_lock, self.catch_faults():
-            version = self.config.version()
-            if version == self.config_version:
-                return
-            self.config_version = version
-            before, now = self._configured, self.load_settings()
-            # Choosing a backend in the file undoes a `switch`, and editing another setting does not. If the file was
-            # saved with no change, that was `afterword use` choosing the backend that the file already named.
-            is_unchanged = now == before and now.other_sections == before.other_sections
-            chose_backend = now.memory.backend != before.memory.backend or (is_unchanged and BACKEND in now.origins)
-            switched_to = None if chose_backend else self._switched_to
-            self._apply(self.load_settings(switched_to) if switched_to else now, wait=False)
-            self._configured, self._switched_to = now, switched_to
+                self.off.saving_choice(self._configured, is_on=self.handle.is_on)
+                self.config.save_backend(self.handle.name)
+                self._configured, self._config_version = self.load_settings(), self.config.version()
+                self._switched_to = None if self._configured.memory.backend == self.handle.name else backend
+            elif was_on and not self.handle.is_on:
+                with self.catch_faults():
+                    self.off.switched_off()
 
     def close(self) -> None:
         with self._swap_lock:
             if self.closed:
                 return
-            deadline = time.monotonic() + self.handle.settings.memory.close_deadline_ms / 1000
+            handle = self.current_handle()
+            until = time.monotonic() + deadline.time_left(handle.settings.memory.close_deadline_ms / 1000)
+            with self.catch_faults():
+                self.off.no_longer_off()
             if self.background:
-                self._finish_work(self.handle, deadline, update_summaries=True)
+                self._finish_work(handle, until)
             self.closed = True
-            self._stop_workers(self.handle, deadline)
+            self._stop_workers(self.handle, until)
+
+    def reopen(self, destination: Destination) -> BackendHandle:
+        """Open a destination that is not the live one."""
+        settings = self._former_settings.get(destination.key, self.handle.settings)
+        if settings.memory.backend != destination.backend:
+            settings = self.config.load(backend=destination.backend)
+        handle = BackendHandle(self.home, settings, destination.scope, address=destination.address)
+        handle.destination = destination
+        return handle
 
     def keep_credentials(self, handle: BackendHandle) -> None:
         """Writes may still be queued for a former destination. Its token is kept in this process only."""
         self._former_settings[handle.destination.key] = handle.settings
 
     @contextmanager
-    def catch_faults(self) -> Iterator[None]:
-        """Memory must never break the agent, so a fault in this block goes to `status` and is not raised."""
+    def catch_faults(self, within: float = math.inf) -> Iterator[None]:
+        """Memory must never break or stall the agent.
+
+        A fault in this block goes to `status` and is not raised. No lock is waited for past `within` seconds.
+        """
         try:
-            yield
+            with deadline.within(within):
+                yield
         except Exception as error:  # noqa: BLE001
             self.record_fault(error)
 
@@ -198,36 +221,70 @@ class Runtime:
         if not self.last_fault or self.last_fault[1] != message:
             log.warning("%s", message)
         self.last_fault = time.time(), message
-        if handle.is_on and not self.closed and "locked" not in message:
-            with suppress(AfterwordError):
+        if handle.is_on and not self.closed:
+            with suppress(AfterwordError), deadline.within(_SECONDS_TO_RECORD_A_FAULT):
                 self.outbox.record_error(handle.destination, message, pause_recall_until=pause_recall_until)
 
-    def _handle_if_on(self) -> BackendHandle | None:
-        return self.handle if self.handle.is_on and not self.closed else None
+    def restart_after_fork(self) -> None:
+        """A child process has none of its parent's threads, and must not share its locks or its connections."""
+        self._make_locks_and_workers()
+        self._is_following = False
+        if not self.closed:
+            with self.catch_faults():
+                inherited, self.handle = self.handle, self.open_handle(self.handle.settings)
+                self.handle.generation = inherited.generation
 
-    def _reopen(self, destination: Destination) -> BackendHandle:
-        settings = self._former_settings.get(destination.key, self.handle.settings)
-        if settings.memory.backend != destination.backend:
-            settings = self.config.load(backend=destination.backend)
-        handle = BackendHandle(self.home, settings, destination.scope, address=destination.address)
-        handle.destination = destination
-        return handle
+    def _make_locks_and_workers(self) -> None:
+        self._write_lock = threading.RLock()  # held while the handle is replaced, and while `enqueue` writes for it
+        self._swap_lock = threading.RLock()
+        self.maintenance = Maintenance(live=self.handle_if_on, on_fault=self.record_fault, background=self.background)
+        self.delivery = Delivery(
+            self.home,
+            self.outbox,
+            self.forgets,
+            live=self.handle_if_on,
+            reopen=self.reopen,
+            on_delivery=self.maintenance.request,
+            on_fault=self.record_fault,
+        )
+
+    def _follow_config(self) -> None:
+        """This costs one `stat` if the file is unchanged. A bad edit changes nothing, and shows in `status`."""
+        if self.closed or self.config.version() == self._config_version:
+            return
+        with self.catch_faults(), deadline.holding(self._swap_lock):
+            version = self.config.version()
+            if version == self._config_version or self._is_following or self.closed:
+                return
+            self._is_following = True
+            try:
+                self._apply_edit()
+            finally:
+                # This is set last, so that other threads wait for the swap and do no more work on the old backend.
+                self._config_version, self._is_following = version, False
+
+    def _apply_edit(self) -> None:
+        before, now = self._configured, self.load_settings()
+        # Choosing a backend in the file undoes a `switch`, and editing another setting does not. If the file was
+        # saved with no change, that was `afterword use` choosing the backend that the file already named.
+        is_unchanged = now == before and now.other_sections == before.other_sections
+        chose_backend = now.memory.backend != before.memory.backend or (is_unchanged and BACKEND in now.origins)
+        switched_to = None if chose_backend else self._switched_to
+        was_on = self.handle.is_on
+        self._apply(self.load_settings(switched_to) if switched_to else now, wait=False)
+        self._configured, self._switched_to = now, switched_to
+        if was_on and not self.handle.is_on and not self.config.path.exists():
+            raise ConfigError(f"{self.config.path} is gone, so memory is off. Turn it on with `afterword use local`.")
 
     def _resume(self) -> None:
-        """Memory is on: end any recorded pause, and deliver what an earlier process left in the queue."""
-        if self._handle_if_on() and self.database.path.exists():
-            with self.catch_faults():
-                if self.handle.settings.origins.get(BACKEND, "").startswith(str(self.config.path)):
-                    self.shared.resume()
-                if self.background and self.outbox.backlogs():
-                    self.delivery.wake()
-
-    def _save_backend(self) -> None:
-        self.config.save_backend(self.handle.name)
-        if self.database.path.exists() and self.handle.is_on:
-            self.shared.resume()
-        elif self.database.path.exists():
-            self.shared.pause()
+        """Record whether memory is on. If it is, deliver what an earlier process left in the queue."""
+        with self.catch_faults(within=_SECONDS_TO_RECORD_A_PAUSE):
+            self.off.saw_settings(self.handle.settings)
+            if self.handle.is_on:
+                self.off.no_longer_off()
+        with self.catch_faults():
+            if self.handle.is_on and self.background and self.database.path.exists() and self.outbox.backlogs():
+                self.delivery.wake()
 
     def _apply(self, settings: Settings, *, wait: bool) -> None:
         """Swap to a backend with these settings. With `wait`, the old one first gets time to finish its work."""
@@ -239,23 +296,24 @@ class Runtime:
             return
         new = self.open_handle(settings)
         has_moved = new.destination.key != old.destination.key
-        # The worker will go on delivering to the old backend, unless memory is now off. Then this is the last chance.
-        seconds = old.settings.memory.close_deadline_ms / 1000
-        deadline = time.monotonic() + (seconds if wait and not new.is_on else min(seconds, 1))
-        if has_moved and (wait or (self.background and not new.is_on)):
+        until = time.monotonic()
+        if has_moved and wait:
+            # The worker will go on delivering to the old backend, unless memory is going off.
+            seconds = old.settings.memory.close_deadline_ms / 1000
+            until += min(seconds, 1) if new.is_on else seconds
             self._release_held_turns(old)
-            self._finish_work(old, deadline, update_summaries=wait)
-        with self.lock:
+            self._finish_work(old, until)
+        with self._write_lock:
             new.generation = old.generation + 1 if has_moved else old.generation
             self.handle = new
             self.keep_credentials(old)
-            if has_moved:
-                self._release_held_turns(old)
+        if has_moved:
+            self._release_held_turns(old)
+        self._resume()
         if new.is_on:
             old.close_when_idle()
-            self._resume()
         else:
-            self._stop_workers(old, deadline)
+            self._stop_workers(old, until)
         if has_moved:
             for listener in list(self.listeners):
                 with self.catch_faults():
@@ -266,18 +324,28 @@ class Runtime:
             with self.catch_faults():
                 self.outbox.release(self.scope)
 
-    def _finish_work(self, handle: BackendHandle, deadline: float, *, update_summaries: bool) -> None:
+    def _finish_work(self, handle: BackendHandle, until: float) -> None:
         if handle.is_on and self.database.path.exists():
             with self.catch_faults():
                 with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
-                    self.delivery.drain(handle, deadline - time.monotonic())
-                if update_summaries:
-                    timeout = deadline - time.monotonic()
-                    self.maintenance.update_stale_summaries(handle, timeout, use_model=self.background)
+                    self.delivery.drain(handle, until - time.monotonic())
+                self.maintenance.update_stale_summaries(handle, until - time.monotonic(), use_model=self.background)
 
-    def _stop_workers(self, handle: BackendHandle, deadline: float) -> None:
+    def _stop_workers(self, handle: BackendHandle, until: float) -> None:
         with self.catch_faults():
             handle.close_when_idle()
         for worker in (self.delivery, self.maintenance):
-            worker.finish(min(max(deadline - time.monotonic(), 0.1), 1))
+            worker.finish(min(max(until - time.monotonic(), 0.1), 1))
         self.database.close()
+
+
+_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+
+
+def _restart_all_after_fork() -> None:
+    for runtime in list(_runtimes):
+        runtime.restart_after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_all_after_fork)

@@ -6,13 +6,16 @@ failed it is left alone for a minute.
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from afterword._backend.handle import BackendHandle
 from afterword._errors import AfterwordError, UnavailableError
 from afterword._records import Query
 from afterword._runtime.notes import mark_replaced
 from afterword._runtime.runtime import Runtime
+from afterword._system import deadline
 from afterword._system.threads import BackgroundCall
+from afterword._text.render import within_size
 from afterword._text.strings import shorten_middle
 from afterword._types import Hit
 
@@ -21,54 +24,82 @@ _HITS = 8
 _CANDIDATES = 24  # More than are shown, because the session's own turns are dropped afterwards.
 
 
+@dataclass
+class Recalled:
+    """What came in time. It is not complete if the backend failed, was late, or was not asked after a failure."""
+
+    briefing: str = ""
+    hits: list[Hit] = field(default_factory=list)
+    is_complete: bool = False
+
+
+class _Fetch:
+    """The briefing and the search, each on a thread of its own. They go on after their caller has stopped waiting."""
+
+    def __init__(self, runtime: Runtime, handle: BackendHandle, query: str, briefing: bool, key: object) -> None:
+        self.handle, self.key = handle, key
+        self.briefing = ""
+        self.hits: list[Hit] = []
+        self._runtime = runtime
+        self.calls = [BackgroundCall(self._get_briefing)] if briefing else []
+        if query:
+            self.calls.append(BackgroundCall(lambda: self._search(query)))
+
+    @property
+    def is_running(self) -> bool:
+        return any(call.is_running for call in self.calls)
+
+    def _get_briefing(self) -> None:
+        with self._runtime.reading(self.handle) as backend:
+            self.briefing = backend.briefing()
+
+    def _search(self, text: str) -> None:
+        settings = self.handle.settings.memory
+        budget, max_tokens = settings.recall_budget, settings.recall_max_tokens
+        query = Query(text=text, limit=_CANDIDATES, budget=budget, max_tokens=max_tokens, automatic=True)
+        with self._runtime.reading(self.handle) as backend:
+            self.hits = mark_replaced(self._runtime, backend.recall(query))
+
+
 class AutoRecall:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._overdue: tuple[BackendHandle, BackgroundCall[None]] | None = None
+        self._overdue: _Fetch | None = None
 
     def fetch(
-        self, handle: BackendHandle, query: str, *, briefing: bool, wanted: Callable[[Hit], bool]
-    ) -> tuple[str, list[Hit]]:
-        """The briefing and the hits. One that did not come in time is empty."""
-        if not (query or briefing) or self._must_skip(handle):
-            return "", []
-        briefings: list[str] = []
-        hits: list[Hit] = []
+        self, handle: BackendHandle, query: str, *, briefing: bool, wanted: Callable[[Hit], bool], key: object = None
+    ) -> Recalled:
+        """If an earlier fetch with the same `key` was late, and has finished since, its result is used."""
+        if not (query or briefing):
+            return Recalled(is_complete=True)
+        overdue = self._overdue if self._overdue and self._overdue.handle is handle else None
+        if overdue and overdue.is_running:
+            return Recalled()
+        if overdue and key and overdue.key == key:
+            fetch, self._overdue = overdue, None
+        elif not handle.backend.runs_in_process and self._runtime.outbox.is_recall_paused(handle.destination):
+            return Recalled()
+        else:
+            fetch = _Fetch(self._runtime, handle, query, briefing, key)
+        is_complete = self._wait_for(fetch)
+        hits = [hit for hit in fetch.hits if wanted(hit)][:_HITS]
+        return Recalled(fetch.briefing, within_size(hits, handle.settings.memory.recall_max_tokens), is_complete)
 
-        def get_briefing() -> None:
-            with self._runtime.reading(handle) as backend:
-                briefings.append(backend.briefing())
-
-        def search() -> None:
-            settings = handle.settings.memory
-            budget, max_tokens = settings.recall_budget, settings.recall_max_tokens
-            request = Query(text=query, limit=_CANDIDATES, budget=budget, max_tokens=max_tokens, automatic=True)
-            with self._runtime.reading(handle) as backend:
-                hits.extend(mark_replaced(self._runtime, backend.recall(request)))
-
-        calls = [BackgroundCall(get_briefing)] if briefing else []
-        if query:
-            calls.append(BackgroundCall(search))
-        self._wait_for(handle, calls)
-        return "".join(briefings), [hit for hit in hits if wanted(hit)][:_HITS]
-
-    def _must_skip(self, handle: BackendHandle) -> bool:
-        if self._overdue and self._overdue[0] is handle and self._overdue[1].is_running:
-            return True
-        return not handle.backend.runs_in_process and self._runtime.outbox.is_recall_paused(handle.destination)
-
-    def _wait_for(self, handle: BackendHandle, calls: Sequence[BackgroundCall[None]]) -> None:
+    def _wait_for(self, fetch: _Fetch) -> bool:
+        handle, is_complete = fetch.handle, True
         seconds = handle.settings.memory.recall_deadline_ms / 1000
-        deadline = time.monotonic() + seconds
-        for call in calls:
+        until = time.monotonic() + deadline.time_left(seconds)
+        for call in fetch.calls:
             try:
-                call.result(deadline - time.monotonic())
+                call.result(until - time.monotonic())
             except TimeoutError:
-                self._overdue = handle, call
+                self._overdue, is_complete = fetch, False
                 cause = f"Recall from {handle.name} took over {seconds:g} s, so a turn went without it"
                 self._record_failure(handle, UnavailableError(f"{cause} (memory.recallDeadlineMs)."))
             except AfterwordError as error:
+                is_complete = False
                 self._record_failure(handle, error)
+        return is_complete
 
     def _record_failure(self, handle: BackendHandle, error: AfterwordError) -> None:
         if handle is self._runtime.handle:

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 from afterword._errors import InputError
 from afterword._runtime.notes import save_note, similar_notes
 from afterword._runtime.runtime import Runtime
-from afterword._text.render import NOTHING_FOUND, bullets, fenced, with_sources
-from afterword._text.strings import parse_time
+from afterword._text.render import NOTHING_FOUND, bullets, fenced, with_sources, within_size
+from afterword._text.strings import parse_time, shorten
 from afterword._text.tool_schemas import checked_arguments, memory_tools
+from afterword._types import Answer
 
 if TYPE_CHECKING:
     from afterword._memory import Memory
 
 _SIMILAR_NOTES = 3
+_MOST_TOKENS, _MOST_ANSWER_CHARS = 4000, 30_000  # in one result
 
 
 def run_tool(memory: Memory, runtime: Runtime, name: str, arguments: object, *, session: str) -> str:
@@ -27,7 +29,9 @@ def run_tool(memory: Memory, runtime: Runtime, name: str, arguments: object, *, 
         return _retain(runtime, given, session)
     if name == "recall":
         return _recall(memory, given)
-    return fenced(("Reflection", with_sources(memory.reflect(**given)))) or NOTHING_FOUND
+    answer = memory.reflect(**given)
+    answer = Answer(shorten(answer.text, _MOST_ANSWER_CHARS), within_size(answer.sources, _MOST_TOKENS))
+    return fenced(("Reflection", with_sources(answer))) or NOTHING_FOUND
 
 
 def _retain(runtime: Runtime, given: dict[str, Any], session: str) -> str:
@@ -39,7 +43,8 @@ def _retain(runtime: Runtime, given: dict[str, Any], session: str) -> str:
     if not similar:
         return f"Saved, with id {id}."
     advice = "If it makes one of these untrue, call retain again with the same text, and that note's id as `replaces`."
-    return f"Saved, with id {id}. {advice}\n{fenced(('Closest notes', bullets(similar[:_SIMILAR_NOTES])))}"
+    listed = bullets(within_size(similar[:_SIMILAR_NOTES], _MOST_TOKENS))
+    return f"Saved, with id {id}. {advice}\n{fenced(('Closest notes', listed))}"
 
 
 def _recall(memory: Memory, given: dict[str, Any]) -> str:
@@ -48,4 +53,4 @@ def _recall(memory: Memory, given: dict[str, Any]) -> str:
         given[bound] = parse_time(text)
         if text and not given[bound]:
             raise InputError(f"`{bound}` must be a date such as 2026-03-01.")
-    return fenced(("Recalled", bullets(memory.recall(**given)))) or NOTHING_FOUND
+    return fenced(("Recalled", bullets(within_size(memory.recall(**given), _MOST_TOKENS)))) or NOTHING_FOUND

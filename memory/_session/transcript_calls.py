@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from afterword._backend.handle import BackendHandle
 from afterword._errors import InputError
 from afterword._runtime.runtime import Runtime
 from afterword._text.sanitize import message_key, now, session_record, turn_id
 from afterword._text.strings import fingerprint
-from afterword.transcripts import read_transcript
+from afterword.transcripts import READER_VERSION, read_transcript
 from afterword.transcripts.ingest import Ingester, turns
 from afterword.transcripts.model import Message
 
@@ -15,9 +16,9 @@ from afterword.transcripts.model import Message
 _OVERLAP_BYTES = 32_000
 
 
-def queue_new_tool_calls(runtime: Runtime, session: str, path: Path) -> None:
+def queue_new_tool_calls(runtime: Runtime, handle: BackendHandle, session: str, path: Path) -> None:
     """Only the calls of captured turns are taken, so nothing is stored from a time when memory was off."""
-    handle, shared = runtime.handle, runtime.shared
+    shared = runtime.shared
     if "tool" not in handle.backend.record_kinds or not handle.settings.memory.auto_retain or not path.is_file():
         return
     file, size = fingerprint(handle.scope.id, session, path), path.stat().st_size
@@ -29,20 +30,26 @@ def queue_new_tool_calls(runtime: Runtime, session: str, path: Path) -> None:
         transcript = read_transcript(path, offset=offset)
     except InputError:  # The new part may be too short to show the format. It is read again next time.
         return
-    forgotten, pauses = shared.forgotten(handle.scope), shared.pauses()
+    if transcript.unknown:
+        shapes = {handle.sanitizer.clean(shape): count for shape, count in transcript.unknown.items()}
+        shared.set_unknown_shapes(path, transcript.format, shapes, READER_VERSION)
+    forgotten = runtime.forgets.of_session(handle.scope, session)
+    off_times = runtime.off.pauses.of_session(handle.scope, session)
 
     def is_captured(message: Message) -> bool:
         key = message_key(session, message.role, handle.sanitizer.message(message.text))
         times = shared.occurrences(handle.scope, key)
-        return bool(times) and turn_id(key, times) not in forgotten and not pauses.cover(message.at)
+        is_forgotten = forgotten.covers(turn_id(key, times), message.at or now())
+        return bool(times) and not is_forgotten and not off_times.cover(message.at)
 
     read = turns([message for message in transcript.messages if not message.inherited])
     captured = [turn for turn in read if (message := _identifying_message(turn)) and is_captured(message)]
     if captured:
         starting_folder = transcript.cwd if offset == 0 else None
         ingester = Ingester(handle.sanitizer, session, starting_folder or str(runtime.cwd.absolute()))
-        calls = [message for turn in captured for message in turn if message.call]
-        facts = ingester.facts(transcript, hide_title=not offset and captured[0] is not read[0])
+        calls = [message for turn in captured for message in turn if message.call and not off_times.cover(message.at)]
+        hide_title = bool(forgotten.until) or (offset == 0 and captured[0] is not read[0])
+        facts = ingester.facts(transcript, hide_title=hide_title)
         records = [*ingester.records(calls, now(), forgotten).records, session_record(session, facts)]
         runtime.outbox.add(handle.destination, records)
         runtime.wake_delivery()

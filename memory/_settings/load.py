@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +56,15 @@ class ConfigFile:
         except OSError:
             return None
         return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+
+    def changed_at(self) -> float:
+        """When the file was last saved, in seconds since the epoch."""
+        version = self.version()
+        return min(version[0] / 1e9, time.time()) if version else time.time()
+
+    def chose_backend(self, settings: Settings) -> bool:
+        """Whether this file names the backend, and nothing overrides it."""
+        return settings.origins.get(BACKEND, "").startswith(str(self.path))
 
     def save(self, name: str, value: str) -> None:
         edit_file(self.path, self.home, lambda document: with_setting(document, name, value))

@@ -11,7 +11,8 @@ import yaml
 
 from afterword._errors import ConfigError, StorageError
 from afterword._settings.yaml_file import Document, Entry
-from afterword._system.files import encoding_of, file_lock, storage_errors, write_atomically
+from afterword._system.files import encoding_of, storage_errors, write_atomically
+from afterword._system.locks import file_lock
 
 
 def edit_file(path: Path, home: Path, change: Callable[[Document], str], *, backup: bool = False) -> None:

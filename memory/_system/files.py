@@ -4,8 +4,9 @@ import codecs
 import io
 import os
 import sqlite3
+import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -62,8 +63,11 @@ def private_file(path: Path) -> Path:
     return path
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """Replace a file, or the file that a link points to. A new file is private; an old one keeps its mode."""
+def write_atomically(path: Path, content: str | bytes, *, keep_old_as: str | None = None) -> None:
+    """Replace a file, or the file that a link points to. A new file is private; an old one keeps its mode.
+
+    With `keep_old_as`, the replaced file stays in its folder under that name, so a save made meanwhile survives.
+    """
     import tempfile
 
     target = path.resolve()
@@ -76,30 +80,33 @@ def write_atomically(path: Path, content: str | bytes) -> None:
                 os.fsync(file.fileno())
             if target.exists():
                 Path(scratch).chmod(target.stat().st_mode)
-            Path(scratch).replace(target)
+            if keep_old_as:
+                _replace_keeping_old(Path(scratch), target, target.with_name(keep_old_as))
+            else:
+                Path(scratch).replace(target)
         finally:
             Path(scratch).unlink(missing_ok=True)
 
 
-@contextmanager
-def file_lock(path: Path, *, wait: float) -> Iterator[bool]:
-    """Yield whether the lock was acquired within `wait` seconds.
+def _replace_keeping_old(new: Path, target: Path, kept: Path) -> None:
+    with suppress(OSError):
+        os.link(new, target)  # This succeeds only if there is no file to replace.
+        return
+    if _exchange(new, target):
+        new.replace(kept)
+        return
+    with suppress(OSError):  # Here an editor could still rename its file into place between the two steps.
+        os.link(target, kept)
+    new.replace(target)
 
-    SQLite's lock is used because it works between threads and processes on every system, and is released if its
-    holder dies.
-    """
-    with storage_errors(path):
-        connection = sqlite3.connect(private_file(path), timeout=max(wait, 0), isolation_level=None)
-    with closing(connection):
-        won = True
-        with storage_errors(path):
-            try:
-                connection.executescript("PRAGMA journal_mode = OFF; BEGIN IMMEDIATE")
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorname != "SQLITE_BUSY":
-                    raise
-                won = False
-        yield won
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two files in one step, which only Linux offers. False if that cannot be done."""
+    import ctypes
+
+    current_folder, rename_exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return bool(rename and rename(current_folder, bytes(one), current_folder, bytes(other), rename_exchange) == 0)
 
 
 _FIXES = {

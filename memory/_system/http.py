@@ -8,6 +8,7 @@ import httpx
 
 from afterword._errors import UnavailableError
 from afterword._system import limits
+from afterword._system.threads import BackgroundCall
 
 _CONNECT_SECONDS = 5
 
@@ -28,6 +29,20 @@ def bounded_request(
     client: httpx.Client, method: str, url: str, timeout: float, peer: str, **options: Any
 ) -> tuple[httpx.Response, bytes]:
     """`timeout` covers the whole exchange, however slowly the reply comes. `peer` names it in errors."""
+    try:
+        # httpx limits each read and not the whole, so only a second thread can stop waiting for slow headers.
+        return BackgroundCall(lambda: _request(client, method, url, timeout, peer, options)).result(timeout)
+    except TimeoutError:
+        raise _too_slow(peer, timeout) from None
+
+
+def _too_slow(peer: str, timeout: float) -> UnavailableError:
+    return UnavailableError(f"{peer} did not answer within {timeout:g} s. Check the server, or raise the timeout.")
+
+
+def _request(
+    client: httpx.Client, method: str, url: str, timeout: float, peer: str, options: dict[str, Any]
+) -> tuple[httpx.Response, bytes]:
     deadline = time.monotonic() + timeout
     content = bytearray()
     timeouts = httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
@@ -41,9 +56,7 @@ def bounded_request(
                     raise httpx.ReadTimeout("the reply was too slow")
     # The cause is dropped because it holds the request, and so the token.
     except httpx.TimeoutException:
-        raise UnavailableError(
-            f"{peer} did not answer within {timeout:g} s. Check the server, or raise the timeout."
-        ) from None
+        raise _too_slow(peer, timeout) from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         cause = str(error) if isinstance(error, httpx.NetworkError) else type(error).__name__
         raise UnavailableError(f"{peer} cannot be reached ({cause}). Check that it is running, and its URL.") from None

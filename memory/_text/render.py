@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from afterword._text.injected import FENCE_TAG
-from afterword._text.strings import estimate_tokens, one_line, printable
+from afterword._text.strings import estimate_tokens, one_line, printable, shorten
 from afterword._types import Answer, Hit
 
 _PREAMBLE = (
@@ -14,6 +15,7 @@ _PREAMBLE = (
 _FENCE_LOOKALIKE = re.compile(rf"[<＜](?=[\s/\u200b-\u200f\u2060]{{0,20}}{FENCE_TAG[:9]})", re.I)
 _CLOSING = f"\n</{FENCE_TAG}>"
 _SECTION_START = re.compile(r"\n\n(?=###? )")
+_MOST_CHARS_PER_TOKEN = 8
 NOTHING_FOUND = "Nothing in memory matches."
 OFF_NOTICE = "Memory is off. The user can turn it on with `afterword use local`."
 
@@ -35,6 +37,17 @@ def fit_fenced(block: str, *, characters: int, tokens: int) -> str:
         sections = [lines for lines in sections if len(lines) > 1]
         block = "\n\n".join("\n".join(lines) for lines in [head, *sections]) + _CLOSING
     return block if sections else ""
+
+
+def within_size(hits: Sequence[Hit], max_tokens: int) -> list[Hit]:
+    """A backend is asked to keep to `max_tokens`. This bounds what enters a prompt if it does not."""
+    room = max_tokens * _MOST_CHARS_PER_TOKEN
+    kept: list[Hit] = []
+    for hit in hits:
+        if len(hit.text) <= room or not kept:
+            kept.append(replace(hit, text=shorten(hit.text, room)))
+            room = max(room - len(hit.text), 0)
+    return kept
 
 
 def describe(hit: Hit) -> str:

@@ -5,9 +5,9 @@ It is checked for size, stripped of what a host injected (injected.py), and has 
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from afterword._errors import InputError
 from afterword._records import Kind, Record
@@ -16,6 +16,8 @@ from afterword._text.injected import without_injected
 from afterword._text.secrets import redact
 from afterword._text.strings import fingerprint, one_line, parse_time, shorten_middle
 from afterword._types import Item
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,18 @@ class Sanitizer:
                 Record(id=identity, text=text, at=at or now(), kind=kind, speaker=speaker, session=session, ref=ref)
             )
         return records
+
+    def redacted_again(self, record: Record) -> Record:
+        """The record with today's rules applied to its text and its details. Its id stays the same."""
+        return replace(record, text=self.redacted(record.text), details=self.redacted(dict(record.details)))
+
+    def redacted(self, value: T) -> T:
+        """A JSON value, with every string in it redacted."""
+        if isinstance(value, dict):
+            return cast(T, {name: self.redacted(each) for name, each in value.items()})
+        if isinstance(value, list):
+            return cast(T, [self.redacted(each) for each in value])
+        return cast(T, redact(value, self.secrets)) if isinstance(value, str) else value
 
     def text(self, text: object) -> str:
         if cleaned := self.clean(_sized(text, "The text", limits.ITEM_CHARS)):

@@ -29,12 +29,13 @@ def carry_to(runtime: Runtime, backend: str) -> int:
 def _copy(runtime: Runtime, source: BackendHandle, target: BackendHandle) -> int:
     """The records go into the queue, so this works even while the new backend is down."""
     route = fingerprint(source.destination.key, target.destination.key)
-    forgotten = runtime.shared.forgotten(runtime.scope, by_name_only=True)
+    forgotten = runtime.forgets.ids(runtime.scope, by_name_only=True)
     done = runtime.shared.carried(route)
     runtime.keep_credentials(target)
     count = 0
     try:
         with runtime.reading_everything(source) as backend:
+            runtime.outbox.mark_used(source.destination)
             records = (record for record in backend.export() if record.id not in forgotten)
             while batch := list(islice(records, _BATCH)):
                 new = [

@@ -7,9 +7,10 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from afterword._backend.arguments import MaintenanceRun, ParsedTranscript
+from afterword._backend.arguments import ParsedTranscript
 from afterword._backend.handle import BackendHandle
-from afterword._errors import InputError
+from afterword._errors import InputError, UnavailableError
+from afterword._outbox.pauses import OffTimes
 from afterword._runtime.runtime import Runtime, log
 from afterword._scope import Scope, scope_of
 from afterword._settings.load import StrPath
@@ -17,7 +18,7 @@ from afterword._text.strings import fingerprint, plural
 from afterword._types import ConsolidationReport, CostEstimate, SessionResult
 from afterword.transcripts import READER_VERSION, read_transcript
 from afterword.transcripts.discovery import discover, expand, folder_of
-from afterword.transcripts.ingest import Ingested, Ingester
+from afterword.transcripts.ingest import Ingested, Ingester, copy_key, turns
 from afterword.transcripts.model import Message, Transcript
 
 _DELIVERY_SECONDS = 600
@@ -66,10 +67,11 @@ class _Consolidation:
         self._live = runtime.handle
         self._handles = {runtime.scope.key: self._live}
         self._saved: list[ParsedTranscript] = []
-        self._pauses = runtime.shared.pauses()
         self._deliver_queue(self._live)
 
     def read(self, file: Path) -> None:
+        if not self._runtime.handle_if_on():
+            raise UnavailableError("Memory was turned off, so the remaining transcripts were not read.")
         try:
             status = file.stat()
         except OSError as error:
@@ -110,12 +112,8 @@ class _Consolidation:
 
     def summarise(self, *, use_model: bool) -> ConsolidationReport:
         total = ConsolidationReport()
-        run = MaintenanceRun(
-            is_explicit=True,
-            use_model=use_model,
-            progress=self._runtime.progress,
-            is_cancelled=lambda: self._live.is_closing,
-        )
+        run = self._runtime.maintenance.new_run(self._live, use_model=use_model)
+        run.is_explicit, run.progress = True, self._runtime.progress
         for key, handle in self._handles.items():
             if any(result.status == "retained" for result in self.results.values()):
                 self._runtime.delivery.drain(handle, _DELIVERY_SECONDS)
@@ -139,52 +137,69 @@ class _Consolidation:
         runtime = self._runtime
         folder = runtime.cwd if self._one_project else folder_of(transcript, file, runtime.cwd)
         handle = self._handle_for(scope_of(folder, runtime.scope.user))
-        while_on = [message for message in transcript.messages if not self._pauses.cover(message.at)]
-        parsed = self._parse(handle, file, signature, transcript, while_on)
-        remarks = []
-        if transcript.skipped:
-            remarks.append(f"skipped {plural(transcript.skipped, 'torn or unknown record')}")
-        if while_off := len(transcript.messages) - len(while_on):
-            remarks.append(f"skipped {plural(while_off, 'message')} from while memory was off")
-        result = replace(_result(parsed, handle), detail="; ".join(remarks))
-        with handle.use() as backend:
-            if backend.save_transcript(parsed):
-                self._saved.append(replace(parsed, records=(), inherited=()))
-                return result
+        if transcript.unknown:
+            shapes = {handle.sanitizer.clean(shape): count for shape, count in transcript.unknown.items()}
+            runtime.shared.set_unknown_shapes(file, transcript.format, shapes, READER_VERSION)
+        # The lock keeps a forget from being carried out between the check of what is forgotten and the write.
+        with runtime.delivery.lock(handle.destination, _DELIVERY_SECONDS if handle.backend.runs_in_process else 0):
+            latest_forget = runtime.forgets.latest()
+            parsed, remarks = self._parse(handle, file, signature, transcript)
+            result = replace(_result(parsed, handle), detail="; ".join(remarks))
+            with handle.use() as backend:
+                if backend.save_transcript(parsed):
+                    self._saved.append(replace(parsed, records=(), inherited=()))
+                    return result
         records = [each for each in (*parsed.inherited, *parsed.records) if each.kind in handle.backend.record_kinds]
-        runtime.outbox.add(handle.destination, records)
-        return replace(result, status="retained" if records else "empty")
+        with runtime.database.transaction():
+            if runtime.forgets.latest() == latest_forget:
+                runtime.outbox.add(handle.destination, records)
+                return replace(result, status="retained" if records else "empty")
+        return self._store(file, signature, transcript)  # Something was forgotten meanwhile, so check again.
 
     def _parse(
-        self, handle: BackendHandle, file: Path, signature: str, transcript: Transcript, messages: Sequence[Message]
-    ) -> ParsedTranscript:
-        """`messages` are those of the transcript that may be stored."""
+        self, handle: BackendHandle, file: Path, signature: str, transcript: Transcript
+    ) -> tuple[ParsedTranscript, list[str]]:
+        """What may be stored of the transcript, and remarks on what was left out."""
+        runtime, scope = self._runtime, handle.scope
         session = handle.sanitizer.label((transcript.session or "")[:200], "session")
         session = session or fingerprint(file.resolve(), length=12)
         parent = handle.sanitizer.label((transcript.parent or "")[:200], "session")
         saved_at = datetime.fromtimestamp(_modified(file), UTC)
+        spans = [
+            span for name in (session, parent) if name for span in runtime.off.pauses.of_session(scope, name).spans
+        ]
+        while_on = _while_on(transcript.messages, OffTimes(spans))
 
         def ingest(session: str, *, inherited: bool) -> Ingested:
-            chosen = [message for message in messages if message.inherited == inherited]
-            forgotten = self._runtime.shared.forgotten(handle.scope)
-            ingested = Ingester(handle.sanitizer, session, transcript.cwd).records(chosen, saved_at, forgotten)
-            self._runtime.shared.raise_occurrences(handle.scope, ingested.occurrences)
+            messages = [message for message in while_on if message.inherited == inherited]
+            copies = runtime.forgets.with_forgotten_original(scope, filter(None, map(copy_key, messages)))
+            ingester = Ingester(handle.sanitizer, session, transcript.cwd)
+            ingested = ingester.records(messages, saved_at, runtime.forgets.of_session(scope, session), copies)
+            with runtime.database.transaction():
+                runtime.shared.raise_occurrences(scope, ingested.occurrences)
+                runtime.forgets.add_originals(scope, ingested.by_copy_key)
             return ingested
 
         own = ingest(session, inherited=False)
-        is_partial = own.is_partial or len(messages) < len(transcript.messages)
-        facts = Ingester(handle.sanitizer, session, transcript.cwd).facts(transcript, hide_title=is_partial)
-        return ParsedTranscript(
+        while_off = len(transcript.messages) - len(while_on)
+        ingester = Ingester(handle.sanitizer, session, transcript.cwd)
+        parsed = ParsedTranscript(
             path=file,
             signature=signature,
-            scope=handle.scope,
+            scope=scope,
             session=session,
             records=own.records,
-            facts=facts if own.records else {},
+            facts=ingester.facts(transcript, hide_title=own.is_partial or bool(while_off)) if own.records else {},
             reset_at=transcript.reset_at,
             parent=parent,
             inherited=ingest(parent, inherited=True).records if parent else (),
         )
+        skipped = [
+            (transcript.skipped, "torn or unknown record", ""),
+            (while_off, "message", " from while memory was off"),
+            (own.forgotten, "forgotten message", ""),
+        ]
+        return parsed, [f"skipped {plural(count, noun)}{reason}" for count, noun, reason in skipped if count]
 
     def _add_outcome(self, transcript: ParsedTranscript, by_session: Mapping[str | None, SessionResult]) -> None:
         """A fork that added nothing of its own is reported by the session that it copied."""
@@ -205,8 +220,15 @@ class _Consolidation:
         return self._handles[scope.key]
 
     def _deliver_queue(self, handle: BackendHandle) -> None:
+        self._runtime.outbox.mark_used(handle.destination)
         self._runtime.outbox.release(handle.scope)
         self._runtime.delivery.deliver_in_process(handle, _DELIVERY_SECONDS)
+
+
+def _while_on(messages: Sequence[Message], off_times: OffTimes) -> list[Message]:
+    """A turn that began while memory was off is left out whole, even if its reply came later."""
+    turns_begun_on = [turn for turn in turns(messages) if not off_times.cover(turn[0].at)]
+    return [message for turn in turns_begun_on for message in turn if not off_times.cover(message.at)]
 
 
 def _result(transcript: ParsedTranscript, handle: BackendHandle) -> SessionResult:

@@ -2,19 +2,25 @@
 
 import io
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import IO, Any, BinaryIO, cast
 
 from afterword._errors import AfterwordError, InputError
-from afterword._records import Record, record_to_json
+from afterword._records import SUMMARISER, Record, record_to_json
+from afterword._runtime.runtime import log
 from afterword._system import limits
 from afterword._system.files import text_stream
 from afterword._text.sanitize import Sanitizer, now
-from afterword._text.strings import fingerprint, parse_time
+from afterword._text.strings import fingerprint, parse_time, shorten
+from afterword._types import Entry
 from afterword.transcripts.jsonl import JsonStream
 
 EXPORT_FORMAT, EXPORT_VERSION = "afterword", 2
+_KEYS = ("id", "text", "at", "kind", "speaker", "session", "ref", "everywhere", "details")
+_OUR_ID = re.compile(r"[0-9a-f]{16}")  # made from the record's content, so it cannot be another record's
 
 
 def export_lines(records: Iterable[Record]) -> Iterator[str]:
@@ -24,11 +30,39 @@ def export_lines(records: Iterable[Record]) -> Iterator[str]:
         yield line.translate({0x2028: r"\u2028", 0x2029: r"\u2029"})  # Some readers take these two for line breaks.
 
 
+def shareable_notes(entries: Iterable[Entry]) -> Iterator[Record]:
+    """This project's current notes, without the quotations and ids that tie them to the user's conversations."""
+    for entry in entries:
+        if entry.kind not in ("turn", "global") and not entry.superseded:
+            details = {"kind": entry.kind} if entry.kind != "note" else {}
+            if entry.speaker == SUMMARISER:  # It arrives as a saved note, and must not pass for a person's words.
+                details["author"] = "agent"
+            yield Record(id=entry.id, text=entry.text, at=entry.at, details=details)
+
+
+def with_free_ids(records: Sequence[Record], claim: Callable[[Record], bool]) -> list[Record]:
+    """Give a new id to each record whose own is taken by another text. Hand-written files may all count from 1."""
+    new_ids: dict[str, str] = {}
+    renamed = []
+    for record in records:
+        if not _OUR_ID.fullmatch(record.id) and not claim(record):
+            new_ids[record.id] = fingerprint(record.id, record.text)
+            record = replace(record, id=new_ids[record.id])
+        renamed.append(record)
+
+    def with_new_references(record: Record) -> Record:
+        names = [name for name in ("replaces", "superseded_by", "merged_into") if record.details.get(name) in new_ids]
+        return replace(record, details={**record.details, **{name: new_ids[record.details[name]] for name in names}})
+
+    return list(map(with_new_references, renamed))
+
+
 def read_export(source: Iterable[str] | IO[bytes], sanitizer: Sanitizer) -> list[Record]:
     """An export with a fault is refused whole, so that no record goes missing unnoticed."""
     name = str(getattr(source, "name", "The export"))
     stream = JsonStream(text_stream(_as_binary(source)), string_limit=7 * limits.ITEM_CHARS)
     records = []
+    unknown_keys: set[str] = set()
     seen_header = False
     for number, fields in enumerate(stream, 1):
         where = f"{name}, line {stream.line}" if stream.line >= number else f"{name}, record {number}"
@@ -42,6 +76,7 @@ def read_export(source: Iterable[str] | IO[bytes], sanitizer: Sanitizer) -> list
                 seen_header = True
             else:
                 records.append(sanitized_record(fields, sanitizer))
+                unknown_keys |= fields.keys() - _KEYS
         except AfterwordError as error:
             raise InputError(f"{where}: {error} Nothing was imported.") from None
     if stream.bad_lines:
@@ -51,6 +86,9 @@ def read_export(source: Iterable[str] | IO[bytes], sanitizer: Sanitizer) -> list
         )
     if not (records or seen_header):
         raise InputError(f"{name} is empty. Give it what `afterword export` wrote.")
+    if unknown_keys:
+        listed = shorten(sanitizer.clean(", ".join(sorted(unknown_keys))), 200)
+        log.warning("%s has keys that were ignored: %s. The keys are: %s.", name, listed, ", ".join(_KEYS))
     return records
 
 

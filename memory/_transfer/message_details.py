@@ -53,9 +53,9 @@ def _record(attached: _Attached, session: str, sanitizer: Sanitizer) -> Record:
     if attached.kind == "note":
         details = sanitizer.note_details(attached.details)
     elif attached.kind == "tool":
-        details = _redacted(_TOOL_CALL.validate_python(attached.details).to_json(), sanitizer)
+        details = sanitizer.redacted(_TOOL_CALL.validate_python(attached.details).to_json())
     elif attached.kind == "session":
-        details = _redacted(_SessionFacts.model_validate(attached.details).model_dump(exclude_defaults=True), sanitizer)
+        details = sanitizer.redacted(_SessionFacts.model_validate(attached.details).model_dump(exclude_defaults=True))
     return Record(
         id=sanitizer.label(attached.id, "`id`") or attached.kind,
         text=sanitizer.message(attached.text),
@@ -65,11 +65,3 @@ def _record(attached: _Attached, session: str, sanitizer: Sanitizer) -> Record:
         session=session,
         details=details,
     )
-
-
-def _redacted(value: Any, sanitizer: Sanitizer) -> Any:
-    if isinstance(value, dict):
-        return {name: _redacted(each, sanitizer) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_redacted(each, sanitizer) for each in value]
-    return sanitizer.message(value) if isinstance(value, str) else value

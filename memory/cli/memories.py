@@ -6,7 +6,7 @@ from datetime import datetime
 
 import click
 
-from afterword import AfterwordError, Entry, Hit, InputError, Memory
+from afterword import AfterwordError, Entry, Hit, InputError, Memory, UnavailableError
 from afterword._system import limits
 from afterword._system.files import decode
 from afterword._text.render import NOTHING_FOUND, short_session, with_sources
@@ -135,18 +135,23 @@ def forget(invocation: Invocation, ids: Sequence[str], session: str | None, ever
         else:
             confirm(f"Forget all of session {session}?" if session else f"Forget all of {memory.scope}?", yes=yes)
             total, missing = memory.forget(session=session, project=everything), []
+        is_unknown_session = session and not total and memory.status().healthy
     if invocation.json:
         output.as_json({"forgotten": total})
     else:
         output.remark(f"Forgot {plural(total, 'item')}.")
-    if session and not total:
+    if is_unknown_session:
         raise AfterwordError(f"Nothing is stored from session {session}. `afterword list` shows sessions.")
     if missing:
         raise AfterwordError(f"No memory has the id {', '.join(missing)}. `afterword list` shows ids.")
 
 
 def _whole_session_id(memory: Memory, start: str) -> str:
-    sessions = {entry.session for entry in memory.list() if entry.session and entry.session.startswith(start)}
+    try:
+        sessions = {entry.session for entry in memory.list() if entry.session and entry.session.startswith(start)}
+    except UnavailableError:
+        output.remark(f"warning: {memory.backend} cannot be asked, so {start} is taken for a session's whole id.")
+        return start
     if start in sessions or not sessions:
         return start
     if len(sessions) > 1:

@@ -90,12 +90,16 @@ def sync(invocation: Invocation, timeout: float, redirect: bool) -> None:
     output.remark("Everything is delivered.")
 
 
-@command("export > memories.jsonl", "export memories.jsonl")
+@command("export > memories.jsonl", "export memories.jsonl", "export --notes for-the-team.jsonl")
 @click.argument("file", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path), default="-")
-def export(invocation: Invocation, file: Path) -> None:
-    """Write this project's memories as JSON Lines."""
+@click.option("--notes", is_flag=True, help="For sharing: only this project's notes, with no messages or global notes.")
+def export(invocation: Invocation, file: Path, notes: bool) -> None:
+    """Write this project's memories as JSON Lines.
+
+    Without --notes, that includes every message of every session.
+    """
     with invocation.memory() as memory:
-        text = "".join(f"{line}\n" for line in memory.export())
+        text = "".join(f"{line}\n" for line in memory.export(notes_only=notes))
     is_pipe_or_device = file.exists() and not file.is_file()
     if str(file) == "-":
         sys.stdout.write(text)

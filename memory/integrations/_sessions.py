@@ -1,6 +1,6 @@
 """Find the session for a framework's run."""
 
-from afterword import AsyncMemory, AsyncSession, Memory, Session
+from afterword import AsyncMemory, AsyncSession, Memory, Session, Turn
 
 Source = Memory | Session | AsyncMemory | AsyncSession
 
@@ -16,3 +16,14 @@ class Sessions:
         if conversation is None or isinstance(self._source, Session):
             return self._unnamed
         return self._source.session(str(conversation))
+
+
+def begin_turn(session: Session, prompt: str) -> Turn:
+    """`before_turn`, for a framework that keeps a turn's `context` out of the history.
+
+    A late first recall would come once as context and then be lost. So an empty system prompt is made again instead.
+    """
+    turn = session.before_turn(prompt)
+    if turn.degraded and not turn.system_prompt:
+        session.command("reload")
+    return turn

@@ -12,7 +12,7 @@ from langgraph.config import get_config
 
 from afterword import Session, Tool, Turn
 from afterword._text.tool_schemas import memory_tools
-from afterword.integrations._sessions import Sessions, Source
+from afterword.integrations._sessions import Sessions, Source, begin_turn
 
 __all__ = ["MemoryMiddleware"]
 
@@ -48,7 +48,7 @@ class MemoryMiddleware(AgentMiddleware[Any, Any]):
         prompt = _last_prompt(request.state["messages"])
         if not (run := self._runs.get(prompt.id)):
             session = self._session()
-            run = self._runs[prompt.id] = session, session.before_turn(str(prompt.text))
+            run = self._runs[prompt.id] = session, begin_turn(session, str(prompt.text))
             if len(self._runs) > _RUNS_KEPT:
                 self._runs.popitem(last=False)
         turn = run[1]

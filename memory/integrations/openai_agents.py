@@ -8,7 +8,7 @@ from agents import Agent, AgentHooks, FunctionTool, RunContextWrapper
 
 from afterword import Tool, Turn
 from afterword._text.tool_schemas import memory_tools
-from afterword.integrations._sessions import Sessions, Source
+from afterword.integrations._sessions import Sessions, Source, begin_turn
 from afterword.transcripts.model import text_of
 
 __all__ = ["with_memory"]
@@ -40,7 +40,7 @@ class _Hooks(AgentHooks[Any]):
         prompts = [item for item in context.turn_input if item.get("role") == "user"]
         prompt = text_of(prompts[-1].get("content")) if prompts else ""
         # The SDK hands each hook its own context object. The usage counter is what they share within a run.
-        self._runs[id(context.usage)] = prompt, await to_thread(self._session.before_turn, prompt)
+        self._runs[id(context.usage)] = prompt, await to_thread(begin_turn, self._session, prompt)
         weakref.finalize(context.usage, self._runs.pop, id(context.usage), None)
         await self._inner.on_start(context, agent)
 

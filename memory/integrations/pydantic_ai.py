@@ -11,7 +11,7 @@ from pydantic_ai.models import ModelRequestContext
 
 import afterword
 from afterword import Session, Turn
-from afterword.integrations._sessions import Sessions, Source
+from afterword.integrations._sessions import Sessions, Source, begin_turn
 
 __all__ = ["MemoryCapability"]
 
@@ -26,7 +26,7 @@ class MemoryCapability(AbstractCapability[Any]):
         session = self._sessions.get(ctx.conversation_id)
         parts = [ctx.prompt] if isinstance(ctx.prompt, str) else ctx.prompt or []
         prompt = "\n".join(part for part in parts if isinstance(part, str))
-        return _Run(session, prompt, await to_thread(session.before_turn, prompt))
+        return _Run(session, prompt, await to_thread(begin_turn, session, prompt))
 
 
 class _Run(AbstractCapability[Any]):

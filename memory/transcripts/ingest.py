@@ -10,20 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from afterword._backend.tool_call import ToolCall
+from afterword._outbox.forgets import Forgotten
 from afterword._records import Record
 from afterword._text.sanitize import Sanitizer, message_key, turn_id
-from afterword._text.strings import one_line, shorten
+from afterword._text.secrets import MASK
+from afterword._text.strings import fingerprint, one_line, printable, shorten
 from afterword.transcripts.model import Message, Transcript
 
 _MOST_TITLE_CHARS = 200
+_COPY_KEY_CHARS = 12  # enough to tell messages apart, and too little for a secret to be guessed from the hash
 
 
 @dataclass
 class Ingested:
-    """`occurrences` counts the messages by `message_key`. `is_partial` means that something forgotten was left out."""
+    """`occurrences` counts the messages by `message_key`. `is_partial` means that a forgotten one was left out."""
 
     records: list[Record] = field(default_factory=list)
     occurrences: Counter[str] = field(default_factory=Counter)
+    by_copy_key: dict[str, Record] = field(default_factory=dict)
+    forgotten: int = 0
     is_partial: bool = False
 
 
@@ -36,19 +41,23 @@ class Ingester:
     cwd: str | None
 
     def records(
-        self, messages: Sequence[Message], fallback_time: datetime, forgotten: Collection[str] = ()
+        self,
+        messages: Sequence[Message],
+        fallback_time: datetime,
+        forgotten: Forgotten | None = None,
+        forgotten_copies: Collection[str] = (),
     ) -> Ingested:
-        """Convert messages to records, leaving out those whose ids are in `forgotten`.
+        """Convert messages to records, without those that were forgotten. `forgotten_copies` holds `copy_key`s.
 
         A message without a time takes the time of the one before it. If all the messages of a turn were forgotten, its
         tool calls are left out too.
         """
-        result = Ingested()
+        result, forgotten = Ingested(), forgotten or Forgotten()
         at = next((message.at for message in messages if message.at), fallback_time)
         root = _checkout_root(self.cwd)
         calls: Counter[str] = Counter()
         for turn in turns(messages):
-            records = []
+            kept, has_lost_a_message = [], False
             for message in turn:
                 at = message.at or at
                 if not (text := self.sanitizer.message(message.text)):
@@ -56,18 +65,21 @@ class Ingester:
                 key = message_key(self.session, message.role, text)
                 result.occurrences[key] += 1
                 id = turn_id(key, result.occurrences[key])
+                ids = [id, *self._earlier_ids(message, text, result.occurrences[key])]
                 if message.call:
-                    # Format 1 made a call's id from its text. A call forgotten under that id must stay forgotten.
-                    was_forgotten = id in forgotten or turn_id(key, 1) in forgotten
                     calls[message.call_key] += 1
                     id = turn_id(message_key(self.session, "call", message.call_key), calls[message.call_key])
-                    if was_forgotten:
-                        continue
-                records.append(self._record(message, id, text, at, root))
-            turn_messages = [record for record in records if record.kind == "turn"]
-            if not turn_messages or any(record.id not in forgotten for record in turn_messages):
-                result.records += [record for record in records if record.id not in forgotten]
-            result.is_partial |= any(record.id in forgotten for record in turn_messages)
+                record, copy = self._record(message, id, text, at, root), copy_key(message)
+                if copy:
+                    result.by_copy_key[copy] = record
+                if copy in forgotten_copies or any(forgotten.covers(each, at) for each in [id, *ids]):
+                    result.forgotten += 1
+                    has_lost_a_message |= not message.call
+                else:
+                    kept.append(record)
+            if not has_lost_a_message or any(record.kind == "turn" for record in kept):
+                result.records += kept
+            result.is_partial |= has_lost_a_message
         return result
 
     def facts(self, transcript: Transcript, *, hide_title: bool) -> dict[str, Any]:
@@ -88,6 +100,14 @@ class Ingester:
     def _clean(self) -> Callable[[str], str]:
         """The sanitizer with a cache, since the same folders, paths and commands occur many times."""
         return lru_cache(maxsize=1024)(self.sanitizer.message)
+
+    def _earlier_ids(self, message: Message, text: str, occurrence: int) -> list[str]:
+        """The ids that an earlier release may have given the message, since it may be forgotten under those."""
+        texts = [text] if message.call else []  # Format 1 made a call's id from its text.
+        if MASK in text:  # Older rules may have left the secret in.
+            texts.append(printable(message.text))
+        keys = [message_key(self.session, message.role, each) for each in texts]
+        return [turn_id(key, number) for key in keys for number in {1, occurrence}]
 
     def _record(self, message: Message, id: str, text: str, at: datetime, root: str | None) -> Record:
         return Record(
@@ -119,6 +139,13 @@ class Ingester:
             commits=tuple(filter(None, map(clean, call.commits))),
             pull_request=clean(call.pull_request),
         )
+
+
+def copy_key(message: Message) -> str | None:
+    """This is the same for a message and its copy in the transcript of a resumed session. Not every host has one."""
+    if message.call or not (message.ref and message.at):
+        return None
+    return fingerprint(message.ref, message.at.timestamp(), message.text[:_COPY_KEY_CHARS], len(message.text))
 
 
 def turns(messages: Sequence[Message]) -> list[list[Message]]:

@@ -25,6 +25,7 @@ class BudgetedModel:
     """A language model with the limits of one maintenance run. It may be called from several threads."""
 
     def __init__(self, model: LanguageModel, usage: ModelUsage, run: MaintenanceRun, settings: LocalSettings) -> None:
+        self.is_outdated: Callable[[], bool] = lambda: False  # whether prompts that were made earlier must not be sent
         self.model = model
         self.deadline = min(run.deadline, run.started + settings.max_seconds_per_run)
         self._usage, self._run = usage, run
@@ -69,8 +70,12 @@ class BudgetedModel:
         failures = list(self._failures)  # This is a copy, because another thread may clear the list.
         if len(failures) >= _FAILURES_IN_A_ROW:
             raise StoppedError(failures[-1])
-        if run.model_calls + spare >= self._run_limit or time.monotonic() > self.deadline or run.is_cancelled():
+        if run.model_calls + spare >= self._run_limit or time.monotonic() > self.deadline:
             raise StoppedError(OUT_OF_BUDGET)
+        if self.is_outdated():
+            raise StoppedError("something was forgotten meanwhile")
+        if run.is_cancelled():
+            raise StoppedError("memory was closed or turned off, or its settings changed")
         if self.model.is_metered and not self._usage.count_call(name, self._daily_limit - spare):
             raise StoppedError(f"today's limit of {self._daily_limit} calls is reached (memories.maxCallsPerDay)")
         run.model_calls += 1

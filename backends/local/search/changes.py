@@ -1,17 +1,20 @@
 """Tell when one record updates another, so that search can put the newer one first."""
 
 from afterword._records import Record
+from afterword.backends.local.copies import is_copy
+from afterword.backends.local.prose import all_sentences
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.passages import Passage
 from afterword.backends.local.words import whole_terms
 
+_NOT_PEOPLE = ("assistant", "tool", "pasted", "host", "agent", "script")
 _LONGEST_STATEMENT = 400
 _SHARED_TERMS = 0.5
 
 
 def is_statement(record: Record) -> bool:
-    """Whether the record may state a single fact. Long messages, and those of the assistant or a tool, do not count."""
-    return record.speaker not in ("assistant", "tool") and len(record.text) <= _LONGEST_STATEMENT
+    """Whether the record may state a single fact. Long messages, and those that no person typed, do not count."""
+    return record.speaker not in _NOT_PEOPLE and len(record.text) <= _LONGEST_STATEMENT
 
 
 def is_newer_on_same_subject(later: Passage, earlier: Passage) -> bool:
@@ -28,16 +31,36 @@ def is_newer_on_same_subject(later: Passage, earlier: Passage) -> bool:
     return len(new_terms & old_terms) >= max(_SHARED_TERMS * min(len(new_terms), len(old_terms)), 1)
 
 
-def successor_id(store: Store, record: Record) -> str | None:
-    """The id of the note that replaces this record. A message is replaced if a replaced note is most of its text."""
-    if record.kind == "note":
-        notes = [store.notes.get(record.id)]
-    elif is_statement(record):
-        made = store.notes.made_from([record.id])
-        notes = [note for note in made if 2 * len(note.quote or note.text) >= len(record.text)]
-    else:
+class Successors:
+    """Finds the note that replaces a passage. Make one for each search."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        corrected = [(note, store.notes.get(note.superseded_by)) for note in store.notes.edited() if note.superseded_by]
+        self._corrections = [(old, new) for old, new in corrected if new and not new.hidden]
+
+    def id_for(self, passage: Passage) -> str | None:
+        record = passage.record
+        if record.kind == "note":
+            note = self._store.notes.get(record.id)
+            return note.superseded_by if note else None
+        return self._correction_of(passage) or self._replacement_of(record)
+
+    def _correction_of(self, passage: Passage) -> str | None:
+        """The user's correction in MEMORY.md outranks every earlier message that has the wrong fact."""
+        for old, new in reversed(self._corrections):
+            is_earlier = passage.record.at <= new.at
+            if is_earlier and any(is_copy(each, old.text, new.text) for each in all_sentences(passage.text)):
+                return new.id
         return None
-    return next((note.superseded_by for note in notes if note and note.superseded_by), None)
+
+    def _replacement_of(self, message: Record) -> str | None:
+        """A short message is replaced if a replaced note is most of its text."""
+        if not is_statement(message):
+            return None
+        made = self._store.notes.made_from([message.id])
+        notes = [note for note in made if 2 * len(note.quote or note.text) >= len(message.text)]
+        return next((note.superseded_by for note in notes if note.superseded_by), None)
 
 
 def _speaker_of(record: Record) -> str:

@@ -13,7 +13,7 @@ from afterword._types import Hit
 from afterword.backends.local.models.embedder_loader import EmbedderLoader
 from afterword.backends.local.prose import split
 from afterword.backends.local.search import ranking
-from afterword.backends.local.search.changes import is_newer_on_same_subject, is_statement, successor_id
+from afterword.backends.local.search.changes import Successors, is_newer_on_same_subject, is_statement
 from afterword.backends.local.search.embedding import EmbeddingBacklog
 from afterword.backends.local.search.index import Floats, Index, Positions, byte_scale
 from afterword.backends.local.search.signals import Candidates, gather, understand
@@ -117,33 +117,35 @@ class Searcher:
     def _newer_first(self, found: list[_Found], query: Query) -> list[_Found]:
         """Put whatever updates a hit just before that hit, even if the query did not find the update."""
         ordered: dict[Passage, _Found] = {}
+        successors = Successors(self._store)
         for hit in found:
-            hit.superseded = bool(successor_id(self._store, hit.passage.record))
-            for each in [*self._updates_of(hit, found, query), hit]:
+            hit.superseded = bool(successors.id_for(hit.passage))
+            successor = self._latest_successor(hit.passage, successors) if hit.superseded else None
+            for each in [*_updates_of(hit, successor, found, query), hit]:
                 if each.passage not in ordered:
                     each.score = max(each.score, hit.score)
                     ordered[each.passage] = each
         return list(ordered.values())
 
-    def _updates_of(self, hit: _Found, found: list[_Found], query: Query) -> list[_Found]:
-        """The note that supersedes the hit, or else the other hits that say something newer on its subject."""
-        successor = self._latest_successor(hit.passage) if hit.superseded else None
-        if successor and not (query.until and successor.record.at >= query.until):
-            return [other for other in found if other.passage.seq == successor.seq] or [_Found(successor, hit.score)]
-        close = [other for other in found[:_COMPARED_HITS] if other.score > hit.score - _CLOSE_SCORE]
-        newer = [other for other in close if is_newer_on_same_subject(other.passage, hit.passage)]
-        return sorted(newer, key=lambda other: (other.passage.record.at, other.passage.seq), reverse=True)
-
-    def _latest_successor(self, passage: Passage) -> Passage | None:
+    def _latest_successor(self, passage: Passage, successors: Successors) -> Passage | None:
         """The last note in a chain of replacements. Imported notes could form a loop, so the chain is bounded."""
         latest = None
         for _ in range(_LONGEST_CHAIN):
-            id = successor_id(self._store, (latest or passage).record)
+            id = successors.id_for(latest or passage)
             successor = self._store.passages.whole_record(id) if id else None
             if not successor:
                 break
             latest = successor
         return latest
+
+
+def _updates_of(hit: _Found, successor: Passage | None, found: list[_Found], query: Query) -> list[_Found]:
+    """The note that supersedes the hit, or else the other hits that say something newer on its subject."""
+    if successor and not (query.until and successor.record.at >= query.until):
+        return [other for other in found if other.passage.seq == successor.seq] or [_Found(successor, hit.score)]
+    close = [other for other in found[:_COMPARED_HITS] if other.score > hit.score - _CLOSE_SCORE]
+    newer = [other for other in close if is_newer_on_same_subject(other.passage, hit.passage)]
+    return sorted(newer, key=lambda other: (other.passage.record.at, other.passage.seq), reverse=True)
 
 
 def _is_near_copy(one: _Found, other: _Found) -> bool:

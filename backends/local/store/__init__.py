@@ -14,7 +14,7 @@ from afterword.backends.local.store.briefing import StoredBriefing
 from afterword.backends.local.store.editions import Editions
 from afterword.backends.local.store.notes import Note, Notes
 from afterword.backends.local.store.passages import Passages
-from afterword.backends.local.store.records import Records
+from afterword.backends.local.store.records import CUT, Records
 from afterword.backends.local.store.sessions import Sessions
 from afterword.backends.local.store.tables import Tables
 from afterword.backends.local.store.usage import ModelUsage
@@ -71,11 +71,14 @@ class Store(Tables):
         with self.db.transaction():
             selected = self.records.selected(selector)
             ids = [record.id for record in selected]
-            extracted = set() if selector.id else {note.id for note in self.notes.all() if note.author == "extracted"}
+            notes = [] if selector.id else self.notes.all()
+            uncounted = {note.id for note in notes if note.author == "extracted" or note.hidden}
             sessions = {record.session for record in selected if record.kind != "note"}
-            for note in self._derived_copies(selector.id or ""):
-                ids += [note.id, *self._cut_from_sources(note)]
-                sessions.add(note.session)
+            for note in self._versions_and_repeats(selector.id or ""):
+                ids.append(note.id)
+                if not note.is_saved:
+                    ids += self._cut_from_sources(note)
+                    sessions.add(note.session)
             self.delete(ids)
             self.records.mark_forgotten(ids)
             if not selector.id:
@@ -84,27 +87,14 @@ class Store(Tables):
                 self.sessions.invalidate(session)
                 # A title or a branch is named after the work, so it may repeat what is forgotten.
                 self.sessions.describe(session, {"hide_title": True})
-        return [record.id for record in selected if record.id not in extracted]
+        return [record.id for record in selected if record.id not in uncounted]
 
-    def remove_note(self, id: str, *, corrected_to: str | None = None) -> None:
-        """Remove a note whose line was deleted from MEMORY.md or corrected there. Its messages are not changed."""
-        with self.db.transaction():
-            if corrected_to:  # Notes that this one superseded are now superseded by the correction.
-                self.notes.supersede(id, by=corrected_to)
-            copies = self._derived_copies(id)
-            for note in copies:
-                self.notes.hide(note.id)
-                if note.session:
-                    self.sessions.invalidate(note.session)
-            self.briefing.drop_lines_from(note.id for note in copies)
-            if id not in {note.id for note in copies}:
-                self.delete([id])
-
-    def delete(self, ids: Sequence[str]) -> None:
+    def delete(self, ids: Sequence[str], *, keep_corrections: bool = False) -> None:
         """Delete records, the notes made from them, and the briefing's lines made from either."""
         if ids:
             with self.db.transaction():
-                ids = [*ids, *(note.id for note in self.notes.made_from(ids))]
+                made = [note.id for note in self.notes.made_from(ids) if not (keep_corrections and note.is_saved)]
+                ids = [*ids, *made]
                 self.notes.delete(ids)
                 self.sessions.unmark_mapped(ids)
                 self.briefing.drop_lines_from(ids)
@@ -149,10 +139,16 @@ class Store(Tables):
             for id in [old, *(made.id for made in self.notes.made_from([old]))]:
                 self.notes.supersede(id, by=note.id)
 
-    def _derived_copies(self, id: str) -> list[Note]:
-        """A note and the repeats that were merged into it, leaving out any that a user or an agent saved."""
+    def _versions_and_repeats(self, id: str) -> list[Note]:
+        """A note, the wordings that it had before it was corrected in MEMORY.md, and the repeats merged into it."""
         note = self.notes.get(id)
-        return [each for each in (note, *self.notes.repeats_of(id)) if not each.is_saved] if note else []
+        if not note:
+            return []
+        found = {each.id: each for each in (note, *self.notes.repeats_of(id))}
+        for earlier in reversed(self.notes.edited()):
+            if earlier.superseded_by in found and earlier.edited_at:
+                found[earlier.id] = earlier
+        return list(found.values())
 
     def _cut_from_sources(self, note: Note) -> list[str]:
         """Cut the sentences that state a forgotten note out of its messages, where search would still find them.
@@ -175,6 +171,6 @@ class Store(Tables):
                 continue
             text = message.text
             for sentence in filter(states_the_note, all_sentences(text)):
-                text = text.replace(sentence, "…")
+                text = text.replace(sentence, CUT)
             self.records.replace_text(message, text)
         return to_delete

@@ -23,7 +23,7 @@ def export(store: Store) -> Iterator[Record]:
     for record in store.records.turns_and_notes():
         if not (note := notes.get(record.id)):
             yield replace(record, details=details.get(record.id, {}))
-        elif note.is_saved:
+        elif note.is_saved and not note.hidden:
             yield note.to_record()
     yield from (note.to_record() for note in notes.values() if note.author == "model" and not note.hidden)
 

@@ -9,6 +9,8 @@ from typing import Literal
 
 from afterword._records import SUMMARISER, Record
 from afterword._text.strings import fingerprint
+from afterword.backends.local.copies import is_copy
+from afterword.backends.local.store.passages import Passages
 from afterword.backends.local.store.records import Records
 from afterword.backends.local.store.tables import Tables
 
@@ -19,7 +21,7 @@ Author = Literal["user", "agent", "model", "extracted"]
 
 _SELECT = (
     "SELECT r.*, author, n.kind AS note_kind, quote, by_user, superseded_by, merged_into, hidden, compared,"
-    " (SELECT json_group_array(message) FROM note_sources WHERE note = r.seq) AS sources"
+    " edited_at, (SELECT json_group_array(message) FROM note_sources WHERE note = r.seq) AS sources"
     " FROM records r JOIN notes n ON n.record = r.seq WHERE r.kind = 'note' AND r.scope IN (:own, :global)"
 )
 _SEQ_OF_ID = "SELECT seq FROM records WHERE scope IN (:own, :global) AND id = :id"
@@ -31,7 +33,8 @@ _WITH_ITS_REPEATS = f"record IN ({_SEQ_OF_ID}) OR (merged_into = :id AND record 
 class Note:
     """`sources` are the ids of the messages that it came from, and `quote` is their words that support it.
 
-    A note is `hidden` when its line was deleted from MEMORY.md. It is kept only so that it is not made again.
+    A note is `hidden` when its line was deleted from MEMORY.md. It is kept so that it is not made again, and so that
+    the edit can be undone. `edited_at` is when it was hidden, or superseded by a correction of its line.
     """
 
     id: str
@@ -50,6 +53,7 @@ class Note:
     merged_into: str | None = None
     hidden: bool = False
     compared: bool = False
+    edited_at: float | None = None
 
     @property
     def is_saved(self) -> bool:
@@ -108,14 +112,19 @@ def derived_note_id(session: str, text: str) -> str:
 
 class Notes(Tables):
     def insert(self, note: Note) -> bool:
-        """False if the id is taken. An extracted note is not indexed, since its message is."""
+        """False if the id is taken. An extracted note is not indexed, since its message is.
+
+        A note that was made from a session takes on any edit that the user has made to another copy of it.
+        """
         with self.db.transaction() as db:
+            if not (note.is_saved or note.hidden or note.superseded_by):
+                note = self._with_earlier_edit(note)
             searchable = note.author != "extracted" and not note.hidden
             seq = Records(self.db, self.project).insert(note.to_record(), searchable=searchable)
             if seq:
                 db.execute(
-                    "INSERT INTO notes VALUES"
-                    " (:seq, :author, :kind, :quote, :by_user, :superseded_by, :merged_into, :hidden, :compared)",
+                    "INSERT INTO notes VALUES (:seq, :author, :kind, :quote, :by_user, :superseded_by, :merged_into,"
+                    " :hidden, :compared, :edited_at)",
                     vars(note) | {"seq": seq},
                 )
                 db.executemany("INSERT OR IGNORE INTO note_sources VALUES (?, ?)", [(seq, id) for id in note.sources])
@@ -128,7 +137,7 @@ class Notes(Tables):
         """
         with self.db.transaction():
             old = self.get(note.id)
-            if old and old.is_saved and old.at < note.at and not old.ref:
+            if old and old.is_saved and old.at < note.at and (old.hidden or not old.ref):
                 Records(self.db, self.project).delete([old.id])
                 note = replace(note, kind=note.kind or old.kind)
             elif old and note.superseded_by:
@@ -164,7 +173,8 @@ class Notes(Tables):
             n=sessions,
         )
         newest = self._select(
-            "AND author IN ('user', 'agent') ORDER BY epoch DESC, seq DESC LIMIT coalesce(:n, -1)", n=saved
+            "AND author IN ('user', 'agent') AND NOT hidden ORDER BY epoch DESC, seq DESC LIMIT coalesce(:n, -1)",
+            n=saved,
         )
         return sorted([*made, *reversed(newest)], key=lambda note: note.at)
 
@@ -182,10 +192,30 @@ class Notes(Tables):
     def merge(self, id: str, *, into: str) -> None:
         self._execute(f"UPDATE notes SET merged_into = :into WHERE {_WITH_ITS_REPEATS}", id=id, into=into)
 
-    def hide(self, id: str) -> None:
+    def edited(self) -> list[Note]:
+        """The notes whose lines were deleted from MEMORY.md or corrected there, in the order of those edits."""
+        # There are usually none, and the index shows that without reading every note.
+        if not self.db.value("SELECT 1 FROM notes INDEXED BY notes_edited WHERE hidden OR edited_at LIMIT 1"):
+            return []
+        return self._select("AND (hidden OR edited_at) ORDER BY edited_at")
+
+    def hide(self, id: str, at: float) -> None:
         with self.db.transaction():
-            self._execute(f"UPDATE notes SET hidden = 1 WHERE record IN ({_SEQ_OF_ID})", id=id)
+            self._execute(f"UPDATE notes SET hidden = 1, edited_at = :at WHERE record IN ({_SEQ_OF_ID})", id=id, at=at)
             self._execute(f"DELETE FROM passages WHERE record IN ({_SEQ_OF_ID})", id=id)
+
+    def mark_corrected(self, id: str, *, by: str, at: float) -> None:
+        query = f"UPDATE notes SET superseded_by = :by, edited_at = :at WHERE record IN ({_SEQ_OF_ID})"
+        self._execute(query, id=id, by=by, at=at)
+
+    def undo_edit(self, note: Note) -> None:
+        with self.db.transaction():
+            undone = "hidden = 0" if note.hidden else "superseded_by = NULL"
+            self._execute(f"UPDATE notes SET {undone}, edited_at = NULL WHERE record IN ({_SEQ_OF_ID})", id=note.id)
+            if note.hidden and note.author != "extracted":
+                seq = self._execute(_SEQ_OF_ID, id=note.id)[0][0]
+                scope = self.global_scope if note.everywhere else self.scope
+                Passages(self.db, self.project).add(seq, scope, note.text)
 
     def mark_compared(self, ids: Iterable[str]) -> None:
         chosen = f"{_ALL_SEQS} AND id IN (SELECT value FROM json_each(:ids))"
@@ -223,7 +253,7 @@ class Notes(Tables):
         """A hash that changes whenever the list of current notes may have changed."""
         row = self._execute(
             "SELECT count(*), max(record), total(iif(superseded_by IS NULL, 0, record)), count(merged_into),"
-            " total(hidden)"
+            " total(hidden * record)"
             f" FROM notes WHERE record IN ({_ALL_SEQS})"
         )[0]
         return fingerprint(*row)
@@ -238,6 +268,16 @@ class Notes(Tables):
             " SELECT seq, iif(speaker = ?1, 'model', 'user'), speaker IS NOT ?1 FROM records WHERE kind = 'note'",
             SUMMARISER,
         )
+
+    def _with_earlier_edit(self, note: Note) -> Note:
+        for edited in reversed(self.edited()):
+            is_said_again = note.by_user and note.at.timestamp() > (edited.edited_at or edited.at.timestamp())
+            correction = self.get(edited.superseded_by) if edited.superseded_by and not edited.hidden else None
+            if not is_said_again and is_copy(note.text, edited.text, correction.text if correction else None):
+                return replace(
+                    note, hidden=edited.hidden, superseded_by=edited.superseded_by, edited_at=edited.edited_at
+                )
+        return note
 
     def _select(self, condition: str, **parameters: object) -> list[Note]:
         return [_note(row, self.global_scope) for row in self._execute(f"{_SELECT} {condition}", **parameters)]
@@ -265,4 +305,5 @@ def _note(row: sqlite3.Row, global_scope: str) -> Note:
         merged_into=row["merged_into"],
         hidden=bool(row["hidden"]),
         compared=bool(row["compared"]),
+        edited_at=row["edited_at"],
     )

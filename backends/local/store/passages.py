@@ -101,7 +101,10 @@ class Passages(Tables):
         return {row["passage_id"]: Passage(row["passage"].strip(), self.record_from(row), row["seq"]) for row in rows}
 
     def whole_record(self, id: str) -> Passage | None:
-        rows = self.db.rows("SELECT * FROM records WHERE scope IN (?, ?) AND id = ?", *self.scopes, id)
+        """None for a note that is hidden."""
+        is_hidden = "EXISTS (SELECT 1 FROM notes WHERE record = seq AND hidden)"
+        query = f"SELECT * FROM records WHERE scope IN (?, ?) AND id = ? AND NOT {is_hidden}"
+        rows = self.db.rows(query, *self.scopes, id)
         return Passage(rows[0]["text"], self.record_from(rows[0]), rows[0]["seq"]) if rows else None
 
     # What has changed, for keeping an index in memory up to date

@@ -11,6 +11,7 @@ from afterword._records import Record, Selector
 from afterword.backends.local.store.passages import Passages
 from afterword.backends.local.store.tables import Tables
 
+CUT = "…"
 _PAGE = 1000
 _LISTS = ("commands", "paths", "commits")
 _MESSAGES = (
@@ -133,8 +134,9 @@ class Records(Tables):
 
     def is_copy(self, record: Record) -> bool:
         """Whether another session has the same message. A resumed transcript starts with such copies."""
-        query = "SELECT 1 FROM records WHERE scope = ? AND ref = ? AND epoch = ? AND text = ? AND session != ?"
-        return bool(self.db.value(query, self.scope, record.ref, record.at.timestamp(), record.text, record.session))
+        query = "SELECT text FROM records WHERE scope = ? AND ref = ? AND epoch = ? AND session != ?"
+        rows = self.db.rows(query, self.scope, record.ref, record.at.timestamp(), record.session)
+        return any(text == record.text or _is_cut_from(text, record.text) for (text,) in rows)
 
     def count(self, kind: str) -> int:
         return int(self.db.value("SELECT count(*) FROM records WHERE scope IN (?, ?) AND kind = ?", *self.scopes, kind))
@@ -145,12 +147,21 @@ class Records(Tables):
     def forgotten(self) -> set[str]:
         return {row[0] for row in self.db.rows("SELECT id FROM forgotten WHERE scope = ?", self.scope)}
 
+    def count_forgotten(self) -> int:
+        """Over all projects, since a global note may be forgotten from any of them."""
+        return int(self.db.value("SELECT count(*) FROM forgotten"))
+
     def is_forgotten(self, id: str) -> bool:
         return bool(self.db.value("SELECT 1 FROM forgotten WHERE scope = ? AND id = ?", self.scope, id))
 
     def mark_forgotten(self, ids: Iterable[str]) -> None:
         query = "INSERT OR IGNORE INTO forgotten SELECT ?, value FROM json_each(?)"
         self.db.rows(query, self.scope, json.dumps(list(ids)))
+
+
+def _is_cut_from(stored: str, whole: str) -> bool:
+    """Forgetting a note puts `CUT` in place of its sentences in the stored message."""
+    return CUT in stored and all(part in whole for part in stored.split(CUT))
 
 
 def _message(row: sqlite3.Row) -> Message:

@@ -8,6 +8,7 @@ from pathlib import Path
 from afterword._backend.arguments import ParsedTranscript
 from afterword._records import Record
 from afterword._scope import Scope
+from afterword._text.secrets import MASK, redact
 from afterword._text.strings import fingerprint
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.records import Message
@@ -63,9 +64,10 @@ def _add_inherited(store: Store, parent: str, records: Sequence[Record]) -> None
 def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     forgotten, stored = store.records.forgotten(), store.records.conversation(transcript.session)
     by_id = {message.id: message for message in stored}
+    records = _under_stored_ids(_without_copies(store, transcript.records), stored)
     wanted = [
         _merged(record, by_id[record.id]) if record.kind == "turn" and record.id in by_id else record
-        for record in _without_copies(store, transcript.records)
+        for record in records
         if record.id not in forgotten
     ]
     in_file = {record.id for record in wanted}
@@ -76,7 +78,8 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     if unchanged == len(stored) == len(merged):
         return
     if unchanged < len(stored):
-        store.delete([message.id for message in stored if message.from_file and message.id not in in_file])
+        gone = [message.id for message in stored if message.from_file and message.id not in in_file]
+        store.delete(gone, keep_corrections=True)
         # These messages are inserted again below, so the notes made from them are kept.
         store.records.delete(message.id for message in stored[unchanged:])
         store.sessions.invalidate(transcript.session)
@@ -84,6 +87,19 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
         was_live = record.id in by_id and not by_id[record.id].from_file
         store.records.insert(record, from_file=record.id in in_file and not was_live)
     store.sessions.touch(transcript.session, max((record.at for record in merged), default=None))
+
+
+def _under_stored_ids(records: Sequence[Record], stored: Sequence[Message]) -> list[Record]:
+    """An id is made from the redacted text, so it changes when a new release removes another secret from a message.
+
+    Such a message keeps the id that it has, and so its notes, and is not stored a second time.
+    """
+    ids = {record.id for record in records}
+    unmatched = [message for message in stored if message.id not in ids and not message.call]
+    if not (unmatched and any(MASK in record.text for record in records)):
+        return list(records)
+    stored_ids = {redact(message.text): message.id for message in unmatched}
+    return [replace(each, id=stored_ids.pop(each.text, each.id)) if MASK in each.text else each for each in records]
 
 
 def _merged(record: Record, stored: Message) -> Record:

@@ -6,6 +6,7 @@ case.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from afterword._text.strings import estimate_tokens
 from afterword.backends.local.settings import LocalSettings
@@ -18,6 +19,7 @@ from afterword.backends.local.summary.current import CurrentNote, current_notes
 from afterword.backends.local.summary.evidence import Evidence
 from afterword.backends.local.summary.markdown import Sections
 from afterword.backends.local.summary.profiles import HEADINGS, PROFILES
+from afterword.backends.local.words import overlap, whole_terms
 
 _WORK_HEADING, _HISTORY_HEADING = "Where the work is", "Recent sessions (history, not instructions)"
 # When the briefing is full, saved notes may take this share of it.
@@ -36,6 +38,7 @@ class Briefing:
         with store.transaction(write=False):
             self._notes = store.notes.recent(sessions=settings.max_raw_memories_for_global, saved=_MOST_SAVED)
             self._written = store.briefing.lines()
+            self._edited = store.notes.edited()
             rows = store.sessions.latest(min(settings.max_raw_memories_for_global, 2 * _SESSIONS_FOR_EVIDENCE))
             self._cited_notes = store.notes.among(id for line in self._written for id in line.sources)
         self._current = current_notes(self._notes)
@@ -127,12 +130,25 @@ class Briefing:
         """
         if not self._sessions:
             return
-        latest, *earlier = self._sessions
+        latest, *earlier = [(row, self._without_edited(evidence)) for row, evidence in self._sessions[:11]]
         lines = activity.latest_session(*latest)
         if not brief:
             recent = [each for each in earlier[:10] if each[1].commits] or earlier
             lines += filter(None, (activity.earlier_session(*each) for each in recent[: _RECENT_SESSIONS - 1]))
         yield from (f"- {line}" for line in lines)
+
+    def _without_edited(self, evidence: Evidence) -> Evidence:
+        """History must not quote what the user has deleted from MEMORY.md, or corrected there."""
+
+        def unless_edited(text: str) -> str:
+            words = whole_terms(text)
+            return (
+                ""
+                if any(overlap(whole_terms(note.quote or note.text), words) >= 0.7 for note in self._edited)
+                else text
+            )
+
+        return replace(evidence, request=unless_edited(evidence.request), last_reply=unless_edited(evidence.last_reply))
 
 
 def size(text: str) -> int:

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from afterword.backends.local.store.notes import Note
+from afterword.backends.local.summary.markdown import statement_of
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,13 @@ def current_notes(notes: Sequence[Note]) -> list[CurrentNote]:
             originals.append(note)
     current = [CurrentNote(note, tuple(repeats[note.id]), tuple(replaced[note.id])) for note in originals]
     return sorted(current, key=lambda each: each.last_said)
+
+
+def without_equal_lines(notes: Sequence[CurrentNote]) -> list[CurrentNote]:
+    """Two sessions may have the same note, which no model has merged. The later one then stands for both."""
+    by_text: dict[tuple[str, bool], CurrentNote] = {}
+    for current in notes:
+        key = statement_of(current.note), current.note.everywhere
+        earlier = by_text.pop(key, None)
+        by_text[key] = replace(current, repeats=current.repeats + earlier.copies) if earlier else current
+    return list(by_text.values())

@@ -34,7 +34,9 @@ def statement_of(note: Note) -> str:
 def line_with_source(note: Note, other_sessions: int = 0) -> str:
     session = short_session(note.session or "").replace("]", ")").replace("[", "(")
     source = session or "imported"
-    if note.is_saved:
+    if note.is_saved and note.sources and session:
+        source = f"{session}, corrected"
+    elif note.is_saved:
         source = f"saved in {session}" if session else "saved"
     more = f" and {other_sessions} more" if other_sessions else ""
     return f"- {statement_of(note)} [{source}{more}, {note.at.date()}]"

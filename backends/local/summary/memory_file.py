@@ -1,43 +1,35 @@
-"""Write MEMORY.md and memory_summary.md from the store, and read back a person's edits to MEMORY.md.
+"""Write MEMORY.md and memory_summary.md from the store, and notice when a person has edited MEMORY.md."""
 
-Each MEMORY.md carries an edition number, and a missing line counts as deleted only if that edition had it. So no note
-is lost if a crash leaves the file behind the database, or if an editor saves an old copy.
-"""
-
+import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from difflib import get_close_matches
 from pathlib import Path
 
 from afterword._backend.arguments import BackendContext
-from afterword._errors import InputError, StorageError
+from afterword._errors import StorageError
 from afterword._records import Selector
-from afterword._system.files import decode, file_lock, storage_errors, write_atomically
+from afterword._scope import Scope
+from afterword._system.files import decode, encoding_of, storage_errors, write_atomically
+from afterword._system.locks import file_lock
 from afterword._text.sanitize import Sanitizer
-from afterword._text.strings import fingerprint, one_line, printable
+from afterword._text.strings import fingerprint, printable
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.editions import Edition
-from afterword.backends.local.store.notes import Note
-from afterword.backends.local.summary import markdown
+from afterword.backends.local.summary import markdown, memory_text
 from afterword.backends.local.summary.briefing import Briefing
-from afterword.backends.local.summary.current import current_notes
+from afterword.backends.local.summary.current import current_notes, without_equal_lines
 from afterword.backends.local.summary.digests import Digests
-from afterword.backends.local.summary.profiles import EVERYWHERE, HEADINGS, SAVED
 
-_EDITION = re.compile(r"<!-- Edition (\d{1,12})\.")
-# The "[session, date]" at the end of a line. A Markdown formatter may have escaped its brackets.
-_SOURCE = re.compile(r" ?\\?\[[^\[\]]{1,60}, \d{4}-\d\d-\d\d\\?\]$")
-_BULLET = re.compile(r"(?:[-*+]|\d+[.)]) +")
-# The last three are headings of format 1, which a file that was edited before an upgrade still has.
-_SECTIONS = {heading.lower(): section for section, heading in HEADINGS.items()} | {
-    "preferences": "rule",
-    "constraints": "rule",
-    "failures": "pitfall",
-}
+log = logging.getLogger("afterword")
+
 _QUICK_TO_PUBLISH = 1000  # With more notes than this, reading the briefing does not rewrite the files.
+# An editor may have MEMORY.md open at the moment when we replace it, and so save into the replaced file. That file is
+# therefore kept for a few seconds. Its name ends with a hash of what it held, which shows whether it has changed since.
+_REPLACED_PREFIX, _REPLACED_SECONDS = ".MEMORY.md.replaced-", 5
 
 
 class MemoryFiles:
@@ -46,18 +38,19 @@ class MemoryFiles:
         self._settings: LocalSettings = context.settings
         self.folder = (home / "users" / project.user_key if project.user else home) / "memories" / project.key
         self.summary_path, self._path = self.folder / "memory_summary.md", self.folder / "MEMORY.md"
+        self._unread_path = self.folder / "MEMORY.unread.txt"
         self.digests = Digests(store, self.folder / "rollout_summaries", self._settings)
-        self._store, self._context = store, context
+        self._store, self._context, self._sanitizer = store, context, Sanitizer(context.secrets)
         self._seen_version: tuple[int, int, int] | None = None
+        self._seen_hash = _hash(b"")
+        self._has_replaced_files = True  # Another process may have left some.
 
     def follow_edits(self) -> None:
         """Apply any edits to MEMORY.md. This costs one `stat` if there are none, so it is done before every read."""
-        version = self._file_version()
-        if version != self._seen_version:
+        if self._file_version() != self._seen_version or (self._has_replaced_files and self._changed_replaced_files()):
             with self._locked():
                 if self._adopt_edits():
                     self._write()
-            self._seen_version = version
 
     def publish(self) -> set[str]:
         """Bring every file up to date, and return the sessions whose digests changed."""
@@ -71,25 +64,32 @@ class MemoryFiles:
         self.digests.update()
         if self._store.records.count("note") <= _QUICK_TO_PUBLISH:
             self.publish()
-            text = (self._read(self.summary_path) or "").partition("\n")[2]
+            text = _as_text(self._read(self.summary_path)).partition("\n")[2]
         else:  # Rewriting so large a MEMORY.md would keep a turn waiting.
             text = Briefing(self._store, self._settings).render()
         return re.sub(r"^## ", "### ", text, flags=re.M).rstrip()
 
-    def of_other_projects(self) -> Iterator["MemoryFiles"]:
-        """The files of this user's other projects, which list the same global notes."""
-        for project in self._store.editions.other_projects():
-            yield MemoryFiles(Store(self._store.db, project), self._context)
+    def of_project(self, project: Scope) -> "MemoryFiles":
+        return MemoryFiles(Store(self._store.db, project), self._context)
 
     def forget(self, selector: Selector) -> list[str]:
         with self._locked():
             self._adopt_edits()
             ids = self._store.forget(selector)
+            if ids or selector.project:
+                self._remove(self._unread_path)
             self._write()
-            for scratch in self.folder.rglob(".*.md.*"):  # left by a writer that was killed
-                with suppress(OSError):
-                    scratch.unlink()
+            self._remove_old_copies()
         return ids
+
+    def rewrite(self) -> None:
+        """Like `publish`, after text was removed from the store. No earlier copy of a file is left."""
+        with self._locked():
+            self._adopt_edits()
+            self._write()
+            self._remove_old_copies()
+            if unread := _as_text(self._read(self._unread_path)):
+                write_atomically(self._unread_path, self._sanitizer.redacted(unread))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -101,17 +101,16 @@ class MemoryFiles:
 
     def _write(self) -> set[str]:
         digested = self.digests.update()
+        self._write_notes()
+        while self._adopt_replaced_files():  # Someone saved the file just as it was being replaced.
+            self._adopt_edits()
+            digested |= self.digests.update()
+            self._write_notes()
         briefing = Briefing(self._store, self._settings)
-        if text := briefing.render():
-            if self._read(self.summary_path) != briefing.title + text:
-                write_atomically(self.summary_path, briefing.title + text)
-            self._write_notes()
-        elif self._store.records.count("note"):
+        if not (text := briefing.render()):
             self._remove(self.summary_path)
-            self._write_notes()
-        else:
-            self._remove(self.summary_path)
-            self._remove(self._path)
+        elif _as_text(self._read(self.summary_path)) != briefing.title + text:
+            write_atomically(self.summary_path, briefing.title + text)
         return digested
 
     def _write_notes(self) -> None:
@@ -120,93 +119,103 @@ class MemoryFiles:
         latest = [(row.id, row.reset_at) for row in store.sessions.latest(sessions)]
         made_from = fingerprint(store.notes.version(), sorted(latest))
         last = store.editions.latest()
-        if last.made_from == made_from and last.content == fingerprint(self._read(self._path)):
+        if last.made_from == made_from and last.content == self._seen_hash:
             return
-        notes = current_notes(store.notes.recent(sessions=sessions))
-        lines = (
-            (markdown.section_of(each.note), markdown.line_with_source(each.note, each.sessions - 1)) for each in notes
-        )
-        number = last.number + 1
-        content = (
-            f"# Memory of {store.project.name}\n\n"
-            f"<!-- Edition {number}. Add, correct or delete lines: the briefing follows. Keep this line. -->\n"
-            + markdown.render(markdown.by_heading(lines))
-        )
-        published = {_key(markdown.statement_of(each.note)): each.note.id for each in notes}
-        store.editions.add(Edition(number, fingerprint(content), made_from), published)
-        was_saved_meanwhile = self._file_version() != self._seen_version and self._path.exists()
-        if not was_saved_meanwhile:  # Do not overwrite an edit that was just saved. It is applied on the next read.
-            write_atomically(self._path, content)
-            self._seen_version = self._file_version()
+        if not (latest or store.records.count("note") or self._path.exists()):
+            return
+        notes = without_equal_lines(current_notes(store.notes.recent(sessions=sessions)))
+        content = memory_text.render(store.project.name, last.number + 1, notes, last.warning)
+        lines = {memory_text.line_key(markdown.statement_of(each.note)): each.note.id for each in notes}
+        store.editions.add(Edition(last.number + 1, fingerprint(content), made_from, last.warning), lines)
+        write_atomically(self._path, content, keep_old_as=_replaced_name(self._seen_hash))
+        self._has_replaced_files = True
+        self._seen_hash, self._seen_version = fingerprint(content), None  # A save may follow at once, so look again.
 
     def _adopt_edits(self) -> bool:
-        """Apply a person's edits of MEMORY.md to the store, and return whether the file was edited.
-
-        A corrected line counts as one deletion and one addition. A missing or empty file deletes nothing.
-        """
-        store = self._store
+        """Apply a person's edits to the store, and return whether there were any."""
+        was_edited = self._adopt_replaced_files()
         self._seen_version = self._file_version()
-        text, last = self._read(self._path), store.editions.latest()
-        if not text or not text.strip() or last.content == fingerprint(text):
+        data = self._read(self._path)
+        self._seen_hash = _hash(data)
+        return self._adopt(data) or was_edited
+
+    def _adopt_replaced_files(self) -> bool:
+        changed = self._changed_replaced_files()
+        for path, data in changed:
+            self._adopt(data)
+            with suppress(OSError):
+                path.rename(path.with_name(_replaced_name(_hash(data))))
+        return bool(changed)
+
+    def _changed_replaced_files(self) -> list[tuple[Path, bytes]]:
+        """Those that have not changed are deleted once they are old."""
+        changed, paths = [], sorted(self._path.resolve().parent.glob(f"{_REPLACED_PREFIX}*"))
+        self._has_replaced_files = bool(paths)
+        for path in paths:
+            with suppress(OSError):
+                data = path.read_bytes()
+                if not path.name.endswith(_hash(data)):
+                    changed.append((path, data))
+                elif time.time() - path.stat().st_ctime > _REPLACED_SECONDS:
+                    path.unlink()
+        return changed
+
+    def _adopt(self, data: bytes) -> bool:
+        """A missing or empty file changes nothing."""
+        store, text = self._store, _as_text(data)
+        if not text.strip() or store.editions.latest().content == fingerprint(text):
             return False
-        marked = _EDITION.search(text)
-        published = store.editions.lines_of(int(marked[1]) if marked else last.number)
-        lines = {_key(statement): (statement, section) for statement, section in _statements(text)}
-        deleted = [id for key, id in published.items() if key not in lines]
+        from afterword.backends.local.summary.memory_edits import Edit
+
         with store.transaction():
-            saved = [self._save_line(*line) for key, line in lines.items() if key not in published]
-            added = [note for note in saved if note]
-            for note in filter(None, map(store.notes.get, deleted)):
-                if note.id not in {each.id for each in added}:
-                    store.remove_note(note.id, corrected_to=_correction(note, added))
-        if deleted:
-            store.passages.scrub()
+            outcome = Edit(store, self._sanitizer, memory_text.parse(text), is_unicode=_is_unicode(data)).apply()
+            if outcome.unread:
+                self._keep_unread(outcome.unread)
+                outcome.warnings.append(f"That text is in {self._unread_path.name}.")
+            store.editions.set_warning(" ".join(outcome.warnings))
+        if outcome.warnings:
+            log.warning("%s: %s", self._path, " ".join(outcome.warnings))
         return True
 
-    def _save_line(self, statement: str, section: str | None) -> Note | None:
-        try:
-            record = Sanitizer(self._context.secrets).note(statement, everywhere=section == EVERYWHERE)
-        except InputError:
-            return None
-        note = replace(Note.from_record(record), kind=None if section in (EVERYWHERE, SAVED) else section)
-        self._store.notes.save(note)
-        return note
+    def _keep_unread(self, lines: list[str]) -> None:
+        earlier, text = _as_text(self._read(self._unread_path)), self._sanitizer.redacted("\n".join(lines))
+        if text not in earlier:
+            write_atomically(self._unread_path, f"{earlier}{text}\n\n")
 
-    def _file_version(self) -> tuple[int, int, int] | None:
+    def _remove_old_copies(self) -> None:
+        """Replaced files, and the scratch files of a writer that was killed."""
+        for path in {*self.folder.rglob(".*.md.*"), *self._path.resolve().parent.glob(f"{_REPLACED_PREFIX}*")}:
+            with suppress(OSError):
+                path.unlink()
+
+    def _file_version(self) -> tuple[int, int, int]:
         with suppress(OSError):
             status = self._path.stat()
             return status.st_mtime_ns, status.st_size, status.st_ino
-        return None
+        return 0, 0, 0
 
-    def _read(self, path: Path) -> str | None:
+    def _read(self, path: Path) -> bytes:
         with storage_errors(path), suppress(FileNotFoundError):
-            return printable(decode(path.read_bytes()))
-        return None
+            return path.read_bytes()
+        return b""
 
     def _remove(self, path: Path) -> None:
         with storage_errors(path):
             path.unlink(missing_ok=True)
 
 
-def _correction(old: Note, added: Sequence[Note]) -> str | None:
-    """The id of the added line that is most like a deleted one, if any is much like it."""
-    ids = {note.text: note.id for note in added}
-    return next((ids[text] for text in get_close_matches(markdown.statement_of(old), ids, n=1)), None)
+def _as_text(data: bytes) -> str:
+    return printable(decode(data))
 
 
-def _key(statement: str) -> str:
-    """A hash of a line that ignores the escapes, emphasis and spacing which a Markdown formatter may change."""
-    return fingerprint(re.sub(r"[\s\\*_]", "", statement))
+def _hash(data: bytes) -> str:
+    return fingerprint(_as_text(data))
 
 
-def _statements(text: str) -> Iterator[tuple[str, str | None]]:
-    """Each note in the file, without its source, together with the section that it is in."""
-    section = None
-    text = re.sub(r"^<!--.*?-->", "", text, flags=re.S | re.M)
-    for line in re.sub(r"\n[ \t]+(?![-*+] )(?=\S)", " ", text).splitlines():  # An editor may have wrapped long lines.
-        line = one_line(line)
-        if re.match(r"#+ ", line):
-            section = _SECTIONS.get(line.lstrip("# ").lower())
-        elif any(character.isalnum() for character in line):
-            bullet = _BULLET.match(line)
-            yield _SOURCE.sub("", line[bullet.end() if bullet else 0 :]), section
+def _is_unicode(data: bytes) -> bool:
+    return decode(data) == data.decode(encoding_of(data), "replace")
+
+
+def _replaced_name(content_hash: str) -> str:
+    """The names sort in order of time."""
+    return f"{_REPLACED_PREFIX}{time.time_ns()}-{os.getpid()}-{content_hash}"

@@ -83,9 +83,11 @@ def _handle(event: Event, options: Mapping[str, str]) -> str:
     cwd = Path(options.get("project") or event.get("cwd") or Path.cwd())
     config, backend = options.get("config"), options.get("backend")
     with Memory.open(config=config, cwd=cwd, backend=backend, background=False) as memory:
-        if not memory.is_on:
-            return ""
         session = memory.session(event["session_id"])
+        if not memory.is_on:
+            if name in ("UserPromptSubmit", "Stop"):  # Only the time is kept, so that this turn is never stored later.
+                _respond(session, event)
+            return ""
         context = _respond(session, event)
         transcript = event.get("transcript_path") if name in ("Stop", "PreCompact", "SessionEnd") else None
         try:
@@ -106,7 +108,8 @@ def _respond(session: Session, event: Event) -> str:
             return session.before_turn("").system_prompt
         case "UserPromptSubmit":
             prompt = str(event.get("prompt") or "")
-            session.after_turn(prompt, "")
+            is_unattended = os.environ.get("CLAUDE_CODE_SESSION_ATTENDED") == "0"  # as under `claude -p`
+            session.after_turn(prompt, "", origin="script" if is_unattended else "user")
             return session.context_for(prompt)
         case "Stop":
             session.after_turn("", _last_reply(event))

@@ -13,7 +13,8 @@ from pathlib import Path
 from afterword import AfterwordError, Memory
 from afterword._settings.load import ConfigFile
 from afterword._settings.schema import BACKEND_VARIABLE
-from afterword._system.files import file_lock, write_atomically
+from afterword._system.files import write_atomically
+from afterword._system.locks import file_lock
 from afterword._text.injected import WORKER_VARIABLE
 from afterword._text.strings import fingerprint
 

@@ -1,0 +1,108 @@
+"""The record of what was forgotten, and the forgets that a backend has yet to carry out.
+
+A transcript still holds what was forgotten, so this record is what keeps it from being read again. It has ids, hashes
+and times, and no text.
+"""
+
+import json
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from afterword._backend.handle import Destination
+from afterword._records import Record, Selector
+from afterword._scope import Scope
+from afterword._system.sqlite import Database
+
+
+@dataclass(frozen=True)
+class Forget:
+    seq: int
+    selector: Selector
+
+
+@dataclass(frozen=True)
+class Forgotten:
+    """What must not be stored again for one session: some ids, and everything up to the time `until`."""
+
+    ids: set[str] = field(default_factory=set)
+    until: float = 0
+
+    def covers(self, id: str, at: datetime) -> bool:
+        return id in self.ids or (self.until > 0 and at.timestamp() <= self.until)
+
+
+class Forgets:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def begin(self, scope: Scope, selector: Selector, destinations: Iterable[Destination]) -> Forget:
+        with self._db.transaction() as db:
+            query = "INSERT INTO forgets (scope, at, id, session, project) VALUES (?, ?, ?, ?, ?) RETURNING seq"
+            seq = self._db.value(query, scope.id, time.time(), selector.id, selector.session, selector.project)
+            db.executemany("INSERT INTO pending_forgets VALUES (?, ?)", [(each.key, seq) for each in destinations])
+            db.execute("DELETE FROM carried")  # An interrupted carry must start again, without what is forgotten now.
+        return Forget(seq, selector)
+
+    def pending(self, destination: Destination) -> list[Forget]:
+        query = (
+            "SELECT seq, id, session, project FROM pending_forgets JOIN forgets ON seq = forget WHERE destination = ?"
+        )
+        rows = self._db.rows(f"{query} ORDER BY seq", destination.key)
+        return [Forget(seq, Selector(id=id, session=session, project=bool(whole))) for seq, id, session, whole in rows]
+
+    def finish(self, forget: Forget, destination: Destination, ids: Iterable[str]) -> None:
+        with self._db.transaction() as db:
+            db.execute(
+                "DELETE FROM pending_forgets WHERE destination = ? AND forget = ?", (destination.key, forget.seq)
+            )
+            self.add_ids(forget, destination.scope, ids)
+
+    def add_ids(self, forget: Forget, scope: Scope, ids: Iterable[str]) -> None:
+        by_name = not forget.selector.project
+        with self._db.transaction() as db:
+            db.executemany(
+                "REPLACE INTO forgotten VALUES (?, ?, ?, ?)", [(scope.id, id, by_name, forget.seq) for id in ids]
+            )
+            query = "DELETE FROM replaced WHERE scope = ?1 AND new IN (SELECT id FROM forgotten WHERE scope = ?1)"
+            db.execute(query, (scope.id,))
+
+    def ids_of(self, forget: Forget, scope: Scope) -> set[str]:
+        query = "SELECT id FROM forgotten WHERE scope = ? AND forget = ?"
+        return {id for (id,) in self._db.rows(query, scope.id, forget.seq)}
+
+    def allow_again(self, scope: Scope, ids: Iterable[str]) -> None:
+        with self._db.transaction() as db:
+            db.executemany("DELETE FROM forgotten WHERE scope = ? AND id = ?", [(scope.id, id) for id in ids])
+
+    def latest(self) -> int:
+        """A number that goes up with every forget, by any process."""
+        return int(self._db.value("SELECT max(seq) FROM forgets") or 0)
+
+    def ids(self, scope: Scope, *, by_name_only: bool = False) -> set[str]:
+        """`by_name_only` gives those forgotten by id or by session, and not those of a project that was cleared."""
+        query = "SELECT id FROM forgotten WHERE scope = ? AND (by_name OR NOT ?)"
+        return {id for (id,) in self._db.rows(query, scope.id, by_name_only)}
+
+    def until(self, scope: Scope, session: str) -> float:
+        """When the session, or its whole project, was last forgotten. 0 if never."""
+        query = "SELECT max(at) FROM forgets WHERE scope = ? AND (project OR session = ?)"
+        return float(self._db.value(query, scope.id, session) or 0)
+
+    def of_session(self, scope: Scope, session: str) -> Forgotten:
+        return Forgotten(self.ids(scope), self.until(scope, session))
+
+    def add_originals(self, scope: Scope, by_key: Mapping[str, Record]) -> None:
+        rows = [(scope.id, key, each.session, each.id, each.at.timestamp()) for key, each in by_key.items()]
+        with self._db.transaction() as db:
+            db.executemany("INSERT OR IGNORE INTO originals VALUES (?, ?, ?, ?, ?)", rows)
+
+    def with_forgotten_original(self, scope: Scope, keys: Iterable[str]) -> set[str]:
+        """Those of the keys whose message was forgotten in the session where it was first seen."""
+        query = (
+            "SELECT o.key FROM json_each(?2) j CROSS JOIN originals o ON o.scope = ?1 AND o.key = j.value"
+            " WHERE EXISTS (SELECT 1 FROM forgotten f WHERE f.scope = ?1 AND f.id = o.id)"
+            " OR EXISTS (SELECT 1 FROM forgets f WHERE f.scope = ?1 AND f.session = o.session AND f.at >= o.at)"
+        )
+        return {key for (key,) in self._db.rows(query, scope.id, json.dumps(list(keys)))}

@@ -1,0 +1,53 @@
+"""Notices when memory goes off and comes on again, and records those times in `Pauses`."""
+
+import time
+
+from afterword._outbox.pauses import Pauses
+from afterword._scope import Scope
+from afterword._settings.load import ConfigFile
+from afterword._settings.schema import Settings
+from afterword._system.sqlite import Database
+
+
+class OffTracker:
+    def __init__(self, config: ConfigFile, database: Database, scope: Scope) -> None:
+        self.pauses = Pauses(database, config.path)
+        self._config, self._database, self._scope = config, database, scope
+        self._switched_off_at: float | None = None
+
+    @property
+    def can_record(self) -> bool:
+        """Someone who has never turned memory on gets no files."""
+        return self._database.path.exists() or (self._config.home / "cache").exists()
+
+    def saw_settings(self, settings: Settings) -> None:
+        """The file may have been edited while no process was running, so its own time is what counts."""
+        if not self._config.chose_backend(settings):
+            return
+        if settings.backend_class.stores_memories and self._database.path.exists():
+            self.pauses.end(self._config.changed_at())
+        elif not settings.backend_class.stores_memories and self.can_record:
+            self.pauses.begin(self._config.changed_at())
+
+    def saving_choice(self, before: Settings, *, is_on: bool) -> None:
+        """`afterword use` is about to write the file. `before` is what the settings were without that choice."""
+        if not before.backend_class.stores_memories:
+            # Until it is first chosen, off is only a default, and transcripts from that time may be read.
+            self.pauses.begin(self._config.changed_at() if self._config.chose_backend(before) else time.time())
+        if is_on:
+            self.pauses.end(time.time())
+        else:
+            self.pauses.begin(time.time())
+
+    def switched_off(self) -> None:
+        """This process alone has turned memory off."""
+        self._switched_off_at = self._switched_off_at or time.time()
+        self.still_off()
+
+    def still_off(self) -> None:
+        if self._switched_off_at:
+            self.pauses.extend(self._scope, self._switched_off_at)
+
+    def no_longer_off(self) -> None:
+        self.still_off()
+        self._switched_off_at = None

@@ -1,0 +1,42 @@
+"""A time limit on waiting for locks, which a caller sets for all the code below it."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from afterword._errors import StorageError
+
+_deadline = ContextVar("deadline", default=math.inf)
+_SHORTEST_WAIT_SECONDS = 0.1  # Even past the deadline, a lock that is about to be released is worth a moment.
+
+
+@contextmanager
+def within(seconds: float) -> Iterator[None]:
+    """This can only shorten a limit that is already set. Other threads are not affected."""
+    token = _deadline.set(min(_deadline.get(), time.monotonic() + seconds))
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def time_left(most: float = math.inf) -> float:
+    return max(min(most, _deadline.get() - time.monotonic()), 0)
+
+
+def acquire(lock: "threading.RLock") -> None:
+    seconds = min(max(time_left(), _SHORTEST_WAIT_SECONDS), threading.TIMEOUT_MAX)
+    if not lock.acquire(timeout=seconds):
+        raise StorageError("Another thread has been using memory's files for too long. Try again.")
+
+
+@contextmanager
+def holding(lock: "threading.RLock") -> Iterator[None]:
+    acquire(lock)
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,284 @@
+"""Editing MEMORY.md by hand: an edit hides or replaces notes, destroys nothing, and can be undone."""
+
+import re
+import threading
+from datetime import UTC, datetime
+
+import pytest
+
+from afterword import Item
+
+from support import transcripts as t
+from support.helpers import consolidate, files_holding, found, listed, stored, written
+from support.scripted_model import ScriptedModel
+
+DOOMED = "Never restart the quokka cluster on Fridays."
+KEPT = "Always round invoices half to even."
+WRONG, RIGHT = "Always cap uploads at 64 MiB.", "Always cap uploads at 128 MiB."
+
+
+@pytest.fixture(autouse=True)
+def _keywords_only(monkeypatch):
+    monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "none")
+
+
+def memory_file(memory, home):
+    memory.flush()
+    return next(home.glob("memories/*/MEMORY.md"))
+
+
+def notes(memory):
+    return [entry.text for entry in memory.list(kind="note") if not entry.superseded]
+
+
+def without_line(text, word):
+    assert word in text
+    return re.sub(rf".*{word}.*\n", "", text)
+
+
+def facts(count):
+    return [
+        f"Service {name} listens on port {8000 + number}." for number, name in enumerate("abcdefghijklmnop"[:count])
+    ]
+
+
+@pytest.fixture
+def memory_and_file(opened, home, tmp_path):
+    """A memory with a digested note and a saved one, and its MEMORY.md."""
+    memory = opened()
+    consolidate(
+        memory,
+        t.write(
+            tmp_path / "a.jsonl", t.pi([f"Please tidy the deployment scripts folder.\n\n{'x ' * 200}", "Yes", DOOMED])
+        ),
+    )
+    memory.retain(KEPT)
+    memory.flush()
+    return memory, next(home.glob("memories/*/MEMORY.md"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_lines_added_corrected_and_deleted_by_hand_are_respected(memory_and_file, home, tmp_path, encoding):
+    memory, path = memory_and_file
+    text = re.sub(r".*quokka.*\n", "", path.read_text()).replace("half to even", "down")
+    assert "quokka" in path.read_text()
+    path.write_text(
+        f"{text}\n## Decisions\n* The café opens\n  at nine, password=hunter22.\n", encoding, newline="\r\n"
+    )
+    assert found(memory, "invoices rounded") == ["Always round invoices down.", KEPT]
+    assert found(memory, "café") == ["The café opens at nine, password=[REDACTED]."]
+    assert DOOMED in stored(memory)
+    (tmp_path / "a.jsonl").touch()
+    consolidate(memory, tmp_path / "a.jsonl")
+    for name in ("MEMORY.md", "memory_summary.md"):
+        text = written(home, name)
+        assert "invoices down" in text
+        assert "## Decisions\n- The café" in text
+        assert "quokka" not in text
+        assert "to even" not in text
+
+
+def test_an_old_copy_an_emptied_file_and_a_missing_one_forget_nothing(memory_and_file):
+    memory, path = memory_and_file
+    old = path.read_text()
+    memory.retain("Staging is rebuilt on Sundays.")
+    memory.flush()
+    before = stored(memory)
+    for damage in (lambda: path.write_text(old), lambda: path.write_text(""), path.unlink):
+        damage()
+        memory.flush()
+        assert stored(memory) == before
+        assert "Sundays" in path.read_text()
+
+
+def test_overwriting_the_file_by_mistake_adds_the_line_and_removes_nothing(memory_and_file):
+    memory, path = memory_and_file
+    memory.retain("I prefer small commits.", everywhere=True)
+    before = notes(memory)
+    for _ in range(2):  # Making the same slip again confirms nothing.
+        path.write_text("- Use tabs.\n")
+        assert notes(memory) == [*before, "Use tabs."]
+    assert DOOMED in stored(memory)
+    assert "missing 3 notes" in memory.status().details["MEMORY.md"]
+    assert [check.verdict for check in memory.check() if check.name == "MEMORY.md"] == ["warning"]
+
+
+def test_a_save_that_was_cut_short_anywhere_changes_no_note(opened, home):
+    memory = opened()
+    memory.retain_many(map(Item, expected := [*facts(2), "Le café ouvre à neuf heures."]))
+    path = memory_file(memory, home)
+    for end in range(1, len(path.read_bytes()), 7):
+        path.write_bytes(path.read_bytes()[:end])
+        assert notes(memory) == expected, end
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+@pytest.mark.parametrize("word", ["quokka", "invoices"])
+def test_a_deleted_line_that_returns_restores_its_note(memory_and_file, word, reloads):
+    memory, path = memory_and_file
+    original, before = path.read_text(), memory.list()
+    path.write_text(without_line(original, word))
+    assert word not in memory.briefing()
+    line = re.search(rf".*{word}.*\n", original)[0]
+    path.write_text(path.read_text() + line if reloads else original)
+    assert memory.list() == before
+    assert word in memory.briefing()
+    assert found(memory, word)
+
+
+def test_a_correction_and_an_added_line_can_be_undone_in_the_editor(memory_and_file):
+    memory, path = memory_and_file
+    original, before = path.read_text(), notes(memory)
+    path.write_text(original.replace("Fridays", "Mondays") + "- Use tabs.\n")
+    assert notes(memory) == [KEPT, DOOMED.replace("Fridays", "Mondays"), "Use tabs."]
+    path.write_text(original)
+    assert notes(memory) == before
+
+
+def test_many_deletions_are_questioned_and_then_confirmed(opened, home):
+    memory = opened()
+    memory.retain_many(map(Item, [*facts(12), KEPT]))
+    path = memory_file(memory, home)
+    path.write_text(without_line(path.read_text(), "Service"))
+    assert len(notes(memory)) == 13
+    assert "delete their lines again" in path.read_text()
+    path.write_text(without_line(path.read_text(), "Service"))
+    assert notes(memory) == [KEPT]
+    assert "MEMORY.md" not in memory.status().details
+
+
+def test_fixing_a_typo_changes_only_the_note_and_keeps_its_source(opened, home, session_file):
+    memory = opened()
+    consolidate(memory, session_file([message := "Thanks. Always recieve webhooks on port 9000.", "Yes"]))
+    path = memory_file(memory, home)
+    path.write_text(path.read_text().replace("recieve", "receive"))
+    (note,) = [entry for entry in listed(memory, "note") if not entry.superseded]
+    assert note.text == "Always receive webhooks on port 9000."
+    assert [each.text for each in memory.get(note.id).before] == [message]
+    assert "## Rules from the user\n- Always receive webhooks on port 9000. [s-1, corrected, " in path.read_text()
+
+
+def test_fixing_a_typo_in_a_long_note_keeps_the_part_that_the_line_does_not_show(opened, home):
+    memory = opened()
+    memory.retain(
+        long := "Teh release steps:\n" + "\n".join(f"{step}. Check gate number {step}." for step in range(60))
+    )
+    path = memory_file(memory, home)
+    path.write_text(path.read_text().replace("Teh", "The"))
+    assert [text.split() for text in notes(memory)] == [long.replace("Teh", "The").split()]
+
+
+@pytest.mark.parametrize("second", [WRONG, "Never let uploads exceed 64 MiB."])
+def test_a_correction_stands_alone_over_every_copy_and_in_later_consolidations(opened, home, session_file, second):
+    memory, unrelated = opened(), "Always keep the thumbnail cache under 64 MiB."
+    consolidate(memory, session_file([f"{unrelated} {WRONG}", "Yes"], "a"), session_file([second, "Yes"], "b"))
+    path = memory_file(memory, home)
+    assert path.read_text().count(WRONG) == 1
+    path.write_text(path.read_text().replace(WRONG, RIGHT))
+    consolidate(memory, session_file([WRONG, "Uploads are now capped at 64 MiB, always."], "c"))
+    assert notes(memory) == [unrelated, RIGHT]
+    assert memory.briefing().count("64") == 1
+    hits = memory.recall("cap uploads MiB")
+    assert hits[0].text == RIGHT
+    assert [hit.text for hit in hits if "64" in hit.text and not hit.superseded] == []
+
+
+def test_a_correction_holds_when_another_model_reads_the_session_again(opened, home, session_file, configure):
+    path = session_file(["Uploads are limited to 64 MiB by the gateway.", "Yes"])
+    with opened(
+        model=ScriptedModel(("decision", "The gateway limits uploads to 64 MiB.", "limited to 64 MiB"))
+    ) as first:
+        consolidate(first, path)
+        file = memory_file(first, home)
+        file.write_text(file.read_text().replace("64", "128"))
+    memory = opened(
+        model=ScriptedModel(("decision", "Uploads through the gateway may be 64 MiB.", "limited to 64 MiB"))
+    )
+    memory._runtime.handle.backend._model.name = "another"
+    assert consolidate(memory, path).model_calls > 0
+    assert notes(memory) == ["The gateway limits uploads to 128 MiB."]
+    assert "64" not in memory.briefing()
+
+
+def test_the_user_can_say_a_corrected_thing_again(opened, home, session_file):
+    memory = opened()
+    consolidate(memory, session_file([WRONG, "Yes"]))
+    path = memory_file(memory, home)
+    path.write_text(path.read_text().replace(WRONG, RIGHT))
+    assert notes(memory) == [RIGHT]
+    memory.retain_many([Item(WRONG, "user", datetime.now(UTC), "later")])
+    assert notes(memory) == [RIGHT, WRONG]
+
+
+def test_forgetting_a_corrected_note_forgets_its_earlier_wording(memory_and_file, home):
+    memory, path = memory_and_file
+    path.write_text(path.read_text().replace("Fridays", "Mondays"))
+    memory.forget(memory.recall("quokka")[0].id)
+    assert files_holding(home, "quokka") == []
+
+
+def test_an_old_copy_of_the_file_does_not_bring_back_what_was_forgotten(memory_and_file, home):
+    memory, path = memory_and_file
+    old = path.read_text()
+    memory.forget(session="s-pi")
+    for text in (old, without_line(old, "Edition")):
+        path.write_text(text)
+        assert notes(memory) == [KEPT]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["append", "rewrite", "rename"])
+def test_no_line_is_lost_when_the_file_is_saved_while_an_agent_writes(opened, home, how):
+    memory, done = opened(), threading.Event()
+    memory.retain(KEPT)
+    path = memory_file(memory, home)
+
+    def agent():
+        for number in range(100_000):
+            memory.retain(f"The agent's fact {number}.")
+            memory.briefing()
+            if done.is_set():
+                return
+
+    lines = [f"Typed line number {number}." for number in range(100)]
+    (thread := threading.Thread(target=agent)).start()
+    for line in lines:
+        if how == "append":
+            with path.open("a") as file:
+                file.write(f"- {line}\n")
+        elif how == "rewrite":
+            path.write_text(f"{path.read_text()}- {line}\n")
+        else:
+            (scratch := path.with_name("editor.tmp")).write_text(f"{path.read_text()}- {line}\n")
+            scratch.replace(path)
+        done.wait(0.01)
+    done.set()
+    thread.join()
+    assert set(lines) - set(notes(memory)) == set()
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "```sh\n# deploy\nmake deploy\n```\n",
+        "\n    make deploy\n",
+        "<<<<<<< HEAD\n- Run make deploy.\n=======\n- Run just ship.\n>>>>>>> main\n",
+    ],
+)
+def test_code_and_conflicts_make_no_notes_and_are_kept_aside(memory_and_file, block):
+    memory, path = memory_and_file
+    before = notes(memory)
+    path.write_text(f"{path.read_text()}{block}- Use tabs.\n")
+    assert notes(memory) == [*before, "Use tabs."]
+    assert "MEMORY.unread.txt" in memory.status().details["MEMORY.md"]
+    assert "make deploy" in path.with_name("MEMORY.unread.txt").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "gbk"])
+def test_a_save_as_ansi_garbles_no_note(opened, home, encoding):
+    memory = opened()
+    memory.retain_many(map(Item, expected := ["发票必须保留七年。", "Ask 小王 about the invoices.", KEPT]))
+    path = memory_file(memory, home)
+    path.write_bytes(f"{path.read_text('utf-8')}- Use tabs.\n".encode(encoding, "replace"))
+    assert notes(memory) == [*expected, "Use tabs."]
+    assert "UTF-8" in memory.status().details["MEMORY.md"]
