@@ -1,6 +1,9 @@
-"""Remove what a host, or Afterword itself, put into a message, and keep what was said."""
+"""Tell what was said in a message from what a host, or Afterword itself, put into it."""
 
+import json
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from afterword._types import Origin
 
@@ -14,7 +17,7 @@ _INJECTED = f"""{FENCE_TAG} memories mental_models hindsight_memories relevant_m
     system-reminder task-notification local-command-caveat local-command-stdout local-command-stderr
     command-name command-message bash-input bash-stdout bash-stderr user-prompt-submit-hook ide_opened_file
     ide_selection ide_diagnostics environment_context user_instructions turn_aborted subagent_notification
-    user_shell_command hook_prompt hook_context session_context"""
+    user_shell_command hook_prompt hook_context session_context recommended_plugins in-app-browser-context"""
 _TAG = re.compile(rf"<(/?)({'|'.join(_INJECTED.split())})(?: [^<>\n]{{0,300}})?>", re.I)
 _WRAPPER = re.compile(r"</?(?:command-args|image(?: name=[^<>\n]{0,40})?)>|\[Image(?: #\d+|: [^\]\n]{0,300})\]")
 _INTERRUPTION = re.compile(r"\[Request interrupted by user[^\]\n]{0,40}\]")
@@ -33,6 +36,30 @@ _WHOLLY_MACHINE = (
 )
 _BARE_COMMAND = re.compile(r"/[a-z][\w:-]*|/memory\b[^\n]*")
 _CODEX_REQUEST = "## My request for Codex:"
+_CODEX_ANSWERS = re.compile(r"<(send_user_message_question_reply)>(.*)</\1>", re.S)
+
+# A closing tag may have attributes too: Claude Code repeats a paste's id there.
+_ANY_TAG = re.compile(r"<(?P<closing>/?)(?P<name>[A-Za-z][\w:.-]{0,63}+)(?:\s[^<>]{0,2000}+|/)?>")
+# Tags whose text is kept, and who wrote that text.
+_ORIGIN_BY_TAG: dict[str, Origin] = {
+    "teammate-message": "agent",
+    "cross-session-message": "agent",
+    "agent-message": "agent",
+    "codex_delegation": "agent",
+    "realtime_delegation": "agent",
+    "channel": "tool",
+    "codex_internal_context": "host",
+    "pasted_content": "pasted",
+}
+_FROM_AN_AGENT = ("Another Claude session sent a message", "A peer session sent a message")
+
+
+class Element(NamedTuple):
+    """A pair of tags and the text between them."""
+
+    name: str
+    start: int
+    end: int
 
 
 def is_own_request(prompt: str) -> bool:
@@ -65,9 +92,91 @@ def typed_by_user(text: str) -> str:
     if "<command-name>" in text and re.search(r"<command-name>/?(?:model|memory|resume|config|effort)<", text):
         return ""
     text = _INTERRUPTION.sub("", _WRAPPER.sub("", without_injected(text))).strip()
+    if answers := _CODEX_ANSWERS.fullmatch(text):
+        return _codex_answers(answers[2]) or text
     return "" if _BARE_COMMAND.fullmatch(text) else text
 
 
 def origin_of(prompt: str) -> Origin:
     """Who wrote a prompt, as far as its text shows. `typed_by_user` has been applied to it already."""
-    return "pasted" if re.fullmatch(r"<([\w-]+)[^<>]*>.*</\1>", prompt, re.S) else "user"
+    if prompt.startswith(_FROM_AN_AGENT):
+        return "agent"
+    first = _ANY_TAG.match(prompt)
+    sender = _ORIGIN_BY_TAG.get(first["name"].lower()) if first else None
+    # A host may add advice of its own after a message that it relays.
+    if sender in ("agent", "tool") and any(element.start == 0 for element in elements(prompt)):
+        return sender
+    origins = [_ORIGIN_BY_TAG.get(name, "host") for name in _wrappers(prompt)]
+    return origins[0] if origins else "user"
+
+
+def unknown_wrappers(prompt: str) -> list[str]:
+    """If a prompt is wholly inside tags, the names of those that we do not know."""
+    return [name for name in _wrappers(prompt) if name not in _ORIGIN_BY_TAG]
+
+
+def elements(text: str) -> list[Element]:
+    """The outermost elements, in order. A tag on a line of its own that is never closed holds the rest of the text."""
+    found = []
+    unclosed: dict[str, list[re.Match[str]]] = {}
+    for tag in _ANY_TAG.finditer(text):
+        name = tag["name"].lower()
+        if tag[0].endswith("/>"):
+            found.append(Element(name, tag.start(), tag.end()))
+        elif not tag["closing"]:
+            unclosed.setdefault(name, []).append(tag)
+        elif unclosed.get(name):
+            found.append(Element(name, unclosed[name].pop().start(), tag.end()))
+    for name, tags in unclosed.items():
+        found += [Element(name, tag.start(), len(text)) for tag in tags if _is_whole_line(tag)]
+    outermost: list[Element] = []
+    for element in sorted(found, key=lambda each: each.start):
+        if not outermost or element.start >= outermost[-1].end:
+            outermost.append(element)
+        elif element.end > outermost[-1].end:
+            outermost[-1] = outermost[-1]._replace(end=element.end)
+    return outermost
+
+
+def format_answers(pairs: Iterable[tuple[str, str]]) -> str:
+    """Write the model's questions with the user's answers, in Claude Code's notation: `"Which one?"="This one"`."""
+    entries = []
+    for question, answer in pairs:
+        if answer.strip():
+            # With the separator in it, part of a question would be read back as an answer.
+            safe_question = re.sub(r'=(?="|$)', "= ", question)
+            entries.append(f'"{safe_question}"="{answer}"')
+    return ", ".join(entries)
+
+
+def answers_in(message: str) -> list[str]:
+    """The answers in a message that `format_answers` wrote. For any other message, the list is empty."""
+    if not message.startswith('"') or '"="' not in message:
+        return []
+    _, *middle, last = message.split('"="')
+    return [*(part.partition('", "')[0] for part in middle if '", "' in part), last.removesuffix('"')]
+
+
+def _codex_answers(body: str) -> str:
+    try:
+        return format_answers((reply["question"], reply["answer"]) for reply in json.loads(body))
+    except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
+        return ""
+
+
+def _wrappers(prompt: str) -> list[str]:
+    """The names of the elements that a prompt consists of. The list is empty if any text is outside them."""
+    if not prompt.startswith("<"):
+        return []
+    names, position = [], 0
+    for element in elements(prompt):
+        if prompt[position : element.start].strip():
+            return []
+        names.append(element.name)
+        position = element.end
+    return [] if prompt[position:].strip() else names
+
+
+def _is_whole_line(tag: re.Match[str]) -> bool:
+    starts_line = tag.start() == 0 or tag.string[tag.start() - 1] == "\n"
+    return starts_line and tag.string.startswith(("\n", "\r\n"), tag.end())
