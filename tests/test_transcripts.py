@@ -131,7 +131,9 @@ def test_claude_code_finds_hidden_words_and_drops_the_harness(read):
             0, "user", "<system-reminder>Be brief</system-reminder>Goal<afterword-memory>\nOld\n</afterword-memory>"
         ),
         t.claude_record(1, "user", "Expanded command", isMeta=True),
-        t.claude_record(2, "user", [{"type": "tool_result", "tool_use_id": "c", "content": rejection}]),
+        t.claude_record(
+            2, "user", [{"type": "tool_result", "tool_use_id": "c", "content": rejection, "is_error": True}]
+        ),
         queue | {"operation": "enqueue", "content": "Also lint"},
         queue | {"operation": "remove"},
         t.claude_record(3, "attachment", "", attachment={"type": "queued_command", "prompt": "Also lint"}),

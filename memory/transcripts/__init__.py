@@ -14,7 +14,7 @@ from afterword.transcripts.jsonl import JsonStream
 from afterword.transcripts.model import Json, Transcript
 
 # Raise this when the readers get more out of a file, so that files which were read before are read again.
-READER_VERSION = 2
+READER_VERSION = 3
 # The first reader that recognises a file is used, so the least specific one comes last.
 _READERS = (claude_code, codex, pi, gemini, messages)
 _RECORDS_TO_RECOGNISE = 64
@@ -39,7 +39,7 @@ def read_transcript(path: Path, *, offset: int = 0) -> Transcript:
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from error
     transcript.skipped += len(stream.bad_lines)
-    first = transcript.messages[0] if transcript.messages else None
+    first = next((message for message in transcript.messages if message.origin != "host"), None)
     if first and first.role == "user" and _is_machine_run(first.text):
         transcript.messages = []
     if transcript.subagent:  # Its prompts were written by another agent.

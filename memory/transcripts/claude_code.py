@@ -8,6 +8,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from afterword._text.strings import parse_time
+from afterword._types import Origin
+from afterword.transcripts.answers import Questions, from_claude_code
+from afterword.transcripts.labels import claude_origin, is_claude_script
 from afterword.transcripts.messages import finish_calls, start_calls
 from afterword.transcripts.model import (
     Json,
@@ -15,11 +18,11 @@ from afterword.transcripts.model import (
     Transcript,
     blocks_of,
     mapping,
-    prompt_of,
     string,
     text_messages,
     text_of,
 )
+from afterword.transcripts.prompts import prompts
 from afterword.transcripts.tool_calls import ToolCalls
 
 # Record types that hold no conversation. They are ignored, and are not counted as skipped.
@@ -40,9 +43,19 @@ _BOOKKEEPING = {
     "api-request-blob",
     "api-request-shape",
 }
-# These two capture the user's own words from a tool result: a reason for refusing a call, or answers to questions.
+# Attachments that hold none of the user's words.
+_CONTEXT_ATTACHMENTS = re.compile(
+    r"""hook_\w+ | \w+_(?:delta|reminder|listing|usage|in_ide) | (?:plan|auto)_mode\w* | ultra\w+
+    | file | directory | already_read_file | edited_\w+_file | (?:compact_file|plan_file|pdf)_reference | mcp_resource
+    | nested_memory | relevant_memories | invoked_skills | dynamic_skill | agent_mention | async_hook_response
+    | command_permissions | date_change | diagnostics | goal_status | task_status | todo | output_style | budget_usd
+    | date | environment | instructions | model | session_context | prompt_snapshot | structured_output""",
+    re.X,
+)
+# Captures the reason that the user gave for refusing a call.
 _REJECTION = re.compile(r"The user doesn't want to .{0,400}?the user said:\s*(.+?)(?:\n\nNote: .*)?$", re.S)
-_ANSWERS = re.compile(r"User has answered your questions?: (.+?)(?:\. You can now continue.*)?$", re.S)
+# When the user declines to answer questions, the host writes the reason, and repeats the model's questions in it.
+_STOCK_REASONS = ("The user wants to clarify", "The user has indicated")
 
 
 def recognises(head: Sequence[Json]) -> bool:
@@ -53,7 +66,11 @@ def read(records: Iterable[Json]) -> Transcript:
     reader = _Reader()
     for record in records:
         reader.add(record)
-    return reader.transcript
+    transcript = reader.transcript
+    # A person may resume a session that a script began.
+    if any(message.role == "user" and message.origin == "user" for message in transcript.messages):
+        transcript.scripted = False
+    return transcript
 
 
 class _Reader:
@@ -61,10 +78,12 @@ class _Reader:
         self.transcript = Transcript("claude-code")
         self._messages = self.transcript.messages
         self._calls = ToolCalls()
+        self._questions = Questions(self.transcript, "AskUserQuestion", from_claude_code)
+        self._entrypoint: object = None
         self._seen: set[str] = set()
         # By the id of a prompt's parent record, the prompt's index in the list of messages.
         self._prompt_index_by_parent: dict[str, int] = {}
-        self._queue: list[str] = []
+        self._queue: list[object] = []
         self._reply_id: object = None
         self._named_by_user = False
 
@@ -79,9 +98,7 @@ class _Reader:
             case "assistant":
                 self._assistant(record)
             case "attachment":
-                attachment = mapping(record.get("attachment"))
-                if attachment.get("type") == "queued_command" and attachment.get("commandMode", "prompt") == "prompt":
-                    self._add_mid_turn_prompt(prompt_of(attachment.get("prompt")), record)
+                self._attachment(record)
             case "queue-operation":
                 self._queue_operation(record)
             case "custom-title":
@@ -93,13 +110,14 @@ class _Reader:
                 self._messages += self._calls.link_pull_request(record.get("prUrl"), record.get("timestamp"))
             case kind:
                 if str(kind) not in _BOOKKEEPING:
-                    self.transcript.skipped += 1
+                    self.transcript.skip_unknown_record(kind)
 
     def _in_this_session(self, record: Json) -> bool:
         transcript, sidechain = self.transcript, bool(record.get("isSidechain"))
         if not self._seen:
             transcript.subagent = sidechain
-            transcript.scripted = record.get("entrypoint") == "sdk-cli"  # `claude -p`
+            transcript.scripted = is_claude_script(record.get("entrypoint"))
+        self._entrypoint = record.get("entrypoint") or self._entrypoint
         transcript.branch = string(record.get("gitBranch")) or transcript.branch
         transcript.cwd = transcript.cwd or string(record.get("cwd"))
         # The last id is used, because a resumed file starts with records that carry the earlier session's id.
@@ -108,22 +126,50 @@ class _Reader:
             transcript.session = f"{record.get('agentId', 'agent')}-{session}" if transcript.subagent else session
         return sidechain == transcript.subagent
 
+    def _origin(self, record: Json) -> Origin | None:
+        return claude_origin(self.transcript, record, self._entrypoint)
+
     def _user(self, record: Json) -> None:
         content, at = mapping(record.get("message")).get("content"), record.get("timestamp")
-        if record.get("isMeta") or record.get("isCompactSummary"):
-            return
         finish_calls(content, self._calls)
+        origin = self._origin(record)
+        if not origin:
+            return
         for block in blocks_of(content):
-            result = text_of(block.get("content")) if block.get("type") == "tool_result" else ""
-            if words := _REJECTION.match(result) or _ANSWERS.match(result):
-                self._messages += text_messages("user", words[1], at, record.get("uuid"))
-        if "<command-name>/clear</command-name>" in text_of(content)[:200]:
+            if block.get("type") == "tool_result":
+                self._messages += self._words_in_result(block, record, origin)
+        is_relayed = origin in ("agent", "tool")
+        if not is_relayed and "<command-name>/clear</command-name>" in text_of(content)[:200]:
             self.transcript.reset_at = parse_time(at)
             self._messages.clear()
             self._prompt_index_by_parent.clear()
-        elif prompt := text_messages("user", prompt_of(content), at, string(record.get("uuid"))):
+            return
+        found = prompts(self.transcript, content, at, string(record.get("uuid")), origin=origin)
+        if any(prompt.origin in ("user", "pasted", "script") for prompt in found):
             self._rewind_if_second_prompt(string(record.get("parentUuid")))
-            self._messages += prompt
+        self._messages += found
+
+    def _words_in_result(self, block: Json, record: Json, origin: Origin) -> list[Message]:
+        """The user's answers to questions, or their reason for refusing a call."""
+        text, details = text_of(block.get("content")), record.get("toolUseResult")
+        at, ref = record.get("timestamp"), string(record.get("uuid"))
+        if not block.get("is_error"):
+            return self._questions.answers(block.get("tool_use_id"), text, at, details=details, ref=ref, origin=origin)
+        rejection = _REJECTION.match(text)
+        if not rejection or isinstance(details, dict | list):  # Only a tool that ran has a structured result.
+            return []
+        reason = rejection[1]
+        return text_messages("user", reason, at, ref, "host" if reason.startswith(_STOCK_REASONS) else origin)
+
+    def _attachment(self, record: Json) -> None:
+        attachment = mapping(record.get("attachment"))
+        kind = attachment.get("type")
+        if kind == "queued_command":
+            self._add_mid_turn_prompt(attachment.get("prompt"), record, self._origin(attachment))
+        elif not _CONTEXT_ATTACHMENTS.fullmatch(str(kind)):
+            values = [value for key, value in attachment.items() if key != "type"]
+            if any(isinstance(value, str | list | dict) for value in values):
+                self.transcript.count_unknown("attachment", kind)
 
     def _rewind_if_second_prompt(self, parent: str | None) -> None:
         """A second prompt with the same parent means that the user rewound, so drop the first and all that followed."""
@@ -140,6 +186,9 @@ class _Reader:
         message, at = mapping(record.get("message")), record.get("timestamp")
         if message.get("model") == "<synthetic>" or record.get("isApiErrorMessage"):
             return
+        self.transcript.count_unknown_blocks(message.get("content"))
+        for block in blocks_of(message.get("content")):
+            self._questions.note_call(block.get("id"), block.get("name"), block.get("input"))
         for reply in text_messages("assistant", text_of(message.get("content")), at, string(record.get("uuid"))):
             last = self._messages[-1] if self._messages else None
             if last and last.role == "assistant" and message.get("id") and message.get("id") == self._reply_id:
@@ -157,15 +206,21 @@ class _Reader:
         """
         operation = record.get("operation")
         if operation == "enqueue":
-            self._queue.append(prompt_of(record.get("content")))
+            self._queue.append(record.get("content") or "")
         elif operation == "popAll":
             self._queue.clear()
         elif self._queue:
-            text = self._queue.pop(0)
+            # Newer releases say which prompt left the queue. It need not be the oldest.
+            named = record.get("content")
+            content = self._queue.pop(self._queue.index(named) if named in self._queue else 0)
             if operation == "remove":
-                self._add_mid_turn_prompt(text, record)
+                self._add_mid_turn_prompt(content, record, self._origin(record))
 
-    def _add_mid_turn_prompt(self, text: str, record: Json) -> None:
-        recent: list[Message] = self._messages[-20:]
-        if not any(message.role == "user" and message.ref is None and message.text == text for message in recent):
-            self._messages += text_messages("user", text, record.get("timestamp"))
+    def _add_mid_turn_prompt(self, content: object, record: Json, origin: Origin | None) -> None:
+        """Such a prompt may be recorded twice, in either order: by the queue, and with labels as an attachment."""
+        recent = {each.text: each for each in self._messages[-20:] if each.role == "user" and each.ref is None}
+        for prompt in prompts(self.transcript, content, record.get("timestamp"), origin=origin or "host"):
+            if prompt.text in recent and record.get("type") == "attachment":
+                recent[prompt.text].origin = prompt.origin
+            elif prompt.text not in recent and origin:
+                self._messages.append(prompt)

@@ -3,21 +3,24 @@
 import re
 import uuid
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from urllib.parse import unquote
 
 from afterword._backend.tool_call import ToolStatus
 from afterword._text.strings import parse_time
+from afterword._types import Origin
+from afterword.transcripts.answers import Questions, from_codex
+from afterword.transcripts.labels import codex_block_origins, codex_origin
 from afterword.transcripts.model import (
     Json,
     Message,
     Transcript,
     mapping,
-    prompt_of,
     string,
     text_messages,
     text_of,
 )
+from afterword.transcripts.prompts import prompts
 from afterword.transcripts.tool_calls import ToolCalls, status_from_exit_code
 
 # Record types that hold no conversation. They are ignored, and are not counted as skipped.
@@ -31,6 +34,15 @@ _BOOKKEEPING = {
     "compaction",
     "world_state",
     "token_usage_record",
+    "tool_search_call",
+    "tool_search_output",
+    "image_generation_call",
+    "configuration_update",
+    "compaction_trigger",
+    "context_compaction",
+    "dynamic_tools_updated",
+    "inter_agent_communication_metadata",
+    "security_risk_score",
 }
 _RUNNING = re.compile(r"^Process running with session ID (\d+)", re.M)
 _POLLED = re.compile(r'"session_id": ?"?(\d+)')
@@ -48,6 +60,8 @@ def read(records: Iterable[Json]) -> Transcript:
     reader = _Reader()
     for record in records:
         reader.add(record)
+    if reader.is_housekeeping:
+        reader.transcript.messages.clear()
     return reader.transcript
 
 
@@ -67,6 +81,13 @@ def _creation_time_of(identifier: object) -> int | None:
 class _Reader:
     def __init__(self) -> None:
         self.transcript = Transcript("codex")
+        # Whether Codex ran this session for its own ends, such as to judge a request for approval.
+        self.is_housekeeping = False
+        self._origin: Origin = "user"
+        self._parent_origin: Origin = "user"
+        # The index of each turn's first message. Answers and the host's own messages do not start a turn.
+        self._turn_starts: list[int] = []
+        self._questions = Questions(self.transcript, "request_user_input", from_codex)
         self._calls = ToolCalls()
         self._call_of_process: dict[str, str] = {}
         self._call_of_poll: dict[str, str] = {}
@@ -83,22 +104,30 @@ class _Reader:
         elif kind == "event_msg":
             self._event(payload)
         elif kind not in _BOOKKEEPING and "record_type" not in record:
-            self._keep(self._item(payload or record, record.get("timestamp") or self._started))
+            item = payload if kind == "response_item" else {**(payload or record), "type": record.get("type")}
+            self._keep(self._item(item, record.get("timestamp") or self._started))
 
     def _keep(self, messages: Sequence[Message]) -> None:
         for message in messages:
-            message.inherited = self._is_replay(message)
+            message.inherited = self._is_replay(message.at)
             self.transcript.messages.append(message)
 
     def _header(self, header: Json, at: object) -> None:
         transcript = self.transcript
-        if not transcript.session:  # A fork's second header is its parent's.
-            transcript.session, transcript.cwd = string(header.get("id")), string(header.get("cwd"))
-            transcript.parent = string(header.get("forked_from_id"))
-            transcript.subagent = "subagent" in mapping(header.get("source"))
-            transcript.scripted = header.get("source") == "exec"
-            transcript.branch = string(mapping(header.get("git")).get("branch"))
-            self._started = at
+        origin = codex_origin(transcript, header)
+        if transcript.session:  # A fork's second header is its parent's.
+            self._parent_origin = origin or "host"
+            return
+        transcript.session, transcript.cwd = string(header.get("id")), string(header.get("cwd"))
+        transcript.parent = string(header.get("forked_from_id"))
+        transcript.subagent = origin == "agent" or "subagent" in mapping(header.get("source"))
+        transcript.scripted = origin == "script"
+        transcript.branch = string(mapping(header.get("git")).get("branch"))
+        self.is_housekeeping = origin is None
+        self._origin = origin or "host"
+        if not transcript.subagent:
+            self._parent_origin = self._origin
+        self._started = at
 
     def _event(self, event: Json) -> None:
         messages = self.transcript.messages
@@ -114,12 +143,12 @@ class _Reader:
             self._calls.finish(event.get("call_id"), "ok" if event["success"] else "failed")
         elif event.get("type") == "thread_rolled_back" and isinstance(event.get("num_turns"), int):
             count = event["num_turns"]
-            prompts = [index for index, message in enumerate(messages) if message.role == "user"]
-            if prompts and count > 0:
-                del messages[prompts[-count:][0] :]
+            if self._turn_starts and count > 0:
+                del messages[self._turn_starts[-count:][0] :]
+                del self._turn_starts[-count:]
 
-    def _is_replay(self, message: Message) -> bool:
-        """Whether a fork copied the message from its parent.
+    def _is_replay(self, at: datetime | None) -> bool:
+        """Whether a fork copied a message of this time from its parent.
 
         If turn ids do not show that, the time does, because copied lines are stamped with the time of the fork.
         """
@@ -128,25 +157,44 @@ class _Reader:
         if self._replaying is not None:
             return self._replaying
         forked = parse_time(self._started)
-        return bool(forked and message.at and message.at - forked < _REPLAY_BURST)
+        return bool(forked and at and at - forked < _REPLAY_BURST)
 
     def _item(self, item: Json, at: object) -> list[Message]:
         match item.get("type"):
-            case "message" if item.get("role") == "user":
-                if not self.transcript.cwd and (cwd := _CWD.search(text_of(item.get("content")))):
-                    self.transcript.cwd = cwd[1]
-                return text_messages("user", prompt_of(item.get("content")), at)
             case "message":
-                if item.get("role") == "assistant":
-                    return text_messages("assistant", text_of(item.get("content")), at)
+                return self._message(item, at)
+            case "agent_message" | "inter_agent_communication":
+                return prompts(self.transcript, item.get("content"), at, origin="agent")
             case "function_call" | "custom_tool_call" | "local_shell_call":
                 return self._call(item, at)
             case "function_call_output" | "custom_tool_call_output":
-                self._result(str(item.get("call_id")), text_of(item.get("output")))
+                call_id, output = str(item.get("call_id")), text_of(item.get("output"))
+                self._result(call_id, output)
+                return self._questions.answers(call_id, output, at, origin=self._origin_at(at))
             case kind:
                 if str(kind) not in _BOOKKEEPING:
-                    self.transcript.skipped += 1
+                    self.transcript.skip_unknown_record(kind)
         return []
+
+    def _origin_at(self, at: object) -> Origin:
+        return self._parent_origin if self._is_replay(parse_time(at)) else self._origin
+
+    def _message(self, item: Json, at: object) -> list[Message]:
+        transcript, role, content = self.transcript, item.get("role"), item.get("content")
+        if role == "assistant":
+            transcript.count_unknown_blocks(content)
+            return text_messages("assistant", text_of(content), at)
+        if role != "user":
+            if role not in ("developer", "system"):
+                transcript.count_unknown("role", role)
+            return []
+        if not transcript.cwd and (cwd := _CWD.search(text_of(content))):
+            transcript.cwd = cwd[1]
+        origin, block_origins = self._origin_at(at), codex_block_origins(transcript, item)
+        found = prompts(transcript, content, at, origin=origin, block_origins=block_origins)
+        if any(prompt.origin in (origin, "pasted") for prompt in found):
+            self._turn_starts.append(len(transcript.messages))
+        return found
 
     def _call(self, item: Json, at: object) -> list[Message]:
         """Start a tool call.
@@ -154,6 +202,7 @@ class _Reader:
         A poll of a running command is not a separate call, and its output belongs to that command.
         """
         call_id, arguments = item.get("call_id"), item.get("arguments") or item.get("input") or item.get("action")
+        self._questions.note_call(call_id, item.get("name"), arguments)
         if item.get("name") == "write_stdin":
             process = _POLLED.search(str(arguments))
             if process and process[1] in self._call_of_process:

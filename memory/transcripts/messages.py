@@ -9,10 +9,10 @@ from afterword.transcripts.model import (
     Transcript,
     blocks_of,
     mapping,
-    prompt_of,
     text_messages,
     text_of,
 )
+from afterword.transcripts.prompts import prompts
 from afterword.transcripts.tool_calls import ToolCalls, status_from_exit_code
 
 _NEVER_RAN = ("The user doesn't want to", "<tool_use_error>", "Permission ", "[Request interrupted")
@@ -30,8 +30,9 @@ def read(records: Iterable[Json]) -> Transcript:
         match _role(record):
             case "user":
                 finish_calls(content, calls)
-                transcript.messages += text_messages("user", prompt_of(content), at)
+                transcript.messages += prompts(transcript, content, at)
             case "assistant":
+                transcript.count_unknown_blocks(content)
                 transcript.messages += text_messages("assistant", text_of(content), at)
                 transcript.messages += start_calls(content, calls, at)
                 for call in blocks_of(record.get("tool_calls")):
@@ -47,7 +48,7 @@ def read(records: Iterable[Json]) -> Transcript:
                 pass
             case _:
                 if "messages" not in record:  # The object that wraps the list of messages is expected.
-                    transcript.skipped += 1
+                    transcript.skip_unknown_record(record.get("role") or record.get("type"))
     return transcript
 
 

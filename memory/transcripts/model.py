@@ -1,5 +1,6 @@
 """The format-independent model of a transcript, and the helpers that every reader shares."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,11 +9,22 @@ from typing import Any, Literal
 
 from afterword._backend.tool_call import ToolCall
 from afterword._text.injected import typed_by_user, without_injected
+from afterword._text.secrets import redact
 from afterword._text.strings import parse_time
 from afterword._types import Origin
 
 Role = Literal["user", "assistant", "tool"]
 Json = Mapping[str, Any]
+
+_MOST_UNKNOWN_SHAPES = 20
+_SHAPE_NAME = re.compile(r"[\w$.:/-]{1,48}", re.A)
+_BLOCK_TYPES = """text input_text output_text refusal thinking redacted_thinking redactedThinking reasoning
+    image image_url input_image input_audio document file input_file encrypted_content
+    tool_use tool_result toolCall server_tool_use mcp_tool_use mcp_tool_result web_search_tool_result
+    web_fetch_tool_result advisor_tool_result tool_search_tool_result"""
+_KNOWN_BLOCKS = frozenset(_BLOCK_TYPES.split())
+# Gemini's blocks have no type, and are told apart by their keys.
+_UNTYPED_BLOCK_KEYS = ("text", "thought", "inlineData", "fileData", "functionCall", "functionResponse")
 
 
 @dataclass(slots=True)
@@ -55,11 +67,33 @@ class Transcript:
     skipped: int = 0
     unknown: Counter[str] = field(default_factory=Counter)
 
+    def count_unknown(self, what: str, name: object) -> None:
+        """The name comes from the file and will be shown, so it is used only if it looks like an identifier."""
+        is_identifier = isinstance(name, str) and _SHAPE_NAME.fullmatch(name) and redact(name) == name
+        shape = f"{what}: {name if is_identifier else '?'}"
+        has_room = shape in self.unknown or len(self.unknown) < _MOST_UNKNOWN_SHAPES
+        self.unknown[shape if has_room else "other shapes"] += 1
 
-def text_messages(role: Role, text: str, at: object, ref: str | None = None) -> list[Message]:
+    def count_unknown_blocks(self, content: object) -> None:
+        for block in blocks_of(content):
+            if not is_known_block(block):
+                self.count_unknown("content block", block.get("type"))
+
+    def skip_unknown_record(self, kind: object) -> None:
+        self.skipped += 1
+        self.count_unknown("record", kind)
+
+
+def text_messages(role: Role, text: str, at: object, ref: str | None = None, origin: Origin = "user") -> list[Message]:
     """A list of one message, without the text that the host injected. The list is empty if no other text is left."""
     text = typed_by_user(text) if role == "user" else without_injected(text)
-    return [Message(role, text, parse_time(at), ref)] if text else []
+    return [Message(role, text, parse_time(at), ref, origin=origin)] if text else []
+
+
+def is_known_block(block: Json) -> bool:
+    if "type" in block:
+        return str(block["type"]) in _KNOWN_BLOCKS
+    return any(key in block for key in _UNTYPED_BLOCK_KEYS)
 
 
 def blocks_of(content: object) -> Iterator[Json]:
@@ -81,14 +115,6 @@ def texts_of(content: object) -> list[str]:
 
 def text_of(content: object) -> str:
     return "\n\n".join(texts_of(content))
-
-
-def prompt_of(content: object) -> str:
-    """The text that the user typed.
-
-    Each block is cleaned separately, since a host may put its own text in one block and the user's in the next.
-    """
-    return "\n\n".join(filter(None, map(typed_by_user, texts_of(content))))
 
 
 def mapping(value: object) -> Json:

@@ -9,17 +9,19 @@ from datetime import datetime
 from pathlib import PureWindowsPath
 
 from afterword._text.strings import parse_time
+from afterword.transcripts.answers import Questions, from_omp
+from afterword.transcripts.labels import pi_origin
 from afterword.transcripts.model import (
     Json,
     Message,
     Transcript,
     blocks_of,
     mapping,
-    prompt_of,
     string,
     text_messages,
     text_of,
 )
+from afterword.transcripts.prompts import prompts
 from afterword.transcripts.tool_calls import ToolCalls
 
 # Entry types that hold no conversation. They are not counted as skipped.
@@ -41,6 +43,17 @@ _BOOKKEEPING = {
     "ttsr_injection",
     "credential_pin",
 }
+# Roles whose messages are context that the host added.
+_CONTEXT_ROLES = {
+    "system",
+    "developer",
+    "custom",
+    "hookMessage",
+    "fileMention",
+    "pythonExecution",
+    "branchSummary",
+    "compactionSummary",
+}
 
 
 @dataclass(slots=True)
@@ -59,6 +72,7 @@ def recognises(head: Sequence[Json]) -> bool:
 
 def read(records: Iterable[Json]) -> Transcript:
     transcript, calls = Transcript("pi"), ToolCalls()
+    questions = Questions(transcript, "ask", from_omp)
     entries: dict[str, _Entry] = {}
     leaf, forked_at = None, None
     for record in records:
@@ -70,14 +84,14 @@ def read(records: Iterable[Json]) -> Transcript:
         if kind in ("session", "title"):
             continue
         if kind != "message" and kind not in _BOOKKEEPING:
-            transcript.skipped += 1
+            transcript.skip_unknown_record(record.get("type"))
         if kind == "session_init":
             transcript.subagent = True
         # Version 1 has no parent links, and a link may point to an unreadable line. In both cases the previous entry is
         # taken as the parent.
         link = record.get("parentId", "")
         parent = None if link is None else entries.get(str(link), leaf)
-        messages = _messages(record, calls) if kind == "message" else []
+        messages = _messages(record, transcript, calls, questions) if kind == "message" else []
         is_reset = kind == "reset_boundary"
         leaf = _Entry(parent, messages, is_reset, parse_time(record.get("timestamp")) if is_reset else None)
         if "id" in record:
@@ -106,25 +120,35 @@ def _read_header(header: Json, transcript: Transcript) -> datetime | None:
     return None
 
 
-def _messages(record: Json, calls: ToolCalls) -> list[Message]:
+def _messages(record: Json, transcript: Transcript, calls: ToolCalls, questions: Questions) -> list[Message]:
     message = mapping(record.get("message"))
     content, at = message.get("content"), record.get("timestamp") or message.get("timestamp")
     match message.get("role"):
-        case "user" if message.get("attribution", "user") == "user" and not message.get("synthetic"):
-            return text_messages("user", prompt_of(content), at)
-        case "assistant" if message.get("stopReason") != "error":  # A retry repeats what the failed reply began.
-            started = [
-                calls.start(block.get("id"), block.get("name"), block.get("arguments"), at)
-                for block in blocks_of(content)
-                if block.get("type") == "toolCall"
-            ]
-            return text_messages("assistant", text_of(content), at) + started
+        case "user":
+            if origin := pi_origin(transcript, message):
+                return prompts(transcript, content, at, origin=origin)
+        case "assistant" if message.get("stopReason") == "error":
+            pass  # A retry repeats what the failed reply began.
+        case "assistant":
+            transcript.count_unknown_blocks(content)
+            messages = text_messages("assistant", text_of(content), at)
+            for block in blocks_of(content):
+                if block.get("type") == "toolCall":
+                    questions.note_call(block.get("id"), block.get("name"), block.get("arguments"))
+                    messages.append(calls.start(block.get("id"), block.get("name"), block.get("arguments"), at))
+            return messages
         case "toolResult":
-            calls.finish(message.get("toolCallId"), "failed" if message.get("isError") else "ok", text_of(content))
+            call_id, output = message.get("toolCallId"), text_of(content)
+            calls.finish(call_id, "failed" if message.get("isError") else "ok", output)
+            if not message.get("isError"):
+                return questions.answers(call_id, output, at, details=message.get("details"))
         case "bashExecution":
             call = calls.start("!", "bash", message, at)
             code = message.get("exitCode")
             if isinstance(code, int):
                 calls.finish("!", "failed" if code else "ok", str(message.get("output", "")))
             return [call]
+        case role:
+            if str(role) not in _CONTEXT_ROLES:
+                transcript.count_unknown("role", role)
     return []
