@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from afterword._records import SUMMARISER, Query
+from afterword._types import Origin
 from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions
 from afterword.backends.local.search.when import Span, spans_named
 from afterword.backends.local.words import terms, whole_terms
@@ -24,7 +25,7 @@ _SHORTLIST, _SEEDS = 600, 40
 _HIGH_BUDGET_FACTOR = 4
 _BLOCK_ROWS = 32
 _MOST_TERMS = 96
-_ROLES = frozenset({"user", "assistant", "tool", "system", SUMMARISER})
+_ROLES = frozenset({*get_args(Origin), "assistant", "system", SUMMARISER})
 _DAY = 86_400
 # A query that has only these words asks what happened at some time, and has no topic.
 _TIME_AND_ACTIVITY = whole_terms("""

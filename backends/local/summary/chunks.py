@@ -66,7 +66,7 @@ def unread(pieces: Sequence[Piece], mapped: Mapping[str, int]) -> list[Piece]:
     turns: list[list[Piece]] = []
     for piece in pieces:
         # Tool calls with nothing said before them belong to the first turn.
-        if not turns or (piece.message.by_person and not all(each.message.call for each in turns[-1])):
+        if not turns or (piece.message.is_prompt and not all(each.message.call for each in turns[-1])):
             turns.append([])
         turns[-1].append(piece)
     found = []

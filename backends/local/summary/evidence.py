@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
 from afterword._backend.tool_call import ToolCall
+from afterword._text.injected import answers_in
 from afterword._text.strings import one_line, shorten
 from afterword.backends.local.store.records import Message
 from afterword.backends.local.summary.commands import CommandUse, spelling
@@ -56,7 +57,7 @@ class Evidence:
         self.first_day, self.last_day = min(self.first_day or day, day), max(self.last_day, day)
         if message.call:
             self._add_call(message.call, message.id)
-        elif message.by_person and (self.request_at is None or at < self.request_at):
+        elif _is_request(message) and (self.request_at is None or at < self.request_at):
             self.request, self.request_at = shorten(message.text, _REQUEST_CHARS), at
         elif message.speaker == "assistant" and (self.last_reply_at is None or at >= self.last_reply_at):
             self.last_reply, self.last_reply_at = shorten(message.text, _REPLY_CHARS), at
@@ -89,6 +90,11 @@ class Evidence:
 
 def subject(commit: str) -> str:
     return shorten(one_line(commit.partition("\n")[0]), 120)
+
+
+def _is_request(message: Message) -> bool:
+    """A script or another agent can set a session its task, but neither the host's text nor an answer does."""
+    return message.is_prompt and message.speaker != "host" and not answers_in(message.text)
 
 
 def _put_last(entries: dict[str, T], key: str, value: T, limit: int) -> None:

@@ -87,7 +87,7 @@ class SessionMap:
         """
         position = next(index for index, piece in enumerate(self._pieces) if piece.message is first.message)
         earlier = [piece for piece in self._pieces[:position] if not piece.message.call]
-        if not earlier or not first.message.by_person:
+        if not earlier or not first.message.is_prompt:
             return ""
         parts = split(earlier[-1].text[-tokens * 4 :], tokens, self._model.count)
         return f"[earlier, already noted] …{parts[-1]}\n"
