@@ -9,7 +9,7 @@ from afterword.backends.local.prose import all_sentences
 from afterword.backends.local.store.records import Message
 from afterword.backends.local.summary.chunks import Piece
 from afterword.backends.local.summary.profiles import Profile
-from afterword.backends.local.summary.typed import is_for_now, typed_part
+from afterword.backends.local.summary.typed import possible_rules, short_quotations, typed_part
 from afterword.backends.local.words import overlap, terms, tokens
 
 _SHORTEST_QUOTE = 8  # UTF-8 bytes of letters and digits, so a Chinese or Japanese character counts as three
@@ -116,8 +116,8 @@ class NoteCheck:
             return Verdict("not the user's own words")
         piece = (typed or quoted)[-1]
         context = " ".join(each for each in all_sentences(piece.text) if overlaps_quote(each, quote)) or quote
-        if kind == "rule" and is_for_now(context):
-            return Verdict("a request for one occasion")
+        if kind == "rule" and not contains_quote(possible_rules(piece.message.text), quote):
+            return Verdict("a request for one occasion, or someone else's")
         if kind == "command" and not self._has_run(text):
             return Verdict("command did not run")
         # From "last week", a model may rightly work out a date that nobody said.
@@ -126,7 +126,10 @@ class NoteCheck:
         return Verdict(fault) if fault else Verdict(None, piece.message, by_user=bool(typed))
 
     def _user_typed(self, message: Message, quote: str) -> bool:
-        return message.by_person and not self._scripted and contains_quote(typed_part(message.text), quote)
+        if not message.by_person or self._scripted:
+            return False
+        typed = typed_part(message.text)
+        return contains_quote(typed, quote) and not any(contains_quote(each, quote) for each in short_quotations(typed))
 
     def _has_run(self, text: str) -> bool:
         """At least one command in the note must have run, and all the others must be mentioned in the session."""
