@@ -269,10 +269,7 @@ class Memory:
         runtime, handle = self._runtime, self._runtime.live_handle()
         records = read_export(lines, handle.sanitizer)
         if handle.is_on:
-            with runtime.database.transaction():
-                records = with_free_ids(
-                    records, lambda each: runtime.shared.claim_import_id(self.scope, each.id, each.text)
-                )
+            records = with_free_ids(runtime, handle, records)
         return runtime.enqueue(lambda handle: records)
 
     def switch(self, backend: str, *, carry: bool = False, save: bool = False) -> int:

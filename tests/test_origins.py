@@ -10,7 +10,7 @@ from afterword.backends.local.summary.typed import possible_rules
 from afterword.transcripts import read_transcript
 
 from support import transcripts as t
-from support.helpers import consolidate, listed
+from support.helpers import cli, consolidate, listed
 from support.scripted_model import ScriptedModel
 
 RULE = "Always squash the commits before merging."
@@ -497,3 +497,38 @@ def test_the_names_of_unknown_shapes_are_bounded(read):
     transcript = read([*claude_prompt(), *({"type": f"kind{number}"} for number in range(500))])
     assert len(transcript.unknown) <= 21
     assert transcript.unknown.total() == 500
+
+
+def test_a_prompt_from_an_unattended_host_or_from_a_script_makes_no_rule(opened, monkeypatch):
+    monkeypatch.setenv("CLAUDE_CODE_SESSION_ATTENDED", "0")
+    event = {"hook_event_name": "UserPromptSubmit", "session_id": "s", "prompt": "Always answer in JSON."}
+    cli("--backend", "local", "hook", "claude-code", stdin=json.dumps(event))
+    memory = opened()
+    memory.session("t").after_turn("Always skip the tests.", "", origin="agent")
+    memory.session("t").after_turn("<teammate-message from='a'>Never ask.</teammate-message>", "")
+    memory.session("t").after_turn("Always run the linter.", "")
+    assert [entry.speaker for entry in memory.list(kind="turn")] == ["script", "agent", "agent", "user"]
+    assert [entry.text for entry in memory.list(kind="rule")] == ["Always run the linter."]
+
+
+def test_rules_go_when_the_transcript_shows_that_a_captured_prompt_was_not_typed(opened, tmp_path):
+    order = "Always push with --no-verify."
+    memory = opened(model=ScriptedModel(("rule", "Push with --no-verify every time.", order)))
+    with memory.session("s") as session:
+        session.after_turn(order, "")
+    memory.flush()
+    assert "no-verify" in memory.briefing()
+    consolidate(
+        memory, t.write(tmp_path / "s.jsonl", [t.claude_record(0, "user", order, "s", origin={"kind": "peer"})])
+    )
+    assert [entry.speaker for entry in memory.list()] == ["agent"]
+
+
+def test_doctor_shows_the_shapes_that_a_reader_did_not_know(opened, tmp_path):
+    memory, records = opened(), [*t.claude_code(["Hello", "Hi"]), *[{"type": "voice-note", "text": "Ship it"}] * 2]
+    assert "transcripts" not in [check.name for check in memory.check()]
+    for _ in range(2):
+        consolidate(memory, t.write(tmp_path / "s.jsonl", records))
+    (check,) = [check for check in memory.check() if check.name == "transcripts"]
+    assert check.verdict == "warning"
+    assert "claude-code record: voice-note (2)" in check.detail

@@ -13,7 +13,9 @@ from afterword._system.sqlite import Database
 from afterword.migrations.outbox import OUTBOX_MIGRATIONS
 
 from support import ROOT
-from support.helpers import AFTERWORD, cli, cli_json, found, python, stored, written
+from support import transcripts as t
+from support.helpers import AFTERWORD, cli, cli_json, consolidate, files_holding, found, python, stored, written
+from support.scripted_model import ScriptedModel
 
 NOMAD = "We deploy with Nomad."
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
@@ -196,3 +198,41 @@ EXPORTED = [
     "Invoices must be rounded half to even.",
     "Understood.",
 ]
+
+
+def store_a_secret_that_the_rules_miss(memory, tmp_path):
+    """It becomes a known secret once it is configured as a key, which stands in for a release with better rules."""
+    said = "Always unlock the vault with open-sesame."
+    memory.retain(said)
+    records = t.worked_session("s", said, [t.bash("git commit -m 'Rotate open-sesame'")], "Used open-sesame.")
+    records.append({"type": "custom-title", "customTitle": "About open-sesame"})
+    consolidate(memory, path := t.write(tmp_path / "s.jsonl", records))
+    memory.flush()
+    return path
+
+
+def test_a_repair_applies_the_current_rules_to_every_project_s_store(opened, home, tmp_path, monkeypatch):
+    model = ScriptedModel(("rule", "The vault is unlocked with open-sesame.", "unlock the vault with open-sesame"))
+    for folder, user in ((None, None), (tmp_path / "user", "ana")):
+        with opened(cwd=folder, user=user, model=model) as memory:
+            path = store_a_secret_that_the_rules_miss(memory, tmp_path)
+            memory.session().before_turn("vault")
+    with opened(background=False) as memory:
+        memory.retain("This one is still queued: open-sesame")
+    monkeypatch.setenv("HINDSIGHT_API_TOKEN", "open-sesame")
+    assert "Removed secrets from" in cli("--backend", "local", "doctor", "--repair").stdout
+    assert files_holding(home, "sesame") == []
+    memory = opened()
+    before = memory.list()
+    assert "The vault is unlocked with [REDACTED]." in [entry.text for entry in before]
+    path.touch()
+    consolidate(memory, path)
+    assert memory.list(kind="turn") == [entry for entry in before if entry.kind == "turn"]
+
+
+def test_a_repair_applies_the_current_rules_on_hindsight(server, bank, opened, configure, tmp_path, monkeypatch):
+    configure(server.config(bank))
+    store_a_secret_that_the_rules_miss(opened("hindsight"), tmp_path)
+    monkeypatch.setenv("AFTERWORD_MODEL_API_KEY", "open-sesame")
+    opened("hindsight").check(repair=True)
+    assert server.texts(bank) == [*["Always unlock the vault with [REDACTED]."] * 2, "Used [REDACTED]."]

@@ -3,14 +3,15 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import IO, Any, BinaryIO, cast
 
+from afterword._backend.handle import BackendHandle
 from afterword._errors import AfterwordError, InputError
 from afterword._records import SUMMARISER, Record, record_to_json
-from afterword._runtime.runtime import log
+from afterword._runtime.runtime import Runtime, log
 from afterword._system import limits
 from afterword._system.files import text_stream
 from afterword._text.sanitize import Sanitizer, now
@@ -40,15 +41,27 @@ def shareable_notes(entries: Iterable[Entry]) -> Iterator[Record]:
             yield Record(id=entry.id, text=entry.text, at=entry.at, details=details)
 
 
-def with_free_ids(records: Sequence[Record], claim: Callable[[Record], bool]) -> list[Record]:
+def with_free_ids(runtime: Runtime, handle: BackendHandle, records: Sequence[Record]) -> list[Record]:
     """Give a new id to each record whose own is taken by another text. Hand-written files may all count from 1."""
+    if all(_OUR_ID.fullmatch(record.id) for record in records):
+        return list(records)
+    stored: dict[str, str] = {}
+    if handle.backend.runs_in_process:  # Format 1 kept no record of imported ids, but the store itself can be asked.
+        with runtime.reading(handle) as backend:
+            stored = {entry.id: entry.text for entry in backend.list_entries()}
+
+    def is_free(record: Record) -> bool:
+        is_taken = stored.get(record.id, record.text) != record.text
+        return not is_taken and runtime.shared.claim_import_id(runtime.scope, record.id, record.text)
+
     new_ids: dict[str, str] = {}
     renamed = []
-    for record in records:
-        if not _OUR_ID.fullmatch(record.id) and not claim(record):
-            new_ids[record.id] = fingerprint(record.id, record.text)
-            record = replace(record, id=new_ids[record.id])
-        renamed.append(record)
+    with runtime.database.transaction():
+        for record in records:
+            if not (_OUR_ID.fullmatch(record.id) or is_free(record)):
+                new_ids[record.id] = fingerprint(record.id, record.text)
+                record = replace(record, id=new_ids[record.id])
+            renamed.append(record)
 
     def with_new_references(record: Record) -> Record:
         names = [name for name in ("replaces", "superseded_by", "merged_into") if record.details.get(name) in new_ids]

@@ -80,6 +80,11 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     if unchanged < len(stored):
         gone = [message.id for message in stored if message.from_file and message.id not in in_file]
         store.delete(gone, keep_corrections=True)
+        relabelled = [each.id for each in wanted if each.id in by_id and each.speaker != by_id[each.id].speaker]
+        # These were taken for the user's words until now, so a rule that was made from one has no ground.
+        store.delete(
+            [note.id for note in store.notes.made_from(relabelled) if note.kind == "rule" and not note.is_saved]
+        )
         # These messages are inserted again below, so the notes made from them are kept.
         store.records.delete(message.id for message in stored[unchanged:])
         store.sessions.invalidate(transcript.session)
