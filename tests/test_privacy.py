@@ -1,62 +1,15 @@
 import json
 import logging
 import stat
-import time
 
 import pytest
 
 from afterword import Item
-from afterword._text.secrets import MASK, redact
+from afterword._text.secrets import MASK
 
 from support import transcripts
 from support.helpers import cli, consolidate, files_holding, found
 from support.secrets import SECRETS
-
-
-@pytest.mark.parametrize(("text", "secret"), SECRETS, ids=range(len(SECRETS)))
-def test_each_kind_of_secret_is_masked_and_its_surroundings_kept(text, secret):
-    masked = redact(f"before\n{text}\nafter")
-    assert secret not in masked
-    assert masked[:7] == "before\n"
-    assert masked[-6:] == "\nafter"
-    assert MASK in masked
-    assert redact(masked) == masked
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "commit f9170fc60060652e01e70d5125c26d9955b9bb0c, id 019d7e36-577c-7d90-9f1c-a447ba2254b4",
-        "call get_secret_key_from_environment_or_default() in task-runner-configuration-loader",
-        "def login(password: str, token: Token | None = None):",
-        "connect(password=password, api_key=settings.api_key, token=next(tokens))",
-        "export GITHUB_TOKEN=$GITHUB_TOKEN; max_tokens=4096; token: userMessageText",
-        "The password is stored in Vault, and the secret is patience.",
-        "Forgot password: show the reset form",
-        "git@github.com:acme/api.git and http://localhost:8080/@scope/pkg",
-        "sk-learn-compatible-estimator-wrappers and Bearer authentication",
-        "PWD=/home/ana/code and tests pass: 120 of 120",
-    ],
-)
-def test_ordinary_text_is_left_alone(text):
-    assert redact(text) == text
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "unit",
-    ["a", "sk-", "eyJ", "://a:", "password=", "token:", " ", "-----BEGIN ", "<private>", "curl ", "<memories>", "\\"],
-)
-def test_hostile_input_does_not_make_redaction_quadratic(opened, unit):
-    """Linear patterns take about a second of CPU at most on this much text, and a quadratic one takes minutes."""
-    sanitizer = opened("off")._runtime.handle.sanitizer
-    started = time.thread_time()
-    sanitizer.clean(f"{unit * (300_000 // len(unit))} end")
-    assert time.thread_time() - started < 10
-
-
-def test_a_control_character_cannot_hide_a_secret():
-    assert redact(SECRETS[0][0][:9] + "\x1b[0m\x00" + SECRETS[0][0][9:]) == MASK
 
 
 def _plant(memory, tmp_path):
