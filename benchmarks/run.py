@@ -10,6 +10,7 @@ import briefing
 import lifecycle
 import recall_quality
 import recall_speed
+import redaction
 import summaries
 
 BENCHMARKS = {
@@ -20,7 +21,7 @@ BENCHMARKS = {
     "one-more-hook": briefing.one_more_turn_by_hooks,
     "consolidation": summaries.consolidation,
     "reading": summaries.reading,
-    "redaction": summaries.redaction,
+    "redaction": redaction.measure,
     "quality": recall_quality.ours,
     "peers": recall_quality.peers,
     "ablation": ablation.ablate,

@@ -1,14 +1,11 @@
-"""What reading and digesting transcripts costs, and what redaction does to them."""
+"""What reading and digesting transcripts costs."""
 
-import json
-import re
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
 from harness import afterword, in_fresh_process, peak_megabytes, percentile, report, scratch, timed
 
-from afterword._text.secrets import MASK, redact
 from afterword.transcripts import read_transcript
 
 from support import transcripts
@@ -31,26 +28,6 @@ def reading(data: Path) -> None:
         path = _write_gigabyte(root / "huge.jsonl")
         seconds, peak = in_fresh_process(_consolidate_and_measure, path)
         report(f"Consolidating {path.stat().st_size / 1e9:.2f} GB", f"{seconds:.1f} s, {peak:.0f} MB at peak")
-
-
-def redaction(data: Path) -> None:
-    """These transcripts hold no live credential, so every mask counts as a false alarm."""
-    said = [
-        message.text for file in sorted((data / "rollouts").glob("*/*")) for message in read_transcript(file).messages
-    ]
-    raw = [text for file in sorted((data / "rollouts").glob("*/*.jsonl")) for text in _strings(file)]
-    for label, texts in (("What would be stored", said), ("Every string, tool output included", raw)):
-        masks = [redact(text).count(MASK) - text.count(MASK) for text in texts]
-        size = sum(map(len, texts)) / 1e6
-        report(label, f"{sum(masks)} masks in {size:.1f} MB; {sum(map(bool, masks))} of {len(texts):,} texts touched")
-
-
-def _strings(file: Path) -> set[str]:
-    return {
-        json.loads(text)
-        for text in re.findall(r'"(?:[^"\\]|\\.)*+"', file.read_text(encoding="utf-8"))
-        if len(text) > 40
-    }
 
 
 def _write_gigabyte(path: Path) -> Path:
