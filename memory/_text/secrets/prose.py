@@ -33,7 +33,7 @@ _SENTENCE_IN_OTHER_SCRIPT = rf"""
 _VALUE_BELOW = rf"""(?i)
     {END_OF_LABEL} {_WHICH_ONE}? (?: [ ]{_VERB} )? (?P<sign> [ ]?{COLON} | [ ]= )? {SPACE} \n
     (?: {SPACE} (?: ```\w{{0,16}} )? \n ){{0,3}}+     # blank lines, or the start of a code block
-    (?: >[ ] | {SPACE} -[ ] )? (?P<indent> {SPACE} )
+    (?: >[ ] | {SPACE} -[ ] )? {SPACE}
 """
 _ADJACENT = rf"{END_OF_LABEL} (?: {GAP} | (?<![\x00-\x7f]) )"
 _A_FEW_WORDS_LATER = rf"""
@@ -43,7 +43,7 @@ _A_FEW_WORDS_LATER = rf"""
 """
 
 # These are matched where a value would start, and show that none does.
-_DESCRIPTION = r"\S{1,32}+ [ ] (?: hashed | encoded | encrypted | signed | derived | characters | bits | bytes ) \b"
+_DESCRIPTION = r"\S{1,32}? [ +-] (?: hashed | encoded | encrypted | signed | derived | characters | bits | bytes ) \b"
 _ANOTHER_SETTING = r"[\w.-]{1,64}+ (?: :(?:\s|\Z) | =[^=\s] ) | [A-Z_]{1,64}+="
 
 # These are matched against what stands before a label on its line.
@@ -66,7 +66,7 @@ def in_sentence(label: Label, text: str) -> Span | None:
     if label.kind is Kind.KEY and "api" in sentence[0].lower():  # Many languages say "key API".
         label = label._replace(kind=Kind.SECRET)
     start = sentence.end()
-    if label.kind is Kind.PASSWORD and sentence[0].rstrip().endswith((":", "：")):
+    if label.kind is Kind.PASSWORD and sentence[0].rstrip().endswith((":", "：", "是", "为", "為")):
         whole_entry = secret_at(text, start, label, Link.LISTED, must_stand_alone=True)
         return whole_entry or secret_at(text, start, label, Link.SAID)
     return secret_at(text, start, label, Link.SAID)
@@ -82,7 +82,7 @@ def on_next_line(label: Label, text: str) -> Span | None:
         if text.startswith(('"', "'"), join.end()):  # The next item of a list.
             return None
         link = Link.BESIDE
-    elif join["indent"] and regex(_AT_LINE_START).fullmatch(label.before):
+    elif regex(_AT_LINE_START).fullmatch(label.before):
         link = Link.LISTED
     else:
         link = Link.SAID
@@ -96,11 +96,21 @@ def after_space(label: Label, text: str) -> Span | None:
         return None
     is_named = label.before.lower().endswith((" the ", " a ", " and ", " or "))  # "the --password option"
     is_flag = label.name.startswith("-") and join[0][:1].isspace() and not is_named
+    if is_flag and _is_plain_argument(label, text, join.end()):
+        return secret_at(text, join.end(), label, Link.ASSIGNED)
     is_set = is_flag or label.word in vocabulary.DIRECTIVES or regex(_IN_COMMAND).fullmatch(label.before)
     if is_set:
         return secret_at(text, join.end(), label, Link.LISTED)
     is_given = label.kind is Kind.PASSWORD and label.before.lower().endswith((" with ", "use ", "using "))
     return secret_at(text, join.end(), label, Link.SAID if is_given else Link.BESIDE)
+
+
+def _is_plain_argument(label: Label, text: str, start: int) -> bool:
+    """Whether a word follows a flag in a command, which has none of the small words that a sentence would."""
+    word = regex(r"[a-z]{6,64}+ (?!\S)").match(text, start)
+    if not word or not label.before.strip():
+        return False
+    return vocabulary.COMMON_WORDS.isdisjoint([*label.before.lower().split(), word[0]])
 
 
 def before_label(label: Label, text: str) -> Span | None:

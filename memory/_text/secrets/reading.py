@@ -7,7 +7,7 @@ from afterword._text.secrets.patterns import UNSPACED_SCRIPTS, Span, regex
 from afterword._text.secrets.values import Link, Value, is_secret
 
 _CONSTRUCTOR = r"(?: new[ ] )? (?: Secret\w{0,8} | String(?:::from)? | Some | \[\]byte | bytes ) \("
-_BEFORE_STRING = rf"(?: {_CONSTRUCTOR} | ConvertTo-SecureString[ ] )? (?: [bruNL@] | \[ | \( \s{{0,64}}+ )?"
+_BEFORE_STRING = rf"(?: {_CONSTRUCTOR} | ConvertTo-SecureString[ ] )? (?: [bruENL@] | \[ | \( \s{{0,64}}+ )?"
 _STRING = r"""
     "{3} ([^"\n]+) "{3} | '{3} ([^'\n]+) '{3}
   | \\" ([^"\n]+?) \\"                  # inside another string
@@ -23,7 +23,7 @@ _REST_OF_BARE = rf"{_BARE_CHARACTER}+"
 _CLOSING_MARKUP = r"\*\*[.,]?$ | </\w+>"
 _CLOSING_MARKUP_OR_NEXT_WORD = rf"{_CLOSING_MARKUP} | [{UNSPACED_SCRIPTS}]"
 # The end of a line or of a string, a comment, or the next flag of a command.
-_END_OF_ENTRY = r"""[ \t]{0,64}+ (?: \n | \Z | \#[ ] | \\\n | --?[a-zA-Z] ) | ["'`]"""
+_END_OF_ENTRY = r"""[ \t]{0,64}+ (?: \n | \Z | \#[ ] | \\\n | --?[a-zA-Z] ) | ["'`，。]"""
 _NEXT_FIELD = r"[ ] \w{1,32}+ :"
 
 
@@ -34,7 +34,8 @@ def secret_at(text: str, start: int, label: Label, link: Link, *, must_stand_alo
         return None
     if match["bare"]:
         value, start = _bare_value(match, link), match.start("bare")
-        if match["opening"] in ('"', "'"):  # Either the string was cut short, or this quote closes an earlier one.
+        # With a lone quote, either the string was cut short, or the quote closes an earlier one.
+        if match["opening"] in ('"', "'") and link is not Link.NEARBY:
             link = Link.BESIDE
     else:
         content = match.lastindex or 0
@@ -67,6 +68,6 @@ def _bare_value(match: re.Match[str], link: Link) -> Value:
     after = "" if ending else whole[len(text) :]
     if match["opening"] == "`" and match.string.startswith("`", match.end()):
         after += "`"
-    ends_line = regex(_END_OF_ENTRY).match(match.string, match.end())
+    ends_line = not (ending and ending[0].isalpha()) and regex(_END_OF_ENTRY).match(match.string, match.end())
     ends_field = text.islower() and after == "," and regex(_NEXT_FIELD).match(match.string, match.end())
     return Value(text, stands_alone=bool(ends_line or ends_field), after=after)

@@ -7,12 +7,13 @@ from afterword._text.secrets.patterns import Span, regex
 _PRIVATE_TAG = r"(?i) <(?P<closing>/?)private>"
 
 _BASE64 = r"[A-Za-z0-9+/]"
+_MANY_CAPITALS = r"(?= (?: [a-z0-9+/]{0,12}+ [A-Z] ){4} )"  # Unlike a path or a name.
 # Line breaks, escaped or not, and the quotes, line numbers and diff marks that come with a paste.
 _PEM_MARGIN = r"(?: \\[nr] | [^A-Za-z] ){0,64}?"
 _PEM_BODY = rf"""
-    {_PEM_MARGIN} (?: MII | (?={_BASE64}{{0,15}}[A-Z]) {_BASE64}{{16}} | (?:Proc-Type|Version|Comment): )
+    {_PEM_MARGIN} (?: MII | {_MANY_CAPITALS} {_BASE64}{{16}} | (?:Proc-Type|Version|Comment): )
   | (?: \n | \\n ) \s{{0,64}} (?: [\w+/=.]{{1,80}}+ (?: \s | \\n ){{1,64}}+ ){{1,8}} -----END
-  | .{{0,200}}? (?<!{_BASE64}) (?={_BASE64}{{0,15}}[A-Z]) {_BASE64}{{40}}
+  | .{{0,200}}? (?<!{_BASE64}) {_MANY_CAPITALS} {_BASE64}{{40}}
 """
 # A first line with no body is only being named. A body with no last line hides the rest of the text, because it is
 # better to lose a note than to leak a key.

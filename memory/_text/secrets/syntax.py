@@ -8,10 +8,11 @@ from afterword._text.secrets.values import Link, Value, is_secret
 
 _QUOTE = r"""(?: \\?["'] )"""
 _EQUALS = r"(?: := | => | [?|]{0,2}=(?![=~]) | ＝ | <-(?=[ ]) )"
-_DECLARATION = r"""
-    [?!]?:[ ]? (?: &'static[ ] )? [\w&.\[\]<>|?]{1,40}+ (?: [ ]\|[ ] \w{1,16} ){0,2}       # : str | None
-  | [ ]{1,16} (?: string | (?:As[ ])?String | \[\]byte | N?VARCHAR\(\d{1,4}\) )           # Go, Basic, SQL
-  | \[\d{0,4}\] | [ ]\{[ a-z;]{1,32}\}                                                    # C, and C#'s { get; }
+_TYPE_NAME = r"(?: &'static[ ] )? [\w&.|?]{1,40}+ (?: [\[<] [\w ,.|\[<]{0,40}+ [\]>?]{1,4} )?"
+_DECLARATION = rf"""
+    [?!]?:[ ]? {_TYPE_NAME} (?: [ ]\|[ ] \w{{1,16}} ){{0,2}}                          # Python, TypeScript, Rust
+  | [ ]{{1,16}} (?: string | (?:As[ ])?String | \[\]byte | N?VARCHAR\(\d{{1,4}}\) )   # Go, Basic, SQL
+  | \[\d{{0,4}}\] | [ ]\{{[ a-z;]{{1,32}}\}}                                          # C, and properties in C#
 """
 _TYPE = rf"""(?: (?: {_DECLARATION} ) (?= [ \t]{{1,64}}+ = | =["']\w ) )"""
 _YAML_TAG = r"(?: (?<=:[ ]) (?: !! | & ) [a-z][\w-]{1,40} [ ] )"
@@ -25,7 +26,7 @@ _PAIRED_VALUE = rf"""
     {_QUOTE}? (?: (?: , | :(?=\n) | [ ]\{{ )? \s{{1,64}}+ (?:{_OTHER_FIELD}){{0,3}} | ,(?={_QUOTE}) ) {_VALUE_FIELD}
 """
 _ELEMENT = r"""
-    (?: ["']? (?: [ ] [\w:-]{1,32} = "[^"\n]{0,64}" ){0,4} > (?: \s{0,64}+ <value> )?
+    (?: ["']? (?: [ ] [\w:-]{1,32} = ["'] [^"'\n]{0,64} ["'] ){0,4} > (?: \s{0,64}+ <value> )?
       | </(?:key|name|td|th)> \s{0,64}+ <(?:string|value|td)> )
     \s{0,64}+ (?: <!\[CDATA\[ )? (?P<content> [^<\n]{1,512}? ) (?: \]\]> )? \s{0,64}+ </
 """

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from afterword._text.secrets.labels import Kind, Label, find_labels, is_label_word, name_parts
 from afterword._text.secrets.patterns import regex
-from afterword._text.secrets.vocabulary import COMMON_WORDS, SCHEMA_WORDS
+from afterword._text.secrets.vocabulary import COMMON_WORDS, NAMESPACES, SCHEMA_WORDS
 
 
 class Link(Enum):
@@ -68,6 +68,7 @@ _EXPRESSION = rf"""
     (?: \[\] | \( )? {_REFERENCE}
     (?: (?P<brackets> !? [(\[{{<] .* ) | (?P<mark> [?!] ) | (?P<next_argument> \)+[,.{{:].* | ,[a-z_]+ ) )?
 """
+_DOTTED_WORDS = r"[a-z]+ (?: \.[a-z]+ )+"
 _LOWER_CASE_MEMBER = r"[a-z_]+\d? (?: \.[A-Za-z_]+ )+"
 # In code a closing bracket is followed by punctuation, and never by more of a word.
 _MISPLACED_BRACKET = r"[)\]}] [\w!@\#$%^&]"
@@ -175,7 +176,8 @@ def _could_be_unnamed_key(label: Label, link: Link, text: str) -> bool:
     if label.word == "auth" and _is_encoded_login(text):
         return True
     if link is Link.SETTING and label.name.isupper() and "_" in label.name:
-        return len(text) >= 8 and not text.isdigit() and _is_unlike_a_word(text)
+        is_overlong_word = len(text) >= 16 and text.isalpha() and text.islower()
+        return len(text) >= 8 and not text.isdigit() and (is_overlong_word or _is_unlike_a_word(text))
     return len(text) >= 16 and _is_generated(text) and not regex(_ID_WITHIN).search(text)
 
 
@@ -219,18 +221,19 @@ def _is_code(label: Label, link: Link, value: Value) -> bool:
             return True
         is_closed = not set(")]}>,").isdisjoint(brackets + value.after)
         return link is not Link.SETTING and (is_closed or not value.stands_alone)
+    if _matches(_DOTTED_WORDS, path) and parts[0] not in NAMESPACES:
+        is_phrase = len(parts) > 2 and not names_a_secret and value.stands_alone and not value.after
+        return link is not Link.SETTING and not is_phrase
     if link is Link.SETTING:
         repeats_label = path == label.name.lower() and "_" in path
         return not has_digit and (repeats_label or _is_variable_name(path) or ("." in path and names_a_secret))
     if not path.isidentifier():
         return not has_digit or names_a_secret or _matches(_LOWER_CASE_MEMBER, path)
-    if has_digit:
+    if has_digit or expression["mark"] == "!":
         return False
     is_argument = bool(expression["next_argument"]) or value.after.startswith(_END_OF_ARGUMENT)
     if is_argument or (link is Link.LISTED and value.after.startswith(";")):
         return names_a_secret or len(parts) > 1
-    if expression["mark"]:
-        return False
     if link is Link.ASSIGNED:
         return _is_variable_name(path) or path.lower().endswith(label.word)
     return names_a_secret or (len(parts) > 1 and path[0].islower() and len(path) < _LONG_WORD_CHARS)

@@ -56,6 +56,9 @@ PROPERTIES = _words("""
 # Before a label, these mean that a name follows, and not the secret: getSecret("billing").
 REFERRING_WORDS = _words("get read load fetch find lookup ask prompt require delete remove has existing")
 
+# Objects that code takes a secret from: settings.db_password.
+NAMESPACES = _words("self this cls os process env settings config conf cfg args options params req request var data")
+
 # What a schema or a log says of a password. Even in quotes, these are not one.
 SCHEMA_WORDS = _words("required optional hidden masked redacted invalid missing undefined text varchar")
 # What follows a label in prose, schemas and code, and is not its value.
