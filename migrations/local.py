@@ -158,6 +158,9 @@ _LOCAL_002_TABLES = """
     ALTER TABLE sessions ADD COLUMN evidence_seq INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE sessions ADD COLUMN profile TEXT;
     ALTER TABLE sessions ADD COLUMN mapped_revision INTEGER NOT NULL DEFAULT 0;
+    -- The time of the last message that the first release read from the session's transcript.
+    ALTER TABLE sessions ADD COLUMN read_by_format_1 REAL NOT NULL DEFAULT 0;
+    UPDATE sessions SET read_by_format_1 = last_at WHERE has_file;
     ALTER TABLE sessions ADD COLUMN declined_revision INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE sessions ADD COLUMN failures INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE sessions ADD COLUMN notes_kept INTEGER NOT NULL DEFAULT 0;

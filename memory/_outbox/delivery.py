@@ -168,7 +168,6 @@ class Delivery:
                     reason = handle.explain(error)
                     self._outbox.back_off(destination, reason, retry_after=retry_after, needs_fix=needs_fix)
                     return
-            self._on_delivery()
 
     def _send_forgets(self, handle: BackendHandle) -> bool:
         """Returns whether there were any."""
@@ -196,4 +195,5 @@ class Delivery:
                 self._send(handle, batch[: len(batch) // 2])
                 self._send(handle, batch[len(batch) // 2 :])
         else:
+            self._on_delivery()  # This comes first, so that whoever waits for an empty queue knows of the new work.
             self._outbox.delivered(handle.destination, batch)

@@ -176,6 +176,8 @@ class Runtime:
             elif was_on and not self.handle.is_on:
                 with self.catch_faults():
                     self.off.switched_off()
+            if not self.handle.is_on:
+                self.database.close()
 
     def close(self) -> None:
         with self._swap_lock:

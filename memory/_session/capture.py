@@ -60,6 +60,7 @@ class TurnCapture:
             with self.changing_state() as state:
                 state.off_since = state.off_since or max(time.time() - _TRANSCRIPT_LEAD_SECONDS, state.active_at)
                 state.turn_began_off = awaits_reply
+            self._runtime.database.close()  # Memory that is off keeps no file open.
 
     def mark_on(self, handle: BackendHandle) -> None:
         with self.changing_state() as state:

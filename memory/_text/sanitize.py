@@ -1,6 +1,6 @@
 """All outside text passes through here on its way to a record or a query.
 
-It is checked for size, stripped of what a host injected (injected.py), and has its secrets removed (secrets.py).
+It is checked for size, stripped of what a host injected (injected.py), and has its secrets removed (secrets/).
 """
 
 from collections import Counter

@@ -136,7 +136,9 @@ def sanitized_record(fields: dict[str, Any], sanitizer: Sanitizer) -> Record:
     )
     at = parse_time(fields.get("at"))
     if fields.get("at") and not at:
-        raise InputError("`at` is not an unambiguous date. Write it year first, as in 2026-03-01T09:30:00+01:00.")
+        raise InputError(
+            "`at` is not a date, or could be read in two ways. Write it year first, as in 2026-03-01T09:30:00+01:00."
+        )
     kind = str(fields.get("kind") or "").strip().lower() or ("turn" if speaker or session else "note")
     if kind not in ("note", "turn"):
         raise InputError("`kind` must be note or turn.")

@@ -13,6 +13,8 @@ from afterword._text.strings import fingerprint
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.records import Message
 
+_FEWEST_UNMASKED_CHARS = 12  # With fewer, a masked message could be taken for any other.
+
 
 def find_transcript(store: Store, path: Path, signature: str) -> ParsedTranscript | None:
     query = "SELECT project, session, parent FROM files WHERE path = ? AND user = ? AND signature = ?"
@@ -65,6 +67,11 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     forgotten, stored = store.records.forgotten(), store.records.conversation(transcript.session)
     by_id = {message.id: message for message in stored}
     records = _under_stored_ids(_without_copies(store, transcript.records), stored)
+    row = store.sessions.get(transcript.session)
+    if row and row.read_by_format_1:
+        # The first release read these and does not have them, so they were forgotten, under ids from its own redaction.
+        was_read = [each for each in records if each.kind == "turn" and each.at.timestamp() <= row.read_by_format_1]
+        forgotten |= {each.id for each in was_read if MASK in each.text and each.id not in by_id}
     wanted = [
         _merged(record, by_id[record.id]) if record.kind == "turn" and record.id in by_id else record
         for record in records
@@ -95,16 +102,29 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
 
 
 def _under_stored_ids(records: Sequence[Record], stored: Sequence[Message]) -> list[Record]:
-    """An id is made from the redacted text, so it changes when a new release removes another secret from a message.
+    """An id is made from the redacted text, so it changes when a new release redacts a message differently.
 
     Such a message keeps the id that it has, and so its notes, and is not stored a second time.
     """
-    ids = {record.id for record in records}
-    unmatched = [message for message in stored if message.id not in ids and not message.call]
-    if not (unmatched and any(MASK in record.text for record in records)):
-        return list(records)
-    stored_ids = {redact(message.text): message.id for message in unmatched}
-    return [replace(each, id=stored_ids.pop(each.text, each.id)) if MASK in each.text else each for each in records]
+    ids, stored_ids = {record.id for record in records}, {message.id for message in stored}
+    new_ids: dict[str, str] = {}
+    for message in stored:
+        text = "" if message.id in ids or message.call else redact(message.text)
+        if MASK not in text:
+            continue
+        for record in records:
+            is_unmatched = record.kind == "turn" and record.id not in stored_ids and record.id not in new_ids
+            if is_unmatched and _fits_around_masks(record.text, text):
+                new_ids[record.id] = message.id
+                break
+    return [replace(record, id=new_ids[record.id]) if record.id in new_ids else record for record in records]
+
+
+def _fits_around_masks(text: str, masked: str) -> bool:
+    first, *middle, last = masked.split(MASK)
+    has_words = len(masked.replace(MASK, "")) >= _FEWEST_UNMASKED_CHARS
+    fits = text.startswith(first) and text.endswith(last) and all(part in text for part in middle)
+    return text == masked or (has_words and fits)
 
 
 def _merged(record: Record, stored: Message) -> Record:
