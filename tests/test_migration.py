@@ -74,3 +74,27 @@ def test_a_damaged_store_of_format_1_is_salvaged_and_then_migrated(upgraded, hom
         file.write(b"\xff" * 4096)
     assert "Salvaged" in cli("--backend", "local", "doctor", "--repair").stdout
     assert BY_THE_MODEL in found(upgraded(), "export pages", budget="low")
+
+
+@pytest.fixture
+def read_again(opened, home):
+    """The first release kept some passwords and masked some placeholders. Then three messages were forgotten."""
+    fixture = FIXTURE.with_name("old-redaction")
+    shutil.copytree(fixture / "home", home)
+    memory = opened(cwd="/srv/billing")
+    ids = [entry.id for entry in listed(memory, "turn")]
+    consolidate(memory, fixture / "transcripts/secrets.jsonl")
+    return memory, ids
+
+
+def test_a_message_that_is_now_redacted_differently_keeps_its_id_and_is_stored_once(read_again):
+    memory, ids_before = read_again
+    assert len(ids_before) == 5
+    assert [entry.id for entry in listed(memory, "turn")] == ids_before
+
+
+@pytest.mark.parametrize(
+    "word", ["pangolin", "capybara", "axolotl"], ids=["was not masked", "was masked in part", "was masked wrongly"]
+)
+def test_a_forgotten_message_that_is_now_redacted_differently_stays_gone(read_again, home, word):
+    assert files_holding(home, word) == []

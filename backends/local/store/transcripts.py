@@ -1,6 +1,7 @@
 """Make a stored session agree with its transcript, whether it was read before, captured live, or both."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from afterword.backends.local.store import Store
 from afterword.backends.local.store.records import Message
 
 _FEWEST_UNMASKED_CHARS = 12  # With fewer, a masked message could be taken for any other.
+# The first release also masked harmless values near these.
+_MASKED_BY_FORMAT_1 = re.compile(r"pass|pwd|secret|token|credential|key|auth|bearer|cookie|://\S{0,512}@", re.I)
 
 
 def find_transcript(store: Store, path: Path, signature: str) -> ParsedTranscript | None:
@@ -67,11 +70,8 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     forgotten, stored = store.records.forgotten(), store.records.conversation(transcript.session)
     by_id = {message.id: message for message in stored}
     records = _under_stored_ids(_without_copies(store, transcript.records), stored)
-    row = store.sessions.get(transcript.session)
-    if row and row.read_by_format_1:
-        # The first release read these and does not have them, so they were forgotten, under ids from its own redaction.
-        was_read = [each for each in records if each.kind == "turn" and each.at.timestamp() <= row.read_by_format_1]
-        forgotten |= {each.id for each in was_read if MASK in each.text and each.id not in by_id}
+    if forgotten:
+        forgotten |= _forgotten_in_format_1(store, transcript.session, records) - by_id.keys()
     wanted = [
         _merged(record, by_id[record.id]) if record.kind == "turn" and record.id in by_id else record
         for record in records
@@ -99,6 +99,17 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
         was_live = record.id in by_id and not by_id[record.id].from_file
         store.records.insert(record, from_file=record.id in in_file and not was_live)
     store.sessions.touch(transcript.session, max((record.at for record in merged), default=None))
+
+
+def _forgotten_in_format_1(store: Store, session: str, records: Sequence[Record]) -> set[str]:
+    """The messages that the first release read and may have masked. Those that are not stored were forgotten.
+
+    It made their ids from its own redaction, so its list of forgotten ids does not match the ids that they have now.
+    """
+    row = store.sessions.get(session)
+    read_until = row.read_by_format_1 if row else 0
+    was_read = (each for each in records if each.kind == "turn" and each.at.timestamp() <= read_until)
+    return {each.id for each in was_read if MASK in each.text or _MASKED_BY_FORMAT_1.search(each.text)}
 
 
 def _under_stored_ids(records: Sequence[Record], stored: Sequence[Message]) -> list[Record]:
