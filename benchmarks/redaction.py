@@ -15,15 +15,16 @@ from afterword._text.secrets import MASK, redact
 from afterword.transcripts import read_transcript
 from afterword.transcripts.ingest import Ingester
 
-from support.redaction_table import FORMS, HARMLESS, filled, leaks
+from support.redaction_table import ALTERED, FORMS, HARMLESS, MISSED, filled, leaks
 
 
 def measure(data: Path) -> None:
     """The transcripts hold no live credential, so every mask in them counts as a false alarm."""
-    removed = [form for form in FORMS if not leaks(form, redact(filled(form)))]
-    altered = [line for line in HARMLESS if redact(line) != line]
-    report("Secret forms removed", f"{len(removed)} of {len(FORMS)}, {len(removed) / len(FORMS):.1%}")
-    report("Harmless lines altered", f"{len(altered)} of {len(HARMLESS)}, {len(altered) / len(HARMLESS):.1%}")
+    forms, lines = FORMS + MISSED, HARMLESS + ALTERED
+    removed = [form for form in forms if not leaks(form, redact(filled(form)))]
+    altered = [line for line in lines if redact(line) != line]
+    report("Secret forms removed", f"{len(removed)} of {len(forms)}, {len(removed) / len(forms):.1%}")
+    report("Harmless lines altered", f"{len(altered)} of {len(lines)}, {len(altered) / len(lines):.1%}")
 
     files = sorted((data / "rollouts").glob("*/*"))
     _report_masks("What would be stored", [each.text for file in files for each in read_transcript(file).messages])

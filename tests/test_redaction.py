@@ -19,6 +19,7 @@ HOSTILE_UNITS = [
     *('password="', "password: “", "<password>", "password(", "name: key\n", "| pw ", "密码", "пароль от "),
     *("curl -", "curl \\\n -", "login -", "mysql -", "echo a |chpasswd", "machine password ", "identified by "),
     *("a:@tcp(", "auth(", "|pw|\n|--|\n", "--|", "a1 is the pw "),
+    *("-u a -p ", "login as a / ", "jwt.sign({", "pw == '", "my key ", "setx pw "),
 ]
 
 

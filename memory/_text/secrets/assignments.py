@@ -14,6 +14,7 @@ _FORMS = (
     syntax.in_element,
     syntax.in_table_row,
     syntax.in_call,
+    syntax.in_comparison,
     prose.on_next_line,
     prose.in_sentence,
     prose.after_space,

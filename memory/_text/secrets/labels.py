@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from afterword._text.secrets import vocabulary
-from afterword._text.secrets.patterns import regex
+from afterword._text.secrets.patterns import UNSPACED_SCRIPTS, regex
 
 
 class Kind(Enum):
@@ -47,6 +47,9 @@ _NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ01234567
 _CONTEXT_CHARS = 100
 _FOREIGN_LETTER = r"[^\x00-\xbf\u2000-\u27ff]"  # Not a dash, an arrow or a curly quote.
 _SUFFIX = r"[A-Za-z0-9]{0,40}+ (?: [_-]{1,2} [A-Za-z0-9]{1,24}+ ){0,4}+"
+# In a script with no spaces, the Latin letters after a label are its value, unless another value follows.
+_SUFFIX_BEFORE_SIGN = rf"{_SUFFIX} (?= [ ]?[:：=是为為は] )"
+_UNSPACED = rf"[{UNSPACED_SCRIPTS}]"
 _PART = r"[A-Z]?[a-z]+ | [A-Z]+(?![a-z]) | \d+"
 
 
@@ -86,7 +89,8 @@ def _label_at(text: str, start: int, word: str) -> Label | None:
         return None
     line = text[max(start - _CONTEXT_CHARS, 0) : start].rpartition("\n")[2]
     before = line.rstrip(_NAME_CHARACTERS)
-    ending = regex(_SUFFIX).match(text, end)
+    is_unspaced = not word.isascii() and regex(_UNSPACED).match(word)
+    ending = regex(_SUFFIX_BEFORE_SIGN if is_unspaced else _SUFFIX).match(text, end)
     suffix = ending[0] if ending else ""
     name = line[len(before) :] + text[start:end] + suffix
     kind = _kind(word, name, line, suffix)

@@ -15,6 +15,10 @@ _ARGUMENTS = r"(?: \\\n | (?! [ ](?:&&|\|{1,2})[ ] ) [^\n] ){0,300}? (?<=\s)"
 _NOT_A_PORT = r"(?! \d{1,5} (?![^\s:]) )"
 _CREDENTIAL = r"[\w.~+/=-]"
 _HAS_DIGIT = rf"(?= {_CREDENTIAL}{{0,64}} \d )"
+# For places that also hold names and numbers: it has a letter, has digits or a symbol, and is not a path.
+_LIKE_A_PASSWORD = (
+    r"""(?= [^\s_./:]{0,64} [A-Za-z] ) (?= [^\s./:]{0,64} (?: \d\S{0,64}\d | \d[A-Z] | \w[!@\#%^&*] ) )"""
+)
 
 _URL_PASSWORD = r":// [^\s/:@]{0,256} : ([^\s/]{1,512}) (?=@[\w\[])"
 _URL_TOKEN = r":// ([\w-]{20,256}) (?=@[\w\[])"
@@ -52,6 +56,17 @@ _LOGIN_CALL = rf"""(?i)
       | getConnection\( [^,\n]{{1,200}}+ ,[ ]? )
     (?: "[^"\n]{{1,64}}" | '[^'\n]{{1,64}}' ) ,[ ]? {_QUOTED} \)
 """
+_SIGNING_CALL = rf"""(?i)
+    (?: jwt\.(?:sign|verify|encode|decode) | createHmac ) \(
+    (?: \{{ [^{{}}\n]{{0,200}}+ \}} | [^,(){{\n]{{1,64}}+ ) ,[ ]? {_QUOTED}
+"""
+_LOGIN_PAIR = rf"""
+    (?i: \b (?: (?:log|sign) [ ]? in | account ) (?: [ ](?:with|as|using|is) | : ) )
+    [ ] [a-z][\w.@-]{{1,64}}+ [ ]/[ ]
+    {_LIKE_A_PASSWORD} ([^\s"'`,]{{6,}})
+"""
+# In any program, -p straight after a user is likely to be the password.
+_USER_THEN_PASSWORD = rf"(?<!\S) -[uU] {GAP} \S{{1,64}}+ {GAP} -[pP] {GAP} {_LIKE_A_PASSWORD} (?=\S{{6}}) {_ARGUMENT}"
 # The value needs a digit or a symbol, because these flags are also named in prose.
 _SECRET_FLAG = r"""
     --(?: password | passwd | token | api-key | secret ) [ \t] (?= [^\s"'<$-] \S{0,64} [\d_!@\#%^&*] ) ([^\s"']{4,})
@@ -90,10 +105,13 @@ _RULES = (
     (("sudo -s", "chpasswd", "--password-stdin", "--with-token"), _PIPED_PASSWORD),
     (("identified",), _SQL_USER),
     (("auth", "credential", "login(", "getconnection("), _LOGIN_CALL),
+    (("jwt.", "createhmac"), _SIGNING_CALL),
+    (("login", "log in", "sign in", "account"), _LOGIN_PAIR),
 )
 # These are skipped in text that has no flag.
 _FLAG_RULES = (
     (("--pass", "--token", "--api-key", "--secret"), _SECRET_FLAG),
+    (("-u ",), _USER_THEN_PASSWORD),
     (("sshpass",), rf"sshpass {GAP} -p [ ]? {_ARGUMENT}"),
     (("htpasswd",), rf"htpasswd [ ] -[a-zA-Z]{{0,4}}b[a-zA-Z]{{0,4}} (?: [ ] \S{{1,128}}+ ){{1,2}} [ ] {_ARGUMENT}"),
     _command("curl wget", rf"(?: -[a-zA-Z]{{0,4}}[uU] | --(?:proxy-)?user ) (?: {GAP} | = ) {_USER_AND_PASSWORD}"),

@@ -20,7 +20,8 @@ _VERB = r"""(?:
   | jest | je | är | là | adalah | это
 )"""
 _ADVERB = r"now | still | just | currently | actually | simply | set[ ]to | jetzt | maintenant | ahora | agora | nu"
-_PREDICATE = rf"(?: [ ](?:{_AUXILIARY}) ){{0,3}} [ ] {_VERB} (?: [ ](?:{_ADVERB}) )? (?: [ ]?{COLON} | [ ] )"
+_LINKING = rf"(?: [ ] {_VERB} | ['’]s | ,[ ] (?: it['’]s | it[ ]is | which[ ]is ) )"
+_PREDICATE = rf"(?: [ ](?:{_AUXILIARY}) ){{0,3}} {_LINKING} (?: [ ](?:{_ADVERB}) )? (?: [ ]?{COLON} | [ ] )"
 _NOT_A_PLACE = r"(?<![ ]in) (?<![ ]on) (?<![ ]в) (?<![ ]на)"  # "stored in Postgres16"
 
 # These are matched at the end of a label, and end where the value starts.
@@ -48,7 +49,8 @@ _ANOTHER_SETTING = r"[\w.-]{1,64}+ (?: :(?:\s|\Z) | =[^=\s] ) | [A-Z_]{1,64}+="
 
 # These are matched against what stands before a label on its line.
 _AT_LINE_START = r"""[\s>*"'`-]*"""
-_IN_COMMAND = r"(?: .*\s )? (?: ENV | setenv | setx | config(?:ure)?[ ]set | set[ ]-\w+ ) [ ]"
+_IN_COMMAND = r"(?<!\S) (?: ENV | setenv | setx | config(?:ure)?[ ]set | set[ ]-\w+ ) [ ] \S* $"
+_GIVING = r"(?i) \b (?: with | use | using | try | tried ) [ ] (?: the[ ] | this[ ] )? $"
 _VALUE_FIRST = r"""
     (?<!\S) ["'`]? (?P<value> [^\s"'`]{6,}+ ) ["'`]? [ ] (?:is|as) [ ] (?:the|my|our|your) [ ] (?:\w+[ ])? $
 """
@@ -97,11 +99,11 @@ def after_space(label: Label, text: str) -> Span | None:
     is_named = label.before.lower().endswith((" the ", " a ", " and ", " or "))  # "the --password option"
     is_flag = label.name.startswith("-") and join[0][:1].isspace() and not is_named
     if is_flag and _is_plain_argument(label, text, join.end()):
-        return secret_at(text, join.end(), label, Link.ASSIGNED)
-    is_set = is_flag or label.word in vocabulary.DIRECTIVES or regex(_IN_COMMAND).fullmatch(label.before)
-    if is_set:
+        return secret_at(text, join.end(), label, Link.SETTING)
+    in_command = ("set" in label.before or "ENV" in label.before) and regex(_IN_COMMAND).search(label.before)
+    if is_flag or in_command or label.word in vocabulary.DIRECTIVES:
         return secret_at(text, join.end(), label, Link.LISTED)
-    is_given = label.kind is Kind.PASSWORD and label.before.lower().endswith((" with ", "use ", "using "))
+    is_given = label.kind is Kind.PASSWORD and regex(_GIVING).search(label.before[-12:])
     return secret_at(text, join.end(), label, Link.SAID if is_given else Link.BESIDE)
 
 
@@ -127,6 +129,8 @@ def before_label(label: Label, text: str) -> Span | None:
 def later_in_sentence(label: Label, text: str) -> Span | None:
     """No list of verbs covers every wording and language, so a value that is plainly a secret needs none."""
     if label.kind is Kind.KEY or label.name.lower() == "pass":
+        return None
+    if not regex(r"\d").search(text, label.end, label.end + 128):  # Far quicker than the pattern, which needs one.
         return None
     join = regex(_A_FEW_WORDS_LATER).match(text, label.end)
     if not join or any(map(is_property, join["between"].lower().split())):

@@ -7,6 +7,7 @@ from afterword._text.secrets.reading import secret_at, secret_in_cell
 from afterword._text.secrets.values import Link, Value, is_secret
 
 _QUOTE = r"""(?: \\?["'] )"""
+_WORD_WITH_DIGIT = r"""[^\s"']{0,64}? \d"""
 _EQUALS = r"(?: := | => | [?|]{0,2}=(?![=~]) | ＝ | <-(?=[ ]) )"
 _TYPE_NAME = r"(?: &'static[ ] )? [\w&.|?]{1,40}+ (?: [\[<] [\w ,.|\[<]{0,40}+ [\]>?]{1,4} )?"
 _DECLARATION = rf"""
@@ -16,7 +17,8 @@ _DECLARATION = rf"""
 """
 _TYPE = rf"""(?: (?: {_DECLARATION} ) (?= [ \t]{{1,64}}+ = | =["']\w ) )"""
 _YAML_TAG = r"(?: (?<=:[ ]) (?: !! | & ) [a-z][\w-]{1,40} [ ] )"
-_VALUE_FIELD = rf"{_QUOTE}? (?i: [a-z_]{{0,12}}value | default | content ) {_QUOTE}? [ ]{{0,16}} [:=] {SPACE}"
+_VALUE_NAME = r"(?i: (?: [a-z]{1,12}: | [a-z_]{0,12} ) value | default | content )"
+_VALUE_FIELD = rf"(?: {_QUOTE}? {_VALUE_NAME} {_QUOTE}? [ ]{{0,16}} [:=] | --value [ =] ) {SPACE}"
 _OTHER_FIELD = r"""(?: \# | ["']? (?:type|description|sensitive) ["']? [ ]{0,16} [:=] ) [^\n]{1,200}+ \s{1,64}+"""
 
 # These are matched at the end of a label.
@@ -36,6 +38,8 @@ _NEXT_CELL = rf"""
 """
 _ONLY_ARGUMENT = r"""\( \s{0,64}+ (?= (?: "[^"\n]*+" | '[^'\n]*+' ) \s{0,64}+ \) )"""
 _SECOND_ARGUMENT = rf"{_QUOTE} (?: , | \)[ ](?: or | \|\| | \?\? ) ) \s{{0,64}}+ (?: default= )? (?={_QUOTE})"
+_TYPED_INTO_FIELD = r"""["'\]]{1,3} \) \. (?: type | fill | send_?[kK]eys ) \("""
+_COMPARISON = rf"{END_OF_LABEL} [ ]? [=!]==? [ ]? (?= {_QUOTE} {_WORD_WITH_DIGIT} )"
 _FALLBACK = rf"[ ] (?: \|\| | \?\? ) [ ] (?={_QUOTE})"
 
 # These are matched against what stands before a label.
@@ -115,7 +119,7 @@ def in_table_row(label: Label, text: str) -> Span | None:
 
 
 def in_call(label: Label, text: str) -> Span | None:
-    """`setPassword("x")`, `put("password", "x")` or `env.PASSWORD || "x"`."""
+    """`setPassword("x")`, `put("password", "x")`, `find("#password").fill("x")` or `env.PASSWORD || "x"`."""
     if text.startswith("(", label.end) and (call := regex(_ONLY_ARGUMENT).match(text, label.end)):
         if not _takes_a_name(label):
             return secret_at(text, call.end(), label, Link.SAID)
@@ -124,9 +128,17 @@ def in_call(label: Label, text: str) -> Span | None:
             return secret_at(text, call.end(), label, Link.LISTED)
         # This may be a list of field names, so the quotes prove nothing.
         return secret_at(text, call.end() + 1, label, Link.BESIDE)
+    elif "(" in label.before and (call := regex(_TYPED_INTO_FIELD).match(text, label.end)):
+        return secret_at(text, call.end(), label, Link.SAID)
     elif "." in label.name and (fallback := regex(_FALLBACK).match(text, label.end)):
         return secret_at(text, fallback.end(), label, Link.LISTED)
     return None
+
+
+def in_comparison(label: Label, text: str) -> Span | None:
+    """`password == "x"`. Tests and parsers compare with plain words all the time, so the value needs a digit."""
+    comparison = regex(_COMPARISON).match(text, label.end)
+    return secret_at(text, comparison.end(), label, Link.SAID) if comparison else None
 
 
 def _takes_a_name(label: Label) -> bool:

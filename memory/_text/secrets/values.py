@@ -36,7 +36,7 @@ _TEMPLATE = r"""[<{] [^\W\d] (?: [^\W\d] | [ .:/()\[\]'"-] )* \d? [>}]? | [<{] .
 _REMARK = r"[(\[] (?: none|not|empty|your.*|hidden|filtered|masked|required|optional | (?-i:[A-Z_]+) ) [)\]]?"
 _LEFT_OUT = r"\[REDACTED .* | \W* | (?: [a-z]{1,8} [_-] ){0,3} (?: x+ | \*+ | \.{3} | … )"
 _INSTRUCTION = r"(?: your | insert | replace ) [_ -] [a-z_ -]+ | [a-z_-]+ [_-] here"
-_KEYWORD = r"true | false | none | null | nil | str | string"
+_KEYWORD = r"true | false | yes | no | on | off | none | null | nil | str | string"
 # An unquoted value is read up to the next space, so it may bring along punctuation or the next setting.
 _PLACEHOLDER = rf"""(?i)
     (?: {_VARIABLE} | {_INTERPOLATION} | {_TEMPLATE} | {_REMARK} | {_LEFT_OUT} | {_INSTRUCTION} | {_KEYWORD} )
@@ -85,6 +85,9 @@ _STRONG_PASSWORD = r"""
     (?= .*[A-Z].*\d\d | .*\d[a-z].*\d | .*\d.*[!@\#$%^&*] | .*[!@\#$%^&*].*\d )     # more than a name and a version
     [^\s/_.:=()]{8,}                                                             # and neither a path nor code
 """
+_RUN_TOGETHER = r"[a-z]{2,} (?: password | secret )"  # No sentence has a word like "devpassword".
+_CAMEL_CASE = r"[A-Za-z][a-z]+ (?: [A-Z][a-z]+ )+"
+_OWNER = r"(?i) \b (?: my | our | your ) [ ] (?: \w+[ ] ){0,2} $"
 _NAMED_ID = r"[a-z]{2,12} [_/:]"  # Such as call_8fK2…
 
 _JUDGED_CHARS = 128  # A longer value is judged by its start, which bounds the cost of every pattern here.
@@ -143,7 +146,7 @@ def _could_be_password(label: Label, link: Link, value: Value) -> bool:
     if _is_unlike_a_word(text) or (len(text) >= 16 and _matches(_JOINED_WORDS, text)):
         return True
     if link is Link.SAID:
-        return value.after == "`"
+        return value.after == "`" or _matches(_RUN_TOGETHER, text)
     return text.isascii() and (value.stands_alone or len(text) >= _LONG_WORD_CHARS or "-" in text)
 
 
@@ -157,8 +160,8 @@ def _could_be_key(label: Label, link: Link, value: Value) -> bool:
     if label.kind is Kind.KEY:
         return _could_be_unnamed_key(label, link, text)
     if link in (Link.BESIDE, Link.NEARBY):
-        # "The tests pass" and "the token" may well be followed by a commit's hash.
-        is_everyday_word = label.kind is Kind.TOKEN or label.word == "pass"
+        # "The tests pass" may well be followed by a commit's hash, and "the token" by a short one.
+        is_everyday_word = label.word == "pass" or (label.kind is Kind.TOKEN and len(text) <= 16)
         return len(text) >= 12 and _is_generated(text) and not (is_everyday_word and _matches(_ID, text))
     if link is Link.SAID:
         shortest = 8 if label.kind is Kind.SECRET or _is_generated(text) else 16
@@ -168,17 +171,29 @@ def _could_be_key(label: Label, link: Link, value: Value) -> bool:
         return len(text) >= 8 and not text.isdigit() and (is_long_setting or _is_unlike_a_word(text))
     if link is not Link.LISTED or _is_unlike_a_word(text) or len(text) >= 20:
         return True
-    return label.name.lower() != "pass" and (value.is_quoted or (value.stands_alone and "_" in label.name))
+    is_config = value.stands_alone and ("_" in label.name or _is_nested_setting(label, value))
+    return label.name.lower() != "pass" and (value.is_quoted or is_config)
+
+
+def _is_nested_setting(label: Label, value: Value) -> bool:
+    """An indented line with no punctuation at its end is YAML, rather than prose or code."""
+    is_word = value.text.isalpha() and value.text.islower()
+    return label.before.isspace() and label.name[0].islower() and is_word and not value.after
 
 
 def _could_be_unnamed_key(label: Label, link: Link, text: str) -> bool:
     """For a label that does not say that it is secret, such as `key` or `MAPS_KEY`."""
     if label.word == "auth" and _is_encoded_login(text):
         return True
-    if link is Link.SETTING and label.name.isupper() and "_" in label.name:
-        is_overlong_word = len(text) >= 16 and text.isalpha() and text.islower()
+    is_constant = label.name.isupper() and "_" in label.name
+    if link is Link.SETTING and is_constant:
+        is_overlong_word = len(text) >= 16 and text.isalpha() and not _matches(_CAMEL_CASE, text)
         return len(text) >= 8 and not text.isdigit() and (is_overlong_word or _is_unlike_a_word(text))
-    return len(text) >= 16 and _is_generated(text) and not regex(_ID_WITHIN).search(text)
+    if len(text) < 16 or not _is_generated(text):
+        return False
+    # The key of a map is often an id or a hash. A constant, or a key that somebody owns, opens something.
+    is_owned = (is_constant and label.name.endswith("_KEY")) or regex(_OWNER).search(label.before)
+    return bool(is_owned) or not regex(_ID_WITHIN).search(text)
 
 
 def _is_harmless_string(label: Label, text: str) -> bool:
@@ -229,7 +244,9 @@ def _is_code(label: Label, link: Link, value: Value) -> bool:
         return not has_digit and (repeats_label or _is_variable_name(path) or ("." in path and names_a_secret))
     if not path.isidentifier():
         return not has_digit or names_a_secret or _matches(_LOWER_CASE_MEMBER, path)
-    if has_digit or expression["mark"] == "!":
+    if has_digit:  # A name has its digits within it, as base64Secret does, and a password at its end.
+        return link is Link.LISTED and bool(value.after) and path[0].islower() and is_label_word(parts[-1])
+    if expression["mark"] == "!":
         return False
     is_argument = bool(expression["next_argument"]) or value.after.startswith(_END_OF_ARGUMENT)
     if is_argument or (link is Link.LISTED and value.after.startswith(";")):

@@ -27,7 +27,7 @@ KEY_WORDS = _words("key schlüssel clé chave chiave sleutel klucz nyckel клю
 # These are labels only as a word of their own, or as one part of a name such as DB_PW or dbPw.
 SHORT_PASSWORD_WORDS = ("pw", "pwd", "mdp", "parola")
 SHORT_SECRET_WORDS = ("pass", "clave", "creds", "psk")
-SHORT_KEY_WORDS = ("auth",)
+SHORT_KEY_WORDS = ("auth", "salt", "pat")
 
 # "pass" and "pwd" may also end a name, as in REDISPASS, but these words are not such names.
 NOT_PASSWORDS = ("bypass", "compass", "surpass", "trespass", "askpass", "getpass", "lowpass", "highpass", "oldpwd")
@@ -35,10 +35,11 @@ NOT_PASSWORDS = ("bypass", "compass", "surpass", "trespass", "askpass", "getpass
 # The word before "key" says whether it is a secret.
 SECRET_KEY_KINDS = _words("""
     api access private account auth signing encryption license licence master secret subscription shared consumer
+    admin
 """)
 PLAIN_KEY_KINDS = _words("""
     public pub publishable primary foreign unique sort partition row shard index cache idempotency dedup lookup map
-    object s3 bucket storage routing message translation project issue query state gpg host
+    object s3 bucket storage routing message translation project issue query state gpg recv host
 """)
 
 # After a label, these say which secret it is: API_KEY_PROD.
