@@ -314,8 +314,8 @@ class Memory:
     def deliver(self, timeout: float = 60, *, retry: bool = False, redirect: bool = False) -> builtins.list[str]:
         """Try once to send what is due, and raise `UnavailableError` if that fails. Returns the refusals.
 
-        Unlike `flush`, this calls no model. `retry` also sends what is held or was refused before. `redirect` sends
-        to the live backend what was queued for an earlier one.
+        Unlike `flush`, this calls no model. `retry` also sends what is held or was refused before, and waits for the
+        forgets of earlier backends. `redirect` sends to the live backend what was queued for an earlier one.
         """
         runtime, handle = self._runtime, self._runtime.live_handle()
         if not handle.is_on:
@@ -329,7 +329,7 @@ class Memory:
             runtime.outbox.release(runtime.scope)
         if runtime.outbox.backlogs():  # Other projects' writes go too, though this does not wait for them.
             runtime.delivery.wake()
-        runtime.delivery.drain(handle, timeout)
+        runtime.delivery.drain(handle, timeout, all_forgets=retry)
         runtime.maintenance.update_stale_summaries(handle, until - time.monotonic(), use_model=False)
         return runtime.outbox.refusals(runtime.scope)
 

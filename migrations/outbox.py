@@ -82,8 +82,8 @@ def outbox_002_forgets_and_pauses(connection: sqlite3.Connection) -> None:
         ALTER TABLE forgotten ADD COLUMN forget INTEGER;
         -- Where each message of a transcript was first seen, since a resumed session's transcript repeats it.
         CREATE TABLE originals (
-            scope TEXT NOT NULL, key TEXT NOT NULL, session TEXT NOT NULL, id TEXT NOT NULL, at REAL NOT NULL,
-            PRIMARY KEY (scope, key)
+            scope TEXT NOT NULL, key TEXT NOT NULL, session TEXT NOT NULL, id TEXT, at REAL NOT NULL,
+            was_off INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (scope, key)
         ) WITHOUT ROWID;
         -- A hash of the text of each imported record that came with an id of someone's own choosing.
         CREATE TABLE imported (

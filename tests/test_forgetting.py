@@ -2,7 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from afterword import InputError, Item
+from afterword import InputError, Item, UnavailableError
+from afterword._text.sanitize import message_key, turn_id
 
 from support import transcripts as t
 from support.helpers import cli, cli_json, consolidate, files_holding, found, stored, written
@@ -257,3 +258,117 @@ def test_clearing_a_project_gives_the_space_back(opened, home, monkeypatch):
     before = size()
     memory.forget(project=True)
     assert size() < before / 5
+
+
+@pytest.mark.parametrize("by", ["turn", "session"])
+@pytest.mark.parametrize("backend", ["local", "hindsight"])
+def test_what_hooks_captured_does_not_return_with_a_resumed_session(fake, opened, home, tmp_path, backend, by):
+    memory, talk = opened(backend), [DOOMED, "Yes"]
+    memory.session("a").after_turn(*talk)
+    memory.session("a").read_tool_calls(t.write(tmp_path / "a.jsonl", t.claude_code(talk, "a")))
+    memory.forget(**({"session": "a"} if by == "session" else {"id": memory.list()[0].id}))
+    consolidate(memory, t.write(tmp_path / "b.jsonl", t.claude_code([*talk, "What next?"], "b")))
+    assert "What next?" in stored(memory)
+    assert DOOMED not in stored(memory)
+
+
+def test_what_hooks_captured_is_not_doubled_by_a_resumed_session(opened, tmp_path):
+    memory, talk = opened(), [KEPT, "Yes"]
+    memory.session("a").after_turn(*talk)
+    consolidate(memory, t.write(tmp_path / "a.jsonl", t.claude_code(talk, "a")))
+    consolidate(memory, t.write(tmp_path / "b.jsonl", t.claude_code([*talk, "What next?"], "b")))
+    assert stored(memory) == [*talk, "What next?"]
+
+
+def test_the_tool_calls_of_a_forgotten_prompt_go_with_it(opened, home, tmp_path):
+    memory = opened()
+    path = t.write(tmp_path / "a.jsonl", t.worked_session("a", "Check quokka.", [t.bash("make check HOST=quokka")]))
+    consolidate(memory, path)
+    memory.forget(memory.list()[0].id)
+    assert files_holding(home, "quokka") == []
+    path.touch()
+    consolidate(memory, path)
+    assert stored(memory) == ["Done."]
+    assert files_holding(home, "quokka") == []
+
+
+def test_the_queued_tool_calls_of_a_forgotten_prompt_go_with_it(opened, home):
+    memory = opened()
+    for host in ("quokka", "wombat"):
+        calls = [{"name": "bash", "arguments": {"command": f"make check HOST={host}"}}]
+        memory.session("s").after_turn(f"Check {host}.", "Done.", tool_calls=calls)
+    assert memory.forget(turn_id(message_key("s", "user", "Check quokka."), 1)) == 1
+    memory.flush()
+    assert files_holding(home, "quokka") == []
+    assert files_holding(home, "HOST=wombat") != []
+
+
+def test_a_turn_that_began_before_its_session_was_forgotten_is_not_stored(opened):
+    memory = opened()
+    session = memory.session("s")
+    session.before_turn(DOOMED)
+    memory.forget(session="s")
+    session.after_turn(DOOMED, "I have forgotten it.")
+    session.before_turn(KEPT)
+    session.after_turn(KEPT, "Yes")
+    memory.flush()
+    assert stored(memory) == [KEPT, "Yes"]
+
+
+@pytest.mark.parametrize("live", ["local", "hindsight"])
+@pytest.mark.parametrize("kind", ["turn", "rule"])
+@pytest.mark.parametrize("model", [None, ScriptedModel(NOTE)], ids=["no model", "model"])
+def test_after_a_carry_the_server_keeps_no_copy_of_a_note_or_its_sentence(
+    fake, opened, home, session_file, model, kind, live
+):
+    memory = opened(model=model)
+    consolidate(memory, session_file([f"Please tidy the scripts. {DOOMED}", "Yes"]))
+    id = next(entry.id for entry in memory.list() if entry.kind == kind and "quokka" in entry.text)
+    memory.switch("hindsight", carry=True)
+    memory.flush()
+    memory.switch(live)
+    memory.forget(id)
+    assert "quokka" not in " ".join(fake.texts())
+    assert ("tidy the scripts" in " ".join(fake.texts())) == (kind == "rule")
+    assert files_holding(home, "quokka") == []
+
+
+def test_a_cut_message_is_not_sent_to_a_server_that_never_had_it(fake, opened, session_file):
+    memory = opened("hindsight")
+    memory.retain(KEPT)
+    memory.switch("local")
+    consolidate(memory, session_file([f"Please tidy the scripts. {DOOMED}", "Yes"]))
+    assert memory.forget(memory.list(kind="rule")[0].id) == 1
+    assert fake.texts() == [KEPT]
+
+
+def test_a_note_that_is_queued_for_a_server_goes_with_its_message(fake, opened, home, session_file):
+    memory = opened(model=ScriptedModel(NOTE))
+    consolidate(memory, session_file([f"Please tidy the scripts. {DOOMED}", "Yes"]))
+    message = memory.list(kind="turn")[0]
+    fake.go_down()
+    memory.switch("hindsight", carry=True)
+    memory.forget(message.id)
+    assert files_holding(home, "quokka") == []
+
+
+def test_a_global_note_leaves_the_server_that_another_project_carried_it_to(fake, opened, tmp_path):
+    here, there = opened(), opened(cwd=tmp_path / "user")
+    note = here.retain(DOOMED, everywhere=True)
+    here.switch("hindsight", carry=True)
+    here.flush()
+    assert there.forget(note) == 1
+    assert fake.texts() == []
+
+
+def test_a_retry_reports_the_forget_that_an_earlier_server_has_not_done(fake, opened):
+    memory = opened("hindsight")
+    note = memory.retain(DOOMED)
+    memory.switch("local", carry=True)
+    fake.go_down()
+    memory.forget(note)
+    with pytest.raises(UnavailableError, match="A forget is still queued"):
+        memory.deliver(retry=True)
+    fake.come_up()
+    memory.deliver(retry=True)
+    assert fake.texts() == []

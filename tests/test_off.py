@@ -215,3 +215,31 @@ def test_another_config_file_that_says_off_hides_nothing(opened, transcript, tmp
     cli("--config", other, "status")
     transcript.turn("Heard")
     assert transcript.stored_prompts(opened(None)) == ["Heard"]
+
+
+def test_what_one_session_said_while_off_is_not_stored_from_a_session_that_resumes_it(opened, tmp_path):
+    memory = opened()
+    memory.retain("Memory has been on.")
+    opened("off").session("a").after_turn("Unheard", "Yes")
+    moment = datetime.now(UTC).isoformat()
+
+    def transcript(session, *later):
+        copied = [t.claude_record(0, "user", "Unheard", session, timestamp=moment)]
+        return t.write(tmp_path / f"{session}.jsonl", [*copied, *later])
+
+    consolidate(memory, transcript("a"))
+    consolidate(memory, transcript("b", t.claude_record(1, "user", "Heard", "b")))
+    assert stored(memory) == ["Memory has been on.", "Heard"]
+
+
+def test_the_first_prompt_after_a_pause_counts_as_on_though_its_transcript_line_came_first(
+    opened, transcript, monkeypatch
+):
+    monkeypatch.setattr("afterword._session.turns._TRANSCRIPT_LAG_SECONDS", 0.001)
+    memory = opened()
+    memory.retain("Reply to nobody")  # Off times are recorded only once memory has been on.
+    transcript.turn("Unheard")
+    opened("off").session("s").after_turn("Unheard", "Reply to Unheard")
+    transcript.turn("Heard")
+    memory.session("s").before_turn("Heard")
+    assert transcript.stored_prompts(memory) == ["Heard"]

@@ -96,13 +96,11 @@ class HindsightBackend(Backend):
     def forget(self, selector: Selector) -> list[str]:
         self._wait_for_writes()
         self._operations = {record: each for record, each in self._operations.items() if not selector.matches(record)}
-        removed = []
-        for document in list(self._selected(selector)):
-            if self._client.request_if_found(
-                "DELETE", "documents", document["id"], timeout_ms=self._settings.request_timeout_ms
-            ):
-                removed.append(documents.to_record(document, "").id)
-        return removed
+        selected = list(self._selected(selector))
+        # The notes go first, so that they are still found if this is interrupted and tried again.
+        for note in self._notes_made_from(selected):
+            self._delete(note)
+        return [documents.to_record(document, "").id for document in selected if self._delete(document)]
 
     def export(self) -> Iterator[Record]:
         return self._fetch_records(self._documents_in_order())
@@ -157,7 +155,7 @@ class HindsightBackend(Backend):
                 if cleaned != stored:
                     self.retain([cleaned])
                     if documents.document_id(cleaned, self._scope) != document["id"]:  # The project has a remote now.
-                        self._client.request_if_found("DELETE", "documents", document["id"], timeout_ms=timeout_ms)
+                        self._delete(document)
                     altered += 1
         return [Check("redaction", "ok", f"Removed secrets from {plural(altered, 'document')}.")]
 
@@ -221,6 +219,18 @@ class HindsightBackend(Backend):
             may_be_global_from_session = selector.session and document["id"].startswith(documents.shared_owner())
             if (is_own or may_be_global_from_session) and selector.matches(documents.to_record(document, "")):
                 yield document
+
+    def _notes_made_from(self, sources: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Such notes come from a carry or an import. Those among `sources` themselves are left out."""
+        ids = {documents.to_record(each, "").id for each in sources}
+        notes = self._documents(documents.session_part(None)) if ids else ()
+        own = (each for each in notes if each["id"].startswith(tuple(documents.owners(self._scope))))
+        records = ((each, documents.to_record(each, "")) for each in own)
+        return [each for each, note in records if note.id not in ids and ids & set(note.details.get("sources", ()))]
+
+    def _delete(self, document: dict[str, Any]) -> bool:
+        timeout_ms = self._settings.request_timeout_ms
+        return bool(self._client.request_if_found("DELETE", "documents", document["id"], timeout_ms=timeout_ms))
 
     def _send_missions(self) -> None:
         """Send only the missions that are configured here, so that those set by the bank's owner are not erased."""

@@ -69,8 +69,13 @@ class Delivery:
                     raise UnavailableError(f"A delivery to {handle.name} is still under way.")
                 self._send_forgets(handle)
 
-    def drain(self, handle: BackendHandle, timeout: float, *, keep_trying: bool = False) -> None:
-        """Wait until none of this project's writes is due, or raise `UnavailableError`."""
+    def drain(
+        self, handle: BackendHandle, timeout: float, *, keep_trying: bool = False, all_forgets: bool = False
+    ) -> None:
+        """Wait until none of this project's writes is due, or raise `UnavailableError`.
+
+        A former server may be gone for good, so the forgets that wait for one are awaited only with `all_forgets`.
+        """
         started, deadline = time.time(), time.monotonic() + timeout
 
         def has_failed(backlog: Backlog) -> bool:
@@ -81,8 +86,8 @@ class Delivery:
             return is_not_retried or backlog.not_before > started + timeout
 
         def is_awaited(backlog: Backlog) -> bool:
-            # A former server may be gone for good, and a forget that waits for it must not fail every flush.
-            return not backlog.held_until and (backlog.has_writes or backlog.destination.key == handle.destination.key)
+            is_live = backlog.destination.key == handle.destination.key
+            return not backlog.held_until and (backlog.has_writes or is_live or all_forgets)
 
         if keep_trying:  # What is not waited for also gets a try, without its backoff.
             self._retry_requested_at = started
@@ -100,6 +105,9 @@ class Delivery:
 
     def _undelivered(self, handle: BackendHandle, backlog: Backlog, timeout: float) -> UnavailableError:
         cause = backlog.last_error if backlog.retry_at else f"{backlog.destination.backend} took over {timeout:g} s."
+        if not backlog.has_writes and backlog.destination.key != handle.destination.key:
+            advice = "`afterword sync` tries again, and `afterword sync --redirect` gives it up"
+            return UnavailableError(f"{cause} A forget is still queued for that earlier backend or bank; {advice}.")
         count = plural(self._outbox.counts(handle.scope)[0], "write")
         advice = "`afterword sync` tries again"
         if backlog.destination.key != handle.destination.key:

@@ -96,13 +96,18 @@ class Forgets:
     def add_originals(self, scope: Scope, by_key: Mapping[str, Record]) -> None:
         rows = [(scope.id, key, each.session, each.id, each.at.timestamp()) for key, each in by_key.items()]
         with self._db.transaction() as db:
-            db.executemany("INSERT OR IGNORE INTO originals VALUES (?, ?, ?, ?, ?)", rows)
+            db.executemany("INSERT OR IGNORE INTO originals (scope, key, session, id, at) VALUES (?, ?, ?, ?, ?)", rows)
+
+    def add_originals_from_while_off(self, scope: Scope, session: str, keys: Iterable[str]) -> None:
+        """Memory may have been off for this session alone, and a session that resumes it has another id."""
+        query = "REPLACE INTO originals (scope, key, session, at, was_off) SELECT ?, value, ?, ?, 1 FROM json_each(?)"
+        self._db.rows(query, scope.id, session, time.time(), json.dumps(list(keys)))
 
     def with_forgotten_original(self, scope: Scope, keys: Iterable[str]) -> set[str]:
-        """Those of the keys whose message was forgotten in the session where it was first seen."""
+        """Those of the keys whose message was forgotten, or said while memory was off, where it was first seen."""
         query = (
             "SELECT o.key FROM json_each(?2) j CROSS JOIN originals o ON o.scope = ?1 AND o.key = j.value"
-            " WHERE EXISTS (SELECT 1 FROM forgotten f WHERE f.scope = ?1 AND f.id = o.id)"
+            " WHERE o.was_off OR EXISTS (SELECT 1 FROM forgotten f WHERE f.scope = ?1 AND f.id = o.id)"
             " OR EXISTS (SELECT 1 FROM forgets f WHERE f.scope = ?1 AND f.session = o.session AND f.at >= o.at)"
         )
         return {key for (key,) in self._db.rows(query, scope.id, json.dumps(list(keys)))}

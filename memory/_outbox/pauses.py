@@ -38,15 +38,16 @@ class Pauses:
     def last_end(self) -> float:
         return float(self._db.value(f"SELECT max(until) FROM pauses WHERE {_OF_THIS_CONFIG}", self._config) or 0)
 
-    def extend(self, scope: Scope, since: float, session: str | None = None) -> None:
-        """One process, or one session, has been off from `since` until now.
+    def extend(self, scope: Scope, since: float, session: str | None = None, *, until: float = 0) -> None:
+        """One process, or one session, has been off from `since` to `until`, which by default is now.
 
         Such a pause is never left open, because its process may be killed and nothing else would end it.
         """
         with self._db.transaction() as db:
             pause = scope.id, session, since
             db.execute("DELETE FROM pauses WHERE scope = ? AND session IS ? AND since = ?", pause)
-            db.execute("INSERT INTO pauses (scope, session, since, until) VALUES (?, ?, ?, ?)", (*pause, time.time()))
+            query = "INSERT INTO pauses (scope, session, since, until) VALUES (?, ?, ?, ?)"
+            db.execute(query, (*pause, until or time.time()))
 
     def of_session(self, scope: Scope, session: str) -> OffTimes:
         rows = self._db.rows(

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from afterword._backend.handle import Destination
 from afterword._records import Record, Selector, record_from_json, record_to_json
@@ -106,11 +107,11 @@ class Outbox:
             query = "UPDATE destinations SET last_success = coalesce(last_success, ?) WHERE key = ?"
             db.execute(query, (time.time(), destination.key))
 
-    def used_destinations(self, scope: Scope) -> list[Destination]:
-        """Those that have taken writes, or may be taking their first right now."""
+    def used_destinations(self) -> list[Destination]:
+        """Those of any project that have taken writes, or may be taking their first right now."""
         has_writes = "EXISTS (SELECT 1 FROM outbox WHERE destination = key)"
-        query = f"SELECT description FROM destinations WHERE scope = ? AND (last_success IS NOT NULL OR {has_writes})"
-        return [Destination.from_json(description) for (description,) in self._db.rows(query, scope.id)]
+        query = f"SELECT description FROM destinations WHERE last_success IS NOT NULL OR {has_writes}"
+        return [Destination.from_json(description) for (description,) in self._db.rows(query)]
 
     def set_aside(self, destination: Destination, queued: Queued, reason: str) -> None:
         with self._db.transaction() as db:
@@ -186,13 +187,24 @@ class Outbox:
     def withdraw(self, scope: Scope, selector: Selector) -> list[str]:
         """Take writes out of the queue, whichever backend they were for, and return their ids."""
         with self._db.transaction() as db:
-            query = f"SELECT seq, record FROM outbox WHERE {_IN_SCOPE} AND id = coalesce(?, id)"
-            rows = db.execute(query, (scope.id, selector.id)).fetchall()
-            queued = (Queued(seq, record_from_json(json.loads(record))) for seq, record in rows)
+            rows = db.execute(f"SELECT seq, record FROM outbox WHERE {_IN_SCOPE} ORDER BY seq", (scope.id,)).fetchall()
+            queued = [Queued(seq, record_from_json(json.loads(record))) for seq, record in rows]
             chosen = [entry for entry in queued if selector.matches(entry.record)]
-            db.executemany("DELETE FROM outbox WHERE seq = ?", [(entry.seq,) for entry in chosen])
+            derived = _derived_from(selector.id, queued) if selector.id else []
+            db.executemany("DELETE FROM outbox WHERE seq = ?", [(entry.seq,) for entry in chosen + derived])
         return [entry.record.id for entry in chosen if entry.record.kind in ("note", "turn", "tool")]
 
     def register(self, destination: Destination) -> None:
         query = "INSERT OR IGNORE INTO destinations (key, scope, description) VALUES (?, ?, ?)"
         self._db.rows(query, destination.key, destination.scope.id, destination.to_json())
+
+
+def _derived_from(id: str, queued: Sequence[Queued]) -> list[Queued]:
+    """The notes that were made from a message, and the tool calls of its turn if it is a prompt."""
+    derived = [entry for entry in queued if id in entry.record.details.get("sources", ())]
+    for index, prompt in enumerate(entry.record for entry in queued):
+        if prompt.id == id and prompt.kind == "turn" and prompt.speaker != "assistant":
+            later = (entry for entry in queued[index + 1 :] if entry.record.session == prompt.session)
+            turn = takewhile(lambda entry: entry.record.kind != "turn" or entry.record.speaker == "assistant", later)
+            derived += [entry for entry in turn if entry.record.kind == "tool"]
+    return derived

@@ -4,14 +4,15 @@ The request is on disk before any backend is asked, so it is finished later if a
 """
 
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from afterword._backend.handle import BackendHandle, Destination
 from afterword._errors import AfterwordError, UnavailableError
 from afterword._outbox.state import SavedPrompt
 from afterword._records import Selector
+from afterword._runtime.cut_messages import CutMessages
 from afterword._runtime.runtime import WAIT_SECONDS, Runtime, log
 
 _SHARED_WORDS = 2
@@ -19,29 +20,60 @@ _SHARED_WORDS = 2
 
 def forget(runtime: Runtime, handle: BackendHandle, selector: Selector) -> int:
     """Returns how many items went. An id that waits for its server counts as one."""
-    scope, live = runtime.scope, handle.destination
-    others = [each for each in runtime.outbox.used_destinations(scope) if each.key != live.key]
     before = _Snapshot.take(runtime, handle, selector)
-    with runtime.database.transaction():
-        runtime.outbox.register(live)
-        # A project on another backend may be a team's, or the user's only other copy. It is not cleared unasked.
-        request = runtime.forgets.begin(scope, selector, [live] if selector.project else [live, *others])
-        runtime.forgets.add_ids(request, scope, runtime.outbox.withdraw(scope, selector))
-        prompts = runtime.shared.take_prompts()
-    try:
-        is_done = _carry_out(runtime, handle)
-        if selector.id and not is_done:
-            runtime.forgets.add_ids(request, scope, [selector.id])
-        for destination in others:
-            _reach_other(runtime, destination, selector)
-        ids = runtime.forgets.ids_of(request, scope)
-        after = _Snapshot.take(runtime, handle, selector)
-        runtime.shared.put_back_prompts(
-            prompt for prompt in prompts if not _is_touched(prompt, runtime, selector, ids, before, after)
-        )
-    finally:
-        runtime.database.scrub()
+    others = _other_destinations(runtime, handle.destination, of_every_project=before.is_global)
+    if selector.project:  # On another backend it may be a team's, or the user's only other copy.
+        for place in map(_place, others):
+            log.warning("This project has also used %s. To clear it there too, switch to it and forget again.", place)
+        others = []
+    with _opened(runtime, others) as other_handles:
+        cut_messages = CutMessages(runtime, [handle, *other_handles], selector.id)
+        with runtime.database.transaction():
+            runtime.outbox.register(handle.destination)
+            request = runtime.forgets.begin(runtime.scope, selector, [handle.destination, *others])
+            runtime.forgets.add_ids(request, runtime.scope, runtime.outbox.withdraw(runtime.scope, selector))
+            for other in others:
+                runtime.outbox.withdraw(other.scope, selector)
+            prompts = runtime.shared.take_prompts()
+        try:
+            if not _carry_out(runtime, handle) and selector.id:
+                runtime.forgets.add_ids(request, runtime.scope, [selector.id])
+            for other_handle in other_handles:
+                with _warning_if_not_reached(runtime, other_handle.destination):
+                    _carry_out(runtime, other_handle)
+            cut_messages.send()
+            ids = runtime.forgets.ids_of(request, runtime.scope)
+            after = _Snapshot.take(runtime, handle, selector)
+            runtime.shared.put_back_prompts(
+                prompt for prompt in prompts if not _is_touched(prompt, runtime, selector, ids, before, after)
+            )
+        finally:
+            runtime.database.scrub()
     return len(ids)
+
+
+def _other_destinations(runtime: Runtime, live: Destination, *, of_every_project: bool) -> list[Destination]:
+    """Where copies may be. Any project of the same user may have carried a global note to a server."""
+    scope = live.scope
+    used = [each for each in runtime.outbox.used_destinations() if each.key != live.key]
+    own = [each for each in used if each.scope.id == scope.id]
+    if not of_every_project:
+        return own
+    foreign = [each for each in used if each.scope.id != scope.id and each.scope.user == scope.user]
+    return own + [each for each in foreign if each.backend != live.backend]
+
+
+@contextmanager
+def _opened(runtime: Runtime, destinations: Iterable[Destination]) -> Iterator[list[BackendHandle]]:
+    handles = []
+    try:
+        for destination in destinations:
+            with _warning_if_not_reached(runtime, destination):
+                handles.append(runtime.reopen(destination))
+        yield handles
+    finally:
+        for handle in handles:
+            handle.close_when_idle()
 
 
 def _carry_out(runtime: Runtime, handle: BackendHandle) -> bool:
@@ -56,19 +88,17 @@ def _carry_out(runtime: Runtime, handle: BackendHandle) -> bool:
     return True
 
 
-def _reach_other(runtime: Runtime, destination: Destination, selector: Selector) -> None:
-    place = " ".join([destination.backend, *(each for each in destination.address.values() if isinstance(each, str))])
-    if selector.project:
-        log.warning("This project has also used %s. To clear it there too, switch to it and forget again.", place)
-        return
+@contextmanager
+def _warning_if_not_reached(runtime: Runtime, destination: Destination) -> Iterator[None]:
     try:
-        handle = runtime.reopen(destination)
-        try:
-            _carry_out(runtime, handle)
-        finally:
-            handle.close_when_idle()
+        yield
     except AfterwordError as error:
-        log.warning("A copy may remain in %s, where the forget is queued: %s", place, runtime.handle.explain(error))
+        cause = runtime.handle.explain(error)
+        log.warning("A copy may remain in %s, where the forget is queued: %s", _place(destination), cause)
+
+
+def _place(destination: Destination) -> str:
+    return " ".join([destination.backend, *(each for each in destination.address.values() if isinstance(each, str))])
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,9 @@ from afterword._backend.handle import BackendHandle
 from afterword._outbox.state import SessionState
 from afterword._records import Record
 from afterword._runtime.runtime import Runtime
-from afterword._session.turns import FinishedTurn, TurnWriter, end_pause, new_turn_name
+from afterword._session.turns import TRANSCRIPT_LEAD_SECONDS, FinishedTurn, TurnWriter, end_pause, new_turn_name
 from afterword._text.sanitize import now, session_record
 from afterword._text.strings import fingerprint
-
-_TRANSCRIPT_LEAD_SECONDS = 5  # A host may write a message to its transcript a little before it tells us.
 
 
 class TurnCapture:
@@ -22,7 +20,10 @@ class TurnCapture:
     def state(self) -> SessionState:
         return self._runtime.shared.session(self._runtime.scope, self._session)
 
-    def add_turn(self, handle: BackendHandle, speaker: str, prompt: str, reply: str, calls: Sequence[Record]) -> None:
+    def add_turn(
+        self, handle: BackendHandle, speaker: str, prompt: str, reply: str, calls: Sequence[Record], began_at: float
+    ) -> None:
+        """If the session was forgotten after `began_at`, the turn is part of what was forgotten, and is dropped."""
         settings = handle.settings.memory
         if settings.auto_retain:
             turn = FinishedTurn(
@@ -30,6 +31,7 @@ class TurnCapture:
                 destination=handle.destination,
                 session=self._session,
                 at=now(),
+                began_at=began_at,
                 speaker=speaker,
                 prompt=prompt,
                 reply=reply,
@@ -58,7 +60,7 @@ class TurnCapture:
         if self._runtime.off.can_record:
             self._runtime.off.still_off()
             with self.changing_state() as state:
-                state.off_since = state.off_since or max(time.time() - _TRANSCRIPT_LEAD_SECONDS, state.active_at)
+                state.off_since = state.off_since or max(time.time() - TRANSCRIPT_LEAD_SECONDS, state.active_at)
                 state.turn_began_off = awaits_reply
             self._runtime.database.close()  # Memory that is off keeps no file open.
 

@@ -7,6 +7,7 @@ None of these calls raises on a fault of the backend or the disk; it shows in `M
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -51,6 +52,7 @@ class Session:
         self._capture = TurnCapture(runtime, writer, id)
         self._prompt = SessionPrompt(runtime, recall, self._capture, id)
         self._asked_while_off: deque[str] = deque(maxlen=_MOST_OFF_PROMPTS)  # hashes of prompts
+        self._prompt_times: dict[str, float] = {}  # when the prompt that awaits its reply came, by its hash
         self._closed = False
 
     def before_turn(self, prompt: str) -> Turn:
@@ -62,6 +64,7 @@ class Session:
                 self._said_while_off(prompt, awaits_reply=True)
                 return Turn()
             self._asked_while_off.clear()
+            self._prompt_times = {fingerprint(prompt): time.time()}
             if self._subagent:
                 return Turn(tools=memory_tools())
             self._runtime.open_sessions.add(self.id)
@@ -92,10 +95,11 @@ class Session:
             if origin not in get_args(Origin):
                 self._runtime.record_fault(InputError(f"origin must be one of: {', '.join(get_args(Origin))}."))
                 origin = "script"
+            began_at = self._prompt_times.pop(fingerprint(prompt), time.time())
             prompt, reply = handle.sanitizer.message(typed_by_user(prompt)), handle.sanitizer.message(reply)
             speaker = origin_of(prompt) if origin == "user" else origin
             self._runtime.open_sessions.add(self.id)
-            self._capture.add_turn(handle, speaker, prompt, reply, self._tool_records(handle, tool_calls))
+            self._capture.add_turn(handle, speaker, prompt, reply, self._tool_records(handle, tool_calls), began_at)
             self._prompt.add_turn(f"{prompt}\n{reply}".strip())
 
     def tools(self) -> list[Tool]:

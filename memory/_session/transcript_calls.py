@@ -5,11 +5,13 @@ from pathlib import Path
 
 from afterword._backend.handle import BackendHandle
 from afterword._errors import InputError
+from afterword._outbox.pauses import OffTimes
+from afterword._records import Record
 from afterword._runtime.runtime import Runtime
 from afterword._text.sanitize import message_key, now, session_record, turn_id
 from afterword._text.strings import fingerprint
 from afterword.transcripts import READER_VERSION, read_transcript
-from afterword.transcripts.ingest import Ingester, turns
+from afterword.transcripts.ingest import Ingester, copy_key, turns
 from afterword.transcripts.model import Message
 
 # Reading starts a little before the new part, so that a call which was still running is read with its result.
@@ -19,7 +21,7 @@ _OVERLAP_BYTES = 32_000
 def queue_new_tool_calls(runtime: Runtime, handle: BackendHandle, session: str, path: Path) -> None:
     """Only the calls of captured turns are taken, so nothing is stored from a time when memory was off."""
     shared = runtime.shared
-    if "tool" not in handle.backend.record_kinds or not handle.settings.memory.auto_retain or not path.is_file():
+    if not handle.settings.memory.auto_retain or not path.is_file():
         return
     file, size = fingerprint(handle.scope.id, session, path), path.stat().st_size
     done = shared.bytes_read(file)
@@ -44,7 +46,8 @@ def queue_new_tool_calls(runtime: Runtime, handle: BackendHandle, session: str, 
 
     read = turns([message for message in transcript.messages if not message.inherited])
     captured = [turn for turn in read if (message := _identifying_message(turn)) and is_captured(message)]
-    if captured:
+    _record_originals(runtime, handle, session, [message for turn in read for message in turn], off_times)
+    if captured and "tool" in handle.backend.record_kinds:
         starting_folder = transcript.cwd if offset == 0 else None
         ingester = Ingester(handle.sanitizer, session, starting_folder or str(runtime.cwd.absolute()))
         calls = [message for turn in captured for message in turn if message.call and not off_times.cover(message.at)]
@@ -54,6 +57,25 @@ def queue_new_tool_calls(runtime: Runtime, handle: BackendHandle, session: str, 
         runtime.outbox.add(handle.destination, records)
         runtime.wake_delivery()
     shared.set_bytes_read(file, size)
+
+
+def _record_originals(
+    runtime: Runtime, handle: BackendHandle, session: str, messages: Sequence[Message], off_times: OffTimes
+) -> None:
+    """A hook is not told the host's id for a message, which is how its copy in a resumed session is recognised."""
+    originals, while_off = {}, []
+    for message in messages:
+        if not (message.at and (copy := copy_key(message))):
+            continue
+        if off_times.cover(message.at):
+            while_off.append(copy)
+            continue
+        key = message_key(session, message.role, handle.sanitizer.message(message.text))
+        id = turn_id(key, runtime.shared.occurrences(handle.scope, key) or 1)
+        originals[copy] = Record(id=id, text="", at=message.at, kind="turn", session=session)
+    with runtime.database.transaction():
+        runtime.forgets.add_originals(handle.scope, originals)
+        runtime.forgets.add_originals_from_while_off(handle.scope, session, while_off)
 
 
 def _identifying_message(turn: Sequence[Message]) -> Message | None:

@@ -22,6 +22,8 @@ from afterword._system.files import write_atomically
 from afterword._text.injected import is_own_request
 from afterword._text.sanitize import message_key, turn_id
 
+TRANSCRIPT_LEAD_SECONDS = 5  # A host may write a message to its transcript a little before it tells us.
+_TRANSCRIPT_LAG_SECONDS = 1
 _MOST_IN_MEMORY = 1000
 _LONGEST_TURN_SECONDS = 3600
 
@@ -34,6 +36,7 @@ class FinishedTurn:
     destination: Destination
     session: str
     at: datetime
+    began_at: float
     speaker: str
     prompt: str
     reply: str
@@ -92,19 +95,15 @@ class TurnWriter:
     def _queue(self, turn: FinishedTurn, *, has_waited: bool) -> None:
         runtime, scope = self._runtime, turn.destination.scope
         with runtime.database.transaction():
-            if has_waited and not self._is_still_wanted(turn):
+            # Another thread or process may have queued a waiting turn first.
+            is_repeat = has_waited and runtime.shared.count_occurrence(scope, turn.name) > 1
+            if is_repeat or turn.began_at <= runtime.forgets.until(scope, turn.session):
                 return
             state = runtime.shared.session(scope, turn.session)
             is_released = self._is_storable(turn, state) and self._add_records(turn, state)
             runtime.shared.save_session(scope, turn.session, state)
         if is_released:  # The worker is woken after the commit, or it would not see the turns.
             runtime.wake_delivery()
-
-    def _is_still_wanted(self, turn: FinishedTurn) -> bool:
-        """Another thread or process may have queued it first, or its session may have been forgotten meanwhile."""
-        scope = turn.destination.scope
-        is_first_try = self._runtime.shared.count_occurrence(scope, turn.name) == 1
-        return is_first_try and turn.at.timestamp() > self._runtime.forgets.until(scope, turn.session)
 
     def _is_storable(self, turn: FinishedTurn, state: SessionState) -> bool:
         """False for any part of a turn that began while memory was off, and for our own summariser's requests."""
@@ -151,5 +150,7 @@ class TurnWriter:
 def end_pause(runtime: Runtime, destination: Destination, session: str, state: SessionState) -> None:
     """A new prompt has come while memory is on."""
     if state.off_since:
-        runtime.off.pauses.extend(destination.scope, state.off_since, session)
+        # The new prompt may be in the transcript already, and the last one from while off may have got there late.
+        until = max(time.time() - TRANSCRIPT_LEAD_SECONDS, state.active_at + _TRANSCRIPT_LAG_SECONDS)
+        runtime.off.pauses.extend(destination.scope, state.off_since, session, until=min(until, time.time()))
         state.off_since, state.turn_began_off = 0, False

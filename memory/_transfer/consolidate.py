@@ -169,6 +169,9 @@ class _Consolidation:
             span for name in (session, parent) if name for span in runtime.off.pauses.of_session(scope, name).spans
         ]
         while_on = _while_on(transcript.messages, OffTimes(spans))
+        if while_off := len(transcript.messages) - len(while_on):
+            keys = set(map(copy_key, transcript.messages)) - set(map(copy_key, while_on))
+            runtime.forgets.add_originals_from_while_off(scope, session, filter(None, keys))
 
         def ingest(session: str, *, inherited: bool) -> Ingested:
             messages = [message for message in while_on if message.inherited == inherited]
@@ -181,7 +184,6 @@ class _Consolidation:
             return ingested
 
         own = ingest(session, inherited=False)
-        while_off = len(transcript.messages) - len(while_on)
         ingester = Ingester(handle.sanitizer, session, transcript.cwd)
         parsed = ParsedTranscript(
             path=file,

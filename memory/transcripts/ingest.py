@@ -49,15 +49,15 @@ class Ingester:
     ) -> Ingested:
         """Convert messages to records, without those that were forgotten. `forgotten_copies` holds `copy_key`s.
 
-        A message without a time takes the time of the one before it. If all the messages of a turn were forgotten, its
-        tool calls are left out too.
+        A message without a time takes the time of the one before it. If a turn's prompt, or all of its messages, were
+        forgotten, its tool calls are left out too.
         """
         result, forgotten = Ingested(), forgotten or Forgotten()
         at = next((message.at for message in messages if message.at), fallback_time)
         root = _checkout_root(self.cwd)
         calls: Counter[str] = Counter()
         for turn in turns(messages):
-            kept, has_lost_a_message = [], False
+            kept, lost_roles = [], set()
             for message in turn:
                 at = message.at or at
                 if not (text := self.sanitizer.message(message.text)):
@@ -70,16 +70,18 @@ class Ingester:
                     calls[message.call_key] += 1
                     id = turn_id(message_key(self.session, "call", message.call_key), calls[message.call_key])
                 record, copy = self._record(message, id, text, at, root), copy_key(message)
+                forgotten_as = next((each for each in [id, *ids] if forgotten.covers(each, at)), None)
                 if copy:
-                    result.by_copy_key[copy] = record
-                if copy in forgotten_copies or any(forgotten.covers(each, at) for each in [id, *ids]):
+                    result.by_copy_key[copy] = replace(record, id=forgotten_as or id)
+                if forgotten_as or copy in forgotten_copies:
                     result.forgotten += 1
-                    has_lost_a_message |= not message.call
+                    if not message.call:
+                        lost_roles.add(message.role)
                 else:
                     kept.append(record)
-            if not has_lost_a_message or any(record.kind == "turn" for record in kept):
-                result.records += kept
-            result.is_partial |= has_lost_a_message
+            said = [record for record in kept if record.kind == "turn"]
+            result.records += said if "user" in lost_roles or (lost_roles and not said) else kept
+            result.is_partial |= bool(lost_roles)
         return result
 
     def facts(self, transcript: Transcript, *, hide_title: bool) -> dict[str, Any]:

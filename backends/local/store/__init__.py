@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import takewhile
 
 from afterword._backend.entries import with_messages_around
 from afterword._records import Record, Selector, record_from_json, record_to_entry
@@ -74,6 +75,7 @@ class Store(Tables):
             notes = [] if selector.id else self.notes.all()
             uncounted = {note.id for note in notes if note.author == "extracted" or note.hidden}
             sessions = {record.session for record in selected if record.kind != "note"}
+            ids += self._calls_after(selector.id or "")
             for note in self._versions_and_repeats(selector.id or ""):
                 ids.append(note.id)
                 if not note.is_saved:
@@ -138,6 +140,14 @@ class Store(Tables):
         if (old := record.details.get("replaces")) and old != note.id:
             for id in [old, *(made.id for made in self.notes.made_from([old]))]:
                 self.notes.supersede(id, by=note.id)
+
+    def _calls_after(self, id: str) -> list[str]:
+        """The tool calls of a prompt's turn. They may repeat its words, and no listing shows their ids."""
+        prompt = self.records.message(id)
+        if not (prompt and prompt.is_prompt and prompt.session):
+            return []
+        later = self.records.conversation(prompt.session, after_seq=prompt.seq)
+        return [message.id for message in takewhile(lambda message: not message.is_prompt, later) if message.call]
 
     def _versions_and_repeats(self, id: str) -> list[Note]:
         """A note, the wordings that it had before it was corrected in MEMORY.md, and the repeats merged into it."""

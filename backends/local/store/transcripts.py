@@ -69,9 +69,13 @@ def _add_inherited(store: Store, parent: str, records: Sequence[Record]) -> None
 def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     forgotten, stored = store.records.forgotten(), store.records.conversation(transcript.session)
     by_id = {message.id: message for message in stored}
-    records = _under_stored_ids(_without_copies(store, transcript.records), stored)
+    records = [each for each in transcript.records if not (each.ref and _copy_id(each) in forgotten)]
+    records = _under_stored_ids(_without_copies(store, records), stored)
     if forgotten:
-        forgotten |= _forgotten_in_format_1(store, transcript.session, records) - by_id.keys()
+        lost = [each for each in _masked_by_format_1(store, transcript.session, records) if each.id not in by_id]
+        lost_ids = {id for each in lost for id in (each.id, _copy_id(each))}
+        store.records.mark_forgotten(lost_ids)
+        forgotten |= lost_ids
     wanted = [
         _merged(record, by_id[record.id]) if record.kind == "turn" and record.id in by_id else record
         for record in records
@@ -101,7 +105,7 @@ def _replace_conversation(store: Store, transcript: ParsedTranscript) -> None:
     store.sessions.touch(transcript.session, max((record.at for record in merged), default=None))
 
 
-def _forgotten_in_format_1(store: Store, session: str, records: Sequence[Record]) -> set[str]:
+def _masked_by_format_1(store: Store, session: str, records: Sequence[Record]) -> list[Record]:
     """The messages that the first release read and may have masked. Those that are not stored were forgotten.
 
     It made their ids from its own redaction, so its list of forgotten ids does not match the ids that they have now.
@@ -109,7 +113,12 @@ def _forgotten_in_format_1(store: Store, session: str, records: Sequence[Record]
     row = store.sessions.get(session)
     read_until = row.read_by_format_1 if row else 0
     was_read = (each for each in records if each.kind == "turn" and each.at.timestamp() <= read_until)
-    return {each.id for each in was_read if MASK in each.text or _MASKED_BY_FORMAT_1.search(each.text)}
+    return [each for each in was_read if MASK in each.text or _MASKED_BY_FORMAT_1.search(each.text)]
+
+
+def _copy_id(record: Record) -> str:
+    """The same for a message and its copy in a resumed session."""
+    return fingerprint(record.ref, record.at.timestamp()) if record.ref else record.id
 
 
 def _under_stored_ids(records: Sequence[Record], stored: Sequence[Message]) -> list[Record]:
@@ -150,7 +159,7 @@ def _merged(record: Record, stored: Message) -> Record:
 def _common_prefix_length(stored: Sequence[Message], merged: Sequence[Record]) -> int:
     for count, (message, record) in enumerate(zip(stored, merged, strict=False)):
         has_changed = message.speaker != record.speaker or (message.call and message.call.to_json() != record.details)
-        if message.id != record.id or has_changed:
+        if message.id != record.id or has_changed or (record.ref and not message.ref):
             return count
     return min(len(stored), len(merged))
 
