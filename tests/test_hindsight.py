@@ -13,6 +13,7 @@ from afterword.backends.hindsight import client
 from support import transcripts as t
 from support.fake_hindsight import TOKEN
 from support.helpers import cli, consolidate, eventually, files_holding, found, stored
+from support.scripted_model import ScriptedModel
 
 NOMAD = "We deploy with Nomad."
 
@@ -79,6 +80,21 @@ def test_export_pages_and_takes_other_clients_documents_with_any_id(server, bank
     assert len(stored(memory)) == 8
     assert memory.forget(project=True) == 7
     assert stored(memory) == ["Theirs, as a/b c"]
+
+
+@pytest.mark.parametrize(("kind", "left"), [("turn", ["Yes"]), ("decision", ["Tidy the scripts. …", "Yes"])])
+def test_a_forget_reaches_the_notes_and_messages_that_were_carried(
+    server, bank, opened, configure, session_file, kind, left
+):
+    configure(server.config(bank))
+    memory = opened(model=ScriptedModel(("decision", "The deploy tool is Nomad.", "we deploy with Nomad")))
+    memory.consolidate(session_file(["Tidy the scripts. From here on we deploy with Nomad.", "Yes"]), one_project=True)
+    id = memory.list(kind=kind)[0].id
+    memory.switch("hindsight", carry=True)
+    memory.flush()
+    assert "The deploy tool is Nomad." in server.texts(bank)
+    memory.forget(id)
+    assert sorted(server.texts(bank)) == left
 
 
 def test_clones_of_one_repository_share_memory(server, bank, opened, configure, tmp_path):

@@ -198,8 +198,13 @@ class Machine(RuleBasedStateMachine):
         assert list(map(by_session, actual)) == list(map(by_session, expected))
 
     def teardown(self):
+        """Every run ends by reading the transcripts, which hold all that was forgotten or said while off."""
         self.fake.come_up()
         try:
+            self.swap("local", by_edit=False)
+            for session in self.transcripts:
+                self.read_transcript(session)
+            self.nothing_banned_is_in_a_file_prompt_or_request()
             self.nothing_is_lost_doubled_misrouted_or_resurrected()
         finally:
             self.memory.close()
