@@ -144,6 +144,17 @@ _LOCAL_002_TABLES = """
         paused_until REAL NOT NULL DEFAULT 0, reason TEXT, needs_fix INTEGER NOT NULL DEFAULT 0
     );
 
+    -- A line has a row for each run of editions that had it, and one for each edition that it was `typed` into.
+    -- It is `removed` from the time when a person takes it out of this project's file until they put it back.
+    ALTER TABLE published RENAME TO published_1;
+    CREATE TABLE published (
+        scope TEXT NOT NULL, line TEXT NOT NULL, id TEXT NOT NULL, first INTEGER NOT NULL, last INTEGER NOT NULL,
+        typed INTEGER NOT NULL DEFAULT 0, removed INTEGER NOT NULL DEFAULT 0,
+        PRIMARY KEY (scope, line, typed, first)
+    ) WITHOUT ROWID;
+    INSERT INTO published (scope, line, id, first, last) SELECT * FROM published_1;
+    DROP TABLE published_1;
+
     ALTER TABLE editions ADD COLUMN warning TEXT NOT NULL DEFAULT '';
     ALTER TABLE sessions RENAME COLUMN due TO retry_at;
     ALTER TABLE sessions RENAME COLUMN recipe TO mapped_by;

@@ -1,6 +1,8 @@
 """Editing MEMORY.md by hand: an edit hides or replaces notes, destroys nothing, and can be undone."""
 
+import random
 import re
+import textwrap
 import threading
 from datetime import UTC, datetime
 
@@ -282,3 +284,207 @@ def test_a_save_as_ansi_garbles_no_note(opened, home, encoding):
     path.write_bytes(f"{path.read_text('utf-8')}- Use tabs.\n".encode(encoding, "replace"))
     assert notes(memory) == [*expected, "Use tabs."]
     assert "UTF-8" in memory.status().details["MEMORY.md"]
+
+
+def limits(text):
+    return re.findall(r"at (\d+) MiB", text)
+
+
+@pytest.fixture(params=["saved", "quoted"])
+def memory_with_a_limit(request, opened, home, session_file):
+    memory = opened()
+    if request.param == "saved":
+        memory.retain(WRONG)
+    else:
+        consolidate(memory, session_file([WRONG, "Yes"]))
+    memory.retain(KEPT)
+    return memory, memory_file(memory, home)
+
+
+@pytest.mark.parametrize("saves", [(128, 256, 128, 64), (128, 64, 128), (128, 256, 64, 128, 256)])
+def test_undo_and_redo_in_an_editor_that_never_reloads(memory_with_a_limit, saves):
+    memory, path = memory_with_a_limit
+    buffer = path.read_text()
+    for limit in saves:
+        path.write_text(buffer.replace("64 MiB", f"{limit} MiB"))
+        assert sorted(notes(memory)) == [WRONG.replace("64", str(limit)), KEPT]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_last_saved_wording_is_the_only_current_one(memory_with_a_limit, seed):
+    """Each save is of any text that the editor has held, as it was or with another number."""
+    memory, path = memory_with_a_limit
+    choose, buffers = random.Random(seed).choice, [path.read_text()]
+    for step in range(25):
+        buffer = choose(buffers)
+        if limit := choose([None, None, 64, 128, 1000 + step]):
+            buffer = re.sub(r"\d+ MiB", f"{limit} MiB", buffer)
+        path.write_text(buffer)
+        assert limits(" ".join(notes(memory))) == limits(buffer), step
+        assert limits(path.read_text()) == limits(buffer), step
+        buffers += [buffer, path.read_text()]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_editor_can_delete_correct_and_restore_a_line_in_any_order(memory_with_a_limit, seed):
+    memory, path = memory_with_a_limit
+    choose, original = random.Random(seed).choice, path.read_text()
+    buffers = [without_line(original, "MiB"), *(original.replace("64 MiB", f"{n} MiB") for n in (64, 128, 256))]
+    for step in range(25):
+        path.write_text(buffer := choose(buffers))
+        assert limits(" ".join(notes(memory))) == limits(buffer), step
+
+
+def test_the_copies_of_a_wrong_fact_follow_each_undo_and_redo(opened, home, session_file):
+    memory, copy = opened(), "Never let uploads exceed 64 MiB."
+    consolidate(memory, session_file([WRONG, "Yes"], "a"), session_file([copy, "Yes"], "b"))
+    path = memory_file(memory, home)
+    buffer = path.read_text()
+    for limit in (128, 128, 256, 64, 128, 64, 512, 128):
+        line = WRONG.replace("64", str(limit))
+        path.write_text(buffer.replace(WRONG, line))
+        assert sorted(notes(memory)) == ([WRONG, copy] if limit == 64 else [line])
+        assert all(hit.superseded for hit in memory.recall("cap uploads") if "64" in hit.text) == (limit != 64)
+
+
+def test_an_undone_correction_supersedes_no_message(opened, home, session_file):
+    memory, message = opened(), "The old gateway could cap uploads at 128 MiB."
+    consolidate(memory, session_file([message, "Yes"]))
+    memory.retain(WRONG)
+    path = memory_file(memory, home)
+    buffer = path.read_text()
+    for text in (buffer.replace(WRONG, RIGHT), buffer):
+        path.write_text(text)
+        memory.briefing()
+    assert [hit.superseded for hit in memory.recall("cap uploads") if hit.text == message] == [False]
+
+
+def test_forgetting_a_note_forgets_the_corrections_that_were_undone(memory_and_file, home):
+    memory, path = memory_and_file
+    buffer = path.read_text()
+    for ending in ("to odd", "to zero", "to even"):
+        path.write_text(buffer.replace("to even", ending))
+        memory.briefing()
+    memory.forget(memory.recall("invoices")[0].id)
+    assert files_holding(home, "invoices") == []
+
+
+@pytest.mark.parametrize("text", ["The café opens at nine.", "Say “hello” at nine.", "Start at nine. " + "word " * 300])
+def test_a_correction_that_cannot_be_read_leaves_its_note(opened, home, text):
+    memory = opened()
+    memory.retain_many(map(Item, expected := ["发票必须保留七年。", text.strip()]))
+    path = memory_file(memory, home)
+    path.write_bytes(path.read_text("utf-8").replace("nine", "ten").encode("cp1252", "replace"))
+    assert notes(memory) == expected
+    assert "at ten" in path.with_name("MEMORY.unread.txt").read_text("utf-8")
+
+
+@pytest.mark.parametrize("correction", [None, RIGHT])
+def test_an_edit_of_a_global_note_holds_in_another_project(opened, home, tmp_path, correction):
+    memory = opened()
+    memory.retain(WRONG, everywhere=True)
+    path = memory_file(memory, home)
+    (tmp_path / "other").mkdir()
+    other = opened(cwd=tmp_path / "other")
+    other.retain("The parser is in Rust.")
+    other.flush()
+    (other_path,) = set(home.glob("memories/*/MEMORY.md")) - {path}
+    original, other_buffer = path.read_text(), other_path.read_text()
+    path.write_text(original.replace(WRONG, correction) if correction else without_line(original, "uploads"))
+    memory.briefing()
+    assert WRONG not in other_path.read_text()
+    other_path.write_text(other_buffer.replace("Rust", "Zig"))
+    assert notes(other) == [*filter(None, [correction]), "The parser is in Zig."]
+    path.write_text(original)
+    assert notes(memory) == [WRONG]
+    assert WRONG in other_path.read_text()
+
+
+@pytest.mark.parametrize("others", [[], [("decision", "The queue is in Postgres.", "queue lives in Postgres")]])
+@pytest.mark.parametrize("edit", ["delete", "correct"])
+def test_an_undo_returns_a_model_s_note_to_the_briefing_at_once(opened, home, session_file, edit, others):
+    note = "The pack size limit is 64 MiB."
+    memory = opened(model=ScriptedModel(("decision", note, "limit is 64 MiB"), *others))
+    consolidate(memory, session_file([f"Hello. {note} The queue lives in Postgres.", "Yes", "Bye", "Bye"]))
+    path = memory_file(memory, home)
+    original = path.read_text()
+    path.write_text(without_line(original, "limit is") if edit == "delete" else original.replace("64 MiB", "128 MiB"))
+    consolidate(memory)
+    assert note not in memory.briefing()
+    path.write_text(original)
+    assert memory.briefing().count(f"- {note}") == 1
+    consolidate(memory)
+    assert memory.briefing().count(f"- {note}") == 1
+
+
+def test_a_typed_secret_is_in_no_file_once_the_edit_is_read(memory_and_file, home):
+    memory, path = memory_and_file
+    path.write_text(f"{path.read_text()}- DB_PASSWORD=hunter2marmalade\n")
+    assert "DB_PASSWORD" in memory.briefing()
+    assert files_holding(home, "hunter2") == []
+
+
+def test_forgotten_text_in_an_old_copy_is_in_no_file_once_that_is_read(memory_and_file, home):
+    memory, path = memory_and_file
+    old = path.read_text()
+    memory.forget(memory.recall("invoices")[0].id)
+    path.write_text(old)
+    memory.briefing()
+    assert files_holding(home, "invoices") == []
+
+
+@pytest.mark.parametrize("mode", ["a", "r+"])
+def test_a_save_into_a_file_that_was_replaced_is_read_and_then_erased(memory_and_file, home, mode):
+    memory, path = memory_and_file
+    before, buffer = notes(memory), path.read_text()
+    with path.open(mode) as file:
+        memory.retain("Use tabs.")
+        memory.flush()
+        file.write(("" if mode == "a" else buffer) + "- DB_PASSWORD=hunter2marmalade\n")
+    assert notes(memory) == [*before, "Use tabs.", "DB_PASSWORD=[REDACTED]"]
+    assert "MEMORY.md" not in memory.status().details
+    assert files_holding(home, "hunter2") == []
+
+
+def test_a_hard_link_to_the_file_keeps_its_text(memory_and_file, tmp_path):
+    memory, path = memory_and_file
+    (backup := tmp_path / "backup.md").hardlink_to(path)
+    memory.retain("Use tabs.")
+    memory.flush()
+    assert KEPT in backup.read_text()
+
+
+@pytest.mark.parametrize("width", [30, 45, 60])
+def test_wrapping_the_lines_with_no_indent_changes_no_note(memory_and_file, width):
+    memory, path = memory_and_file
+    before = notes(memory)
+    lines = (textwrap.fill(line, width) for line in path.read_text().splitlines())
+    path.write_text("\n".join(lines).replace("<!-- End", "Use tabs.\n<!-- End"))
+    assert notes(memory) == [*before, "Use tabs."]
+
+
+@pytest.mark.parametrize(("word", "heading"), [("invoices", "## All projects\n"), ("commits", "## Saved notes\n")])
+def test_moving_a_line_into_or_out_of_all_projects_is_warned_of(memory_and_file, word, heading):
+    memory, path = memory_and_file
+    memory.retain("I prefer small commits.", everywhere=True)
+    before, text = notes(memory), path.read_text()
+    path.write_text(without_line(text, word).replace(heading, heading + re.search(rf".*{word}.*\n", text)[0]))
+    assert notes(memory) == before
+    assert "--global" in memory.status().details["MEMORY.md"]
+
+
+def test_forgetting_removes_an_editor_s_backup_and_leaves_its_swap_file(memory_and_file):
+    memory, path = memory_and_file
+    (backup := path.with_name("MEMORY.md~")).write_text(path.read_text())
+    (swap := path.with_name(".MEMORY.md.swp")).write_text("Unsaved work.")
+    memory.forget(memory.recall("invoices")[0].id)
+    assert not backup.exists()
+    assert swap.exists()
+
+
+def test_a_hidden_note_can_be_erased_by_typing_it_again_and_forgetting_that(memory_and_file, home):
+    memory, path = memory_and_file
+    path.write_text(without_line(path.read_text(), "invoices"))
+    memory.briefing()
+    memory.forget(memory.retain(KEPT))
+    assert files_holding(home, "invoices") == []

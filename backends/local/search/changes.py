@@ -37,7 +37,7 @@ class Successors:
     def __init__(self, store: Store) -> None:
         self._store = store
         corrected = [(note, store.notes.get(note.superseded_by)) for note in store.notes.edited() if note.superseded_by]
-        self._corrections = [(old, new) for old, new in corrected if new and not new.hidden]
+        self._corrections = [(old, new) for old, new in corrected if new and not (old.hidden or new.hidden)]
 
     def id_for(self, passage: Passage) -> str | None:
         record = passage.record

@@ -39,6 +39,12 @@ class StoredBriefing(Tables):
             )
             self.update(made_from=made_from)
 
+    def add_unless_cited(self, line: Line) -> None:
+        """Add a line to the briefing, if a model has written one and it has nothing from the same sources."""
+        made_from, lines = self.state().made_from, self.lines()
+        if made_from is not None and not any(id in each.sources for each in lines for id in line.sources):
+            self.replace([*lines, line], made_from)
+
     def drop_lines_from(self, ids: Iterable[str]) -> None:
         """Delete the lines that cite any of these ids.
 

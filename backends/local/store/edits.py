@@ -1,4 +1,8 @@
-"""What deleting, correcting or putting back a line of MEMORY.md does to the notes. Nothing is deleted here."""
+"""What deleting, correcting or putting back a line of MEMORY.md does to the notes. Nothing is deleted here.
+
+Every wording that a line has had leads, through `superseded_by`, to the one that is in force. Undo and redo keep those
+links, so going back to any wording displaces the right note.
+"""
 
 import time
 
@@ -22,8 +26,21 @@ def correct(store: Store, note: Note, correction: Note) -> None:
     _refresh(store, copies)
 
 
-def undo(store: Store, note: Note) -> None:
-    """All the copies that one edit changed have its time, and come back together."""
+def successors(store: Store, note: Note) -> list[Note]:
+    """The wordings that took the note's place in MEMORY.md. The last is the one in force, unless it was deleted."""
+    found = {note.id: note}
+    while note.edited_at and note.superseded_by and note.superseded_by not in found:
+        if not (successor := store.notes.get(note.superseded_by)):
+            break
+        note = found[successor.id] = successor
+    return list(found.values())[1:]
+
+
+def restore(store: Store, note: Note, displaced: list[Note]) -> list[Note]:
+    """Make an edited note current, in place of its `displaced` successors. Returns the notes that came back.
+
+    All the copies that one edit changed have its time, and come back together.
+    """
     copies = [
         each
         for each in store.notes.edited()
@@ -31,7 +48,18 @@ def undo(store: Store, note: Note) -> None:
     ]
     for each in copies:
         store.notes.undo_edit(each)
+    for other in displaced:
+        if other.is_saved and other.at > note.at:  # An undo: the later wording goes, as if it had not been typed.
+            at = time.time()
+            store.notes.move_corrections(other.id, to=note.id)
+            store.notes.mark_corrected(other.id, by=note.id, at=at)
+            store.notes.hide(other.id, at)
+        elif not other.superseded_by:  # A redo.
+            correct(store, other, note)
+    if any(each.author == "model" for each in copies):
+        store.briefing.update(is_due=True)
     _refresh(store, copies)
+    return copies
 
 
 def _copies(store: Store, note: Note, correction: Note | None) -> list[Note]:

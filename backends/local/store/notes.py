@@ -34,7 +34,8 @@ class Note:
     """`sources` are the ids of the messages that it came from, and `quote` is their words that support it.
 
     A note is `hidden` when its line was deleted from MEMORY.md. It is kept so that it is not made again, and so that
-    the edit can be undone. `edited_at` is when it was hidden, or superseded by a correction of its line.
+    the edit can be undone. `edited_at` is when it was hidden, or superseded by a correction of its line. A
+    correction that was undone is both hidden and superseded, by the wording that came back.
     """
 
     id: str
@@ -156,6 +157,9 @@ class Notes(Tables):
         chosen = "AND r.id IN (SELECT value FROM json_each(:ids))"
         return {note.id for note in self._select(chosen, ids=json.dumps(list(ids)))}
 
+    def global_ids(self) -> set[str]:
+        return {row[0] for row in self._execute("SELECT id FROM records WHERE scope = :global AND kind = 'note'")}
+
     def of_session(self, session: str) -> list[Note]:
         """The notes that were made from a session, without those that were merely saved during it."""
         # The plus sign stops SQLite from using the index on `session`, which would scan all the session's messages.
@@ -208,10 +212,17 @@ class Notes(Tables):
         query = f"UPDATE notes SET superseded_by = :by, edited_at = :at WHERE record IN ({_SEQ_OF_ID})"
         self._execute(query, id=id, by=by, at=at)
 
+    def move_corrections(self, id: str, *, to: str) -> None:
+        """The notes that one note corrected are now corrected by another."""
+        query = (
+            f"UPDATE notes SET superseded_by = :to WHERE superseded_by = :id AND edited_at AND record IN ({_ALL_SEQS})"
+        )
+        self._execute(query, id=id, to=to)
+
     def undo_edit(self, note: Note) -> None:
         with self.db.transaction():
-            undone = "hidden = 0" if note.hidden else "superseded_by = NULL"
-            self._execute(f"UPDATE notes SET {undone}, edited_at = NULL WHERE record IN ({_SEQ_OF_ID})", id=note.id)
+            undone = "hidden = 0, superseded_by = NULL, edited_at = NULL"
+            self._execute(f"UPDATE notes SET {undone} WHERE record IN ({_SEQ_OF_ID})", id=note.id)
             if note.hidden and note.author != "extracted":
                 seq = self._execute(_SEQ_OF_ID, id=note.id)[0][0]
                 scope = self.global_scope if note.everywhere else self.scope

@@ -1,7 +1,9 @@
 """Work out what a person changed in MEMORY.md, and apply it to the notes.
 
 Each MEMORY.md has an edition number, and a missing line counts as deleted only if that edition had it. So no note is
-hidden because a crash left the file behind the database, or because an editor saved an old copy.
+hidden because a crash left the file behind the database, or because an editor saved an old copy. Likewise
+a line undoes an edit only if it had been taken out of this file, or is new to its edition. A line that merely stayed
+while its note was edited elsewhere, as a copy or in another project's file, changes nothing.
 """
 
 import re
@@ -13,6 +15,7 @@ from afterword._errors import InputError
 from afterword._text.sanitize import Sanitizer
 from afterword._text.strings import one_line, plural
 from afterword.backends.local.store import Store, edits
+from afterword.backends.local.store.briefing import Line as BriefingLine
 from afterword.backends.local.store.notes import Note
 from afterword.backends.local.summary import markdown
 from afterword.backends.local.summary.memory_text import CONFIRMATION, Line, MemoryText, line_key
@@ -23,6 +26,10 @@ _MANY_DELETIONS, _FEW_DELETIONS = 10, 3
 # How alike an added line and a missing one must be for the first to correct the second.
 _ALIKE, _ALIKE_WITH_SOURCE = 0.6, 0.35
 _LOST_CHARACTERS = re.compile(r"\?{3,}\s*\w|^[\W\d]*\?{2,}[\W\d]*$|\ufffd")
+_MOVED = (
+    "Moving a line into or out of 'All projects' changes nothing. Delete the line, and save the note again with "
+    "`afterword retain`, with or without `--global`."
+)
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Outcome:
 
     warnings: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
+    changed_global_notes: bool = False
 
 
 class Edit:
@@ -41,71 +49,110 @@ class Edit:
         self._edition = store.editions.latest().number if text.edition is None else text.edition
         self._published = store.editions.lines_of(self._edition)
         self._outcome = Outcome()
+        self._present: set[str] = set()  # the ids of the notes that have a line in the file
+        self._returned: list[str] = []  # those of them whose lines were added or put back in this save
 
     def apply(self) -> Outcome:
-        text, notes = self._text, self._store.notes
-        present = {line.key for line in (*text.lines, *text.unread)}
-        missing = [notes.get(id) for key, id in self._published.items() if key not in present]
-        deleted = [note for note in missing if note and not (note.hidden or note.superseded_by)]
-        added = list({line.key: line for line in text.lines if line.key not in self._published}.values())
-        self._leave_unread(
-            [line for line in text.unread if line.key not in self._published], "a code block or conflict"
-        )
-        added, deleted = self._without_damage(added, deleted)
-        added = [line for line in added if not self._put_back(line)]
-        self._undo_earlier_edits({note.id for note in deleted})
+        text = self._text
+        ids = {line.key: id for line in (*text.lines, *text.unread) if (id := self._note_id(line))}
+        self._present = set(ids.values())
+        self._leave_unread([line for line in text.unread if line.key not in ids], "a code block or conflict")
+        added = []
+        for line in {line.key: line for line in text.lines}.values():
+            if line.key not in ids or not self._follow_known_line(line, ids[line.key]):
+                added.append(line)
+        self._warn_of_moves(ids)
 
-        for line in added:
-            corrected = _most_alike(line, deleted) if text.is_whole or line.has_source else None
-            saved = self._save(line, corrected)
-            deleted = [note for note in deleted if note.id != (saved.id if saved else None)]
-            if saved and corrected and corrected.id != saved.id:
-                edits.correct(self._store, corrected, saved)
-                deleted.remove(corrected)
-        self._hide(deleted)
+        lines = self._store.editions.lines_of(self._edition).values()
+        absent_ids = dict.fromkeys(line.note for line in lines if line.note not in self._present)
+        added, absent = self._without_damage(added, list(filter(None, map(self._store.notes.get, absent_ids))))
+        self._add(added, absent)
+        self._store.editions.set_removed(self._returned, False)
+        newly_absent = {line.note for line in lines if not line.is_removed} - self._present
+        notes = (self._store.notes.get(note.id) for note in absent if note.id in newly_absent)
+        self._hide([note for note in notes if note and _is_current(note)])
         return self._outcome
 
-    def _without_damage(self, added: list[Line], deleted: list[Note]) -> tuple[list[Line], list[Note]]:
+    def _note_id(self, line: Line) -> str | None:
+        published = self._published.get(line.key)
+        return published.note if published else self._store.editions.note_of_line(line.key)
+
+    def _without_damage(self, added: list[Line], absent: list[Note]) -> tuple[list[Line], list[Note]]:
         """Leave out the changes that were made by the way in which the file was saved, and not by the person."""
-        if added and deleted and self._text.ends_mid_line and not self._text.is_whole and self._text.edition:
+        if added and absent and self._text.ends_mid_line and not self._text.is_whole and self._text.edition:
             self._leave_unread([added.pop()], "a save that was cut short")
-        at_risk = [note for note in deleted if _in_windows_1252(note.text) != note.text]
+        at_risk = [note for note in absent if _in_windows_1252(note.text) != note.text]
         as_question_marks = {line_key(_in_windows_1252(markdown.statement_of(note))) for note in at_risk}
         if at_risk and (not self._is_unicode or any(line.key in as_question_marks for line in added)):
             garbled = [line for line in added if "?" in line.statement or not line.statement.isascii()]
-            deleted = [note for note in deleted if note not in at_risk]
+            absent = [note for note in absent if note not in at_risk]
         else:
             garbled = [line for line in added if _LOST_CHARACTERS.search(line.statement)]
         self._leave_unread(garbled, "an encoding that loses characters; save the file as UTF-8")
-        return [line for line in added if line not in garbled], deleted
+        return [line for line in added if line not in garbled], absent
 
     def _leave_unread(self, lines: Sequence[Line], cause: str) -> None:
         if lines:
             self._outcome.unread += [line.statement for line in lines]
             self._outcome.warnings.append(f"{plural(len(lines), 'line')} could not be read as notes ({cause}).")
 
-    def _put_back(self, line: Line) -> bool:
-        """Handle an added line that an earlier edition had. Returns False if it is to be saved as a new note."""
-        id = self._store.editions.note_of_line(line.key)
-        note = self._store.notes.get(id) if id else None
-        if not note:  # With its source still on it, it is from an old copy and has been forgotten since.
-            return bool(id) and line.has_source
-        if note.hidden or note.edited_at:
-            edits.undo(self._store, note)
-            self._store.editions.add_typed_line(self._edition, line.key, note.id)
+    def _follow_known_line(self, line: Line, id: str) -> bool:
+        """Handle a line that some edition had. Returns False if it is to be saved as a new note."""
+        published = self._published.get(line.key)
+        if published and not published.is_removed:
             return True
-        return line.has_source or not note.superseded_by
+        note = self._store.notes.get(id)
+        if not note or (note.superseded_by and not (note.hidden or note.edited_at)):
+            # It was forgotten or replaced. An old copy of the file must not bring it back, but typing it again may.
+            return bool(published) or line.has_source
+        self._put_back(line, note)
+        return True
 
-    def _undo_earlier_edits(self, deleted: set[str]) -> None:
-        """An editor that has not reloaded the file saves the same edition again, perhaps after an undo."""
-        present = {self._published[line.key] for line in self._text.lines if line.key in self._published}
-        for note in self._store.notes.edited():
-            current = self._store.notes.get(note.id) if note.id in present else None
-            if current and (current.hidden or current.superseded_by in deleted):
-                edits.undo(self._store, current)
+    def _put_back(self, line: Line, note: Note) -> None:
+        store = self._store
+        if note.hidden or note.edited_at:
+            successors = edits.successors(store, note)
+            displaced = [] if successors and successors[-1].id in self._present else successors
+            for each in edits.restore(store, note, displaced):
+                # The model may have written the briefing without this note, and may not run again for some time.
+                if each.author == "model" and each.kind and not each.merged_into:
+                    store.briefing.add_unless_cited(BriefingLine(each.kind, markdown.statement_of(each), (each.id,)))
+            self._mark_removed(displaced)
+        self._returned.append(note.id)
+        if self._edition:
+            store.editions.add_typed_line(self._edition, line.key, note.id)
+        self._outcome.changed_global_notes |= note.everywhere
 
-    def _save(self, line: Line, corrected: Note | None) -> Note | None:
-        text = _corrected_text(corrected, line.statement) if corrected else line.statement
+    def _warn_of_moves(self, ids: dict[str, str]) -> None:
+        notes = self._store.notes
+        global_ids = notes.global_ids()
+        # Sets, because a global note and one of this project's may have the same line.
+        inside = {line.key for line in self._text.lines if line.section == EVERYWHERE}
+        outside = {line.key for line in self._text.lines if line.section not in (EVERYWHERE, None)}
+        moved = [ids[key] for key in inside ^ outside if key in ids and (key in inside) != (ids[key] in global_ids)]
+        if notes.among(moved):
+            self._outcome.warnings.append(_MOVED)
+
+    def _add(self, lines: Sequence[Line], absent: Sequence[Note]) -> None:
+        """Save new lines. One that is like an absent line corrects the wording that is in force for that line."""
+        in_force = {note: [note, *edits.successors(self._store, note)][-1] for note in absent}
+        for line in lines:
+            candidates = [note for note, last in in_force.items() if _is_current(last) and last.id not in self._present]
+            alike = _most_alike(line, candidates) if self._text.is_whole or line.has_source else None
+            if not alike:
+                self._save(line, line.statement, None)
+                continue
+            corrected = in_force[alike]
+            wordings = [note for note in candidates if in_force[note] == corrected]
+            # An editor that has not reloaded still has the quotation marks of the first wording.
+            shown = next((note for note in wordings if note.author == "extracted"), alike)
+            saved = self._save(line, _corrected_text(shown, line.statement), corrected)
+            if saved and saved.id != corrected.id:
+                edits.correct(self._store, corrected, saved)
+                self._mark_removed([corrected])
+                in_force = {note: last for note, last in in_force.items() if last != corrected}
+
+    def _save(self, line: Line, text: str, corrected: Note | None) -> Note | None:
         try:
             record = self._sanitizer.note(text, everywhere=line.section == EVERYWHERE)
         except InputError:
@@ -114,18 +161,30 @@ class Edit:
         if corrected:
             note = replace(note, session=corrected.session, sources=corrected.sources, ref=corrected.ref)
         self._store.notes.save(note)
-        self._store.editions.add_typed_line(self._edition, line.key, note.id)
+        self._present.add(note.id)
+        self._put_back(line, self._store.notes.get(note.id) or note)
         return note
+
+    def _mark_removed(self, notes: Sequence[Note]) -> None:
+        self._store.editions.set_removed([note.id for note in notes], True)
+        self._outcome.changed_global_notes |= any(note.everywhere for note in notes)
 
     def _hide(self, notes: Sequence[Note]) -> None:
         text, count = self._text, len(notes)
         are_many = count > _MANY_DELETIONS or (count > _FEW_DELETIONS and count > len(self._published) / 2)
-        if notes and (text.has_conflict or not text.is_whole or (are_many and not text.confirms_deletions)):
+        # A line that could not be read may be the correction of one that is missing.
+        is_damaged = text.has_conflict or not text.is_whole or bool(self._outcome.unread)
+        if notes and (is_damaged or (are_many and not text.confirms_deletions)):
             missing = f"The last save was missing {plural(count, 'note')}, perhaps by accident, so all were kept."
             self._outcome.warnings.append(f"{missing} {CONFIRMATION}")
             return
         for note in notes:
             edits.hide(self._store, note)
+        self._mark_removed(notes)
+
+
+def _is_current(note: Note) -> bool:
+    return not (note.hidden or note.superseded_by)
 
 
 def _most_alike(line: Line, notes: Sequence[Note]) -> Note | None:

@@ -1,11 +1,10 @@
 """Write MEMORY.md and memory_summary.md from the store, and notice when a person has edited MEMORY.md."""
 
 import logging
-import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from afterword._backend.arguments import BackendContext
@@ -19,7 +18,7 @@ from afterword._text.strings import fingerprint, printable
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.editions import Edition
-from afterword.backends.local.summary import markdown, memory_text
+from afterword.backends.local.summary import markdown, memory_text, replaced_files
 from afterword.backends.local.summary.briefing import Briefing
 from afterword.backends.local.summary.current import current_notes, without_equal_lines
 from afterword.backends.local.summary.digests import Digests
@@ -27,9 +26,8 @@ from afterword.backends.local.summary.digests import Digests
 log = logging.getLogger("afterword")
 
 _QUICK_TO_PUBLISH = 1000  # With more notes than this, reading the briefing does not rewrite the files.
-# An editor may have MEMORY.md open at the moment when we replace it, and so save into the replaced file. That file is
-# therefore kept for a few seconds. Its name ends with a hash of what it held, which shows whether it has changed since.
-_REPLACED_PREFIX, _REPLACED_SECONDS = ".MEMORY.md.replaced-", 5
+# An open Vim keeps unsaved work in its swap file, and deletes that file itself.
+_SWAP_FILE = re.compile(r"\.sw[a-p]")
 
 
 class MemoryFiles:
@@ -44,10 +42,11 @@ class MemoryFiles:
         self._seen_version: tuple[int, int, int] | None = None
         self._seen_hash = _hash(b"")
         self._has_replaced_files = True  # Another process may have left some.
+        self._changed_global_notes = False
 
     def follow_edits(self) -> None:
         """Apply any edits to MEMORY.md. This costs one `stat` if there are none, so it is done before every read."""
-        if self._file_version() != self._seen_version or (self._has_replaced_files and self._changed_replaced_files()):
+        if self._file_version() != self._seen_version or (self._has_replaced_files and self._replaced_files()):
             with self._locked():
                 if self._adopt_edits():
                     self._write()
@@ -98,6 +97,17 @@ class MemoryFiles:
             if not acquired:
                 raise StorageError(f"Another process has been writing {self._path} for a minute. Try again.")
             yield
+        # Only now, since two processes that each held one project's lock and waited for the other's would be stuck.
+        if self._changed_global_notes:
+            self._changed_global_notes = False
+            self._publish_other_projects()
+
+    def _publish_other_projects(self) -> None:
+        for project in self._store.editions.other_projects():
+            try:
+                self.of_project(project).publish()
+            except StorageError as error:  # That project catches up when it is next used.
+                log.warning("%s", error)
 
     def _write(self) -> set[str]:
         digested = self.digests.update()
@@ -127,7 +137,7 @@ class MemoryFiles:
         content = memory_text.render(store.project.name, last.number + 1, notes, last.warning)
         lines = {memory_text.line_key(markdown.statement_of(each.note)): each.note.id for each in notes}
         store.editions.add(Edition(last.number + 1, fingerprint(content), made_from, last.warning), lines)
-        write_atomically(self._path, content, keep_old_as=_replaced_name(self._seen_hash))
+        write_atomically(self._path, content, keep_old_as=replaced_files.name_for(self._seen_hash))
         self._has_replaced_files = True
         self._seen_hash, self._seen_version = fingerprint(content), None  # A save may follow at once, so look again.
 
@@ -140,39 +150,36 @@ class MemoryFiles:
         return self._adopt(data) or was_edited
 
     def _adopt_replaced_files(self) -> bool:
-        changed = self._changed_replaced_files()
-        for path, data in changed:
-            self._adopt(data)
-            with suppress(OSError):
-                path.rename(path.with_name(_replaced_name(_hash(data))))
-        return bool(changed)
+        was_edited = False
+        for file in self._replaced_files():
+            is_changed = not file.had_hash(_hash(file.data))
+            if is_changed:
+                self._adopt(file.new_data, is_appended=file.was_appended_to)
+            was_edited |= file.erase() and is_changed
+        return was_edited
 
-    def _changed_replaced_files(self) -> list[tuple[Path, bytes]]:
-        """Those that have not changed are deleted once they are old."""
-        changed, paths = [], sorted(self._path.resolve().parent.glob(f"{_REPLACED_PREFIX}*"))
+    def _replaced_files(self) -> list[replaced_files.ReplacedFile]:
+        paths = replaced_files.paths_beside(self._path)
         self._has_replaced_files = bool(paths)
-        for path in paths:
-            with suppress(OSError):
-                data = path.read_bytes()
-                if not path.name.endswith(_hash(data)):
-                    changed.append((path, data))
-                elif time.time() - path.stat().st_ctime > _REPLACED_SECONDS:
-                    path.unlink()
-        return changed
+        return replaced_files.with_text(paths)
 
-    def _adopt(self, data: bytes) -> bool:
+    def _adopt(self, data: bytes, *, is_appended: bool = False) -> bool:
         """A missing or empty file changes nothing."""
         store, text = self._store, _as_text(data)
         if not text.strip() or store.editions.latest().content == fingerprint(text):
             return False
         from afterword.backends.local.summary.memory_edits import Edit
 
+        parsed = memory_text.parse(text)
+        if is_appended:  # Edition 0 has no lines, so none is missing.
+            parsed = replace(parsed, edition=0)
         with store.transaction():
-            outcome = Edit(store, self._sanitizer, memory_text.parse(text), is_unicode=_is_unicode(data)).apply()
+            outcome = Edit(store, self._sanitizer, parsed, is_unicode=_is_unicode(data)).apply()
             if outcome.unread:
                 self._keep_unread(outcome.unread)
                 outcome.warnings.append(f"That text is in {self._unread_path.name}.")
             store.editions.set_warning(" ".join(outcome.warnings))
+        self._changed_global_notes |= outcome.changed_global_notes
         if outcome.warnings:
             log.warning("%s: %s", self._path, " ".join(outcome.warnings))
         return True
@@ -183,10 +190,12 @@ class MemoryFiles:
             write_atomically(self._unread_path, f"{earlier}{text}\n\n")
 
     def _remove_old_copies(self) -> None:
-        """Replaced files, and the scratch files of a writer that was killed."""
-        for path in {*self.folder.rglob(".*.md.*"), *self._path.resolve().parent.glob(f"{_REPLACED_PREFIX}*")}:
-            with suppress(OSError):
-                path.unlink()
+        """Replaced files, an editor's backups, and the scratch files of a writer that was killed."""
+        copies = {*self.folder.rglob(".*.md.*"), *self.folder.rglob("*.md~"), *replaced_files.paths_beside(self._path)}
+        for path in copies:
+            if not _SWAP_FILE.fullmatch(path.suffix):
+                with suppress(OSError):
+                    path.unlink()
 
     def _file_version(self) -> tuple[int, int, int]:
         with suppress(OSError):
@@ -214,8 +223,3 @@ def _hash(data: bytes) -> str:
 
 def _is_unicode(data: bytes) -> bool:
     return decode(data) == data.decode(encoding_of(data), "replace")
-
-
-def _replaced_name(content_hash: str) -> str:
-    """The names sort in order of time."""
-    return f"{_REPLACED_PREFIX}{time.time_ns()}-{os.getpid()}-{content_hash}"

@@ -9,7 +9,7 @@ from afterword.backends.local.summary import markdown
 from afterword.backends.local.summary.current import CurrentNote
 from afterword.backends.local.summary.profiles import HEADINGS
 
-CONFIRMATION = "To remove them, delete their lines again."
+CONFIRMATION = "To remove them, reload MEMORY.md in your editor and delete their lines again."
 _LAST_LINE = "<!-- End of the notes. -->"
 _EDITION = re.compile(r"<!-- Edition (\d{1,12})\.")
 _FORMAT_1_HEADER = "Keep this line. -->"  # Those files have no last line.
@@ -77,7 +77,7 @@ def parse(text: str) -> MemoryText:
         confirms_deletions=CONFIRMATION in one_line(text),
     )
     section = None
-    for line, is_prose in _lines(_COMMENT.sub("", text)):
+    for line, is_prose in _lines(_unwrapped(_COMMENT.sub("", text))):
         if _CONFLICT_MARKER.match(line):
             parsed.has_conflict = True
         elif not is_prose:
@@ -89,6 +89,26 @@ def parse(text: str) -> MemoryText:
         elif any(character.isalnum() or character == "?" for character in line):
             parsed.lines.append(_as_note(one_line(line), section))
     return parsed
+
+
+def _unwrapped(text: str) -> str:
+    """Join the lines of a note that was wrapped with no indent.
+
+    Only its source shows where such a note ends. Without one, each line may be a note that was typed with no bullet.
+    """
+    lines: list[str] = []
+    start: int | None = None  # the index of a bullet whose source has not come yet
+    for line in text.splitlines():
+        if _BULLET.match(line.lstrip()):
+            start = len(lines)
+        elif not line.strip() or _CONFLICT_MARKER.match(line) or re.match(r"#+ |<!--|```|~~~", line):
+            start = None
+        lines.append(line)
+        if start is not None and line.rstrip().endswith("]"):
+            joined = " ".join(lines[start:]).rstrip()
+            if _SOURCE.search(one_line(joined)):
+                lines[start:], start = [joined], None
+    return "\n".join(lines)
 
 
 def _lines(text: str) -> Iterator[tuple[str, bool]]:
