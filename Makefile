@@ -17,7 +17,7 @@ demo: $(VENV)/.linked
 
 # For daily work. It compiles nothing, and installs and starts no real server or host program.
 check: lint
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" --numprocesses auto $(ARGS)
 
 test: lint $(VENV)/.llama
 	$(BIN)/pytest $(ARGS)
