@@ -13,7 +13,7 @@ from afterword._settings.yaml_edit import with_setting
 from afterword._settings.yaml_file import Document
 
 from support import ROOT
-from support.helpers import AFTERWORD, cli
+from support.helpers import AFTERWORD, cli, python
 
 
 def load():
@@ -123,6 +123,26 @@ def test_the_settings_cache_gives_the_same_settings_and_holds_no_secret(configur
     cached = load()
     assert cached == validated
     assert "sesame" not in (home / "cache/settings.json").read_text()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["hindsight.apiToken: sesame", "other.key: sesame", "memories.model: 'command: llm --password sesame-123'"],
+)
+def test_a_file_that_may_hold_a_secret_is_not_cached(configure, home, setting):
+    configure(f"memory.backend: local\n{setting}")
+    load()
+    assert "sesame" not in (home / "cache/settings.json").read_text()
+
+
+def test_an_unchanged_file_is_not_parsed_again_and_a_changed_one_is(configure):
+    program = "import sys, afterword; print(afterword.Memory.open().backend, 'yaml' in sys.modules)"
+    configure("memory: {backend: local}")
+    parsed = load()
+    assert load() == parsed
+    assert python(program).stdout == "local False\n"
+    configure("memory: {backend: off}")
+    assert python(program).stdout == "off True\n"
 
 
 def test_the_example_lists_every_setting_with_its_default_and_variable(configure):

@@ -13,8 +13,7 @@ from afterword._backend.registry import installed_backends, load_backends
 from afterword._errors import ConfigError, StorageError
 from afterword._settings.cache import SettingsCache
 from afterword._settings.schema import BACKEND, BACKEND_VARIABLE, Key, Schema, Settings
-from afterword._settings.yaml_edit import edit_file, with_setting
-from afterword._settings.yaml_file import Document
+from afterword._settings.written import WrittenValues, read_config
 from afterword.migrations.settings import LEGACY_SWITCH, legacy_backend, migrated_text
 
 StrPath = str | os.PathLike[str]
@@ -67,18 +66,24 @@ class ConfigFile:
         return settings.origins.get(BACKEND, "").startswith(str(self.path))
 
     def save(self, name: str, value: str) -> None:
+        from afterword._settings.yaml_edit import edit_file, with_setting
+
         edit_file(self.path, self.home, lambda document: with_setting(document, name, value))
 
     def save_backend(self, name: str) -> None:
+        from afterword._settings.yaml_edit import edit_file, with_setting
+
         edit_file(self.path, self.home, lambda document: with_setting(document, BACKEND, name, replacing=LEGACY_SWITCH))
         self.path.touch()  # Even if the text is the same, running agents must see that a choice was made.
 
     def load(self, *, backend: str | None = None, model: str | None = None) -> Settings:
         """`model` overrides the setting of that name, in each section that has one."""
         warnings: list[str] = []
-        document = self._read_migrated(warnings)
-        cache = SettingsCache(self.home)
-        chosen = _choose_backend(backend, document)
+        cache, text = SettingsCache(self.home), read_config(self.path)
+        written = cache.written_values(self.path, text)
+        if written is None:
+            written = self._parse_and_migrate(text, warnings)
+        chosen = _choose_backend(backend, written)
         name = chosen.values.get(BACKEND, "off")
         backends = _load_backends(name, chosen.origins.get(BACKEND, "default"), cache)
         schema = Schema(backends)
@@ -89,7 +94,7 @@ class ConfigFile:
                 chosen.add(key.name, model, "the model argument")
             if variable := key.rules.get("env"):
                 environment.add(key.name, _variable(variable), variable)
-        layers = [chosen, environment, _file_layer(document, schema, warnings)]
+        layers = [chosen, environment, _file_layer(written, schema, warnings)]
         raw = {name: value for layer in reversed(layers) for name, value in layer.values.items()}
         origins = {name: origin for layer in reversed(layers) for name, origin in layer.origins.items()}
 
@@ -98,29 +103,35 @@ class ConfigFile:
             from afterword._settings.validate import validate
 
             values = validate([layer.values for layer in layers], schema, origins)
-            if backends[name].stores_memories or cache.path.exists():  # While memory is off, no file is created.
-                cache.save(raw, values, schema)
+            cache.set_checked_values(raw, values, schema)
+        if not warnings and text == read_config(self.path):  # A migration may have rewritten it.
+            cache.set_written_values(self.path, text, written, schema)
+        if raw and (backends[name].stores_memories or cache.path.exists()):  # While memory is off, no file is created.
+            cache.save()
         return Settings(
             backend_class=backends[name],
             sections=_sections(values, schema),
-            other_sections=_other_sections(document, schema),
+            other_sections=_other_sections(written, schema),
             keys=schema.keys,
             origins=origins,
             warnings=tuple(warnings),
         )
 
-    def _read_migrated(self, warnings: list[str]) -> Document:
-        document = Document.read(self.path)
-        if legacy_backend(document):
+    def _parse_and_migrate(self, text: str, warnings: list[str]) -> WrittenValues:
+        from afterword._settings.yaml_edit import edit_file
+        from afterword._settings.yaml_file import Document
+
+        written = Document(self.path, text).values
+        if legacy_backend(written):
             try:
                 edit_file(self.path, self.home, migrated_text, backup=True)
             except (StorageError, ConfigError) as error:
                 warnings.append(f"{LEGACY_SWITCH} is honoured, but could not be rewritten as {BACKEND}: {error}")
-                return document
-            document = Document.read(self.path)
-        if legacy := document.entries.get(LEGACY_SWITCH):
-            warnings.append(f"{document.origin(legacy)}: {LEGACY_SWITCH} is ignored; {BACKEND} decides. Remove it.")
-        return document
+                return written
+            written = Document.read(self.path).values
+        if legacy := written.get(LEGACY_SWITCH):
+            warnings.append(f"{legacy.origin}: {LEGACY_SWITCH} is ignored; {BACKEND} decides. Remove it.")
+        return written
 
 
 def builtin_keys() -> dict[str, Key]:
@@ -136,13 +147,13 @@ def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def _choose_backend(argument: str | None, document: Document) -> _Layer:
+def _choose_backend(argument: str | None, written: WrittenValues) -> _Layer:
     """This setting is read before the others, because it decides which settings there are."""
     layer = _Layer()
-    if legacy := legacy_backend(document):
-        layer.add(BACKEND, legacy, document.origin(document.entries[LEGACY_SWITCH]))
-    if entry := document.entries.get(BACKEND):
-        layer.add(BACKEND, _expanded(entry.value), document.origin(entry))
+    if legacy := legacy_backend(written):
+        layer.add(BACKEND, legacy, written[LEGACY_SWITCH].origin)
+    if entry := written.get(BACKEND):
+        layer.add(BACKEND, _expanded(entry.value), entry.origin)
     layer.add(BACKEND, _variable(BACKEND_VARIABLE), BACKEND_VARIABLE)
     layer.add(BACKEND, argument, "the backend argument")
     if layer.values:
@@ -162,16 +173,15 @@ def _load_backends(name: str, origin: str, cache: SettingsCache) -> dict[str, ty
     return load_backends(installed, name)
 
 
-def _file_layer(document: Document, schema: Schema, warnings: list[str]) -> _Layer:
+def _file_layer(written: WrittenValues, schema: Schema, warnings: list[str]) -> _Layer:
     layer = _Layer()
-    for name, entry in document.entries.items():
-        origin = document.origin(entry)
+    for name, entry in written.items():
         if name in schema.classes and entry.value not in (None, {}):
-            raise ConfigError(f"{origin}: `{name}` is a section. Put `key: value` lines under it, indented.")
+            raise ConfigError(f"{entry.origin}: `{name}` is a section. Put `key: value` lines under it, indented.")
         if name in schema.keys:
-            layer.add(name, _expanded(entry.value), origin)
+            layer.add(name, _expanded(entry.value), entry.origin)
         elif advice := _advice_on_unknown_key(name, schema):
-            warnings.append(f"{origin}: {name} is not a setting, and is ignored. {advice}")
+            warnings.append(f"{entry.origin}: {name} is not a setting, and is ignored. {advice}")
     return layer
 
 
@@ -206,9 +216,9 @@ def _sections(values: dict[str, Any], schema: Schema) -> dict[str, Any]:
     return {section: settings_class(**members[section]) for section, settings_class in schema.classes.items()}
 
 
-def _other_sections(document: Document, schema: Schema) -> dict[str, dict[str, Any]]:
+def _other_sections(written: WrittenValues, schema: Schema) -> dict[str, dict[str, Any]]:
     sections: dict[str, dict[str, Any]] = {}
-    for name, entry in document.entries.items():
+    for name, entry in written.items():
         section, _, member = name.partition(".")
         if member and section not in schema.classes and entry.value != {}:
             sections.setdefault(section, {})[member] = _expanded(entry.value)

@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from afterword._errors import ConfigError
+from afterword._settings.written import WrittenValue, WrittenValues, read_config
 from afterword._system import limits
-from afterword._system.files import decode
 
 _MAX_ENTRIES = 100_000  # With aliases, a small file can expand to any number of entries.
 
@@ -48,19 +48,7 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> "Document":
-        """A missing file is an empty one."""
-        try:
-            with path.open("rb") as file:
-                data = file.read(limits.CONFIG_BYTES + 1)
-        except (FileNotFoundError, NotADirectoryError):
-            data = b""
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot read {path}: {error.strerror}. Point to a YAML file that you can read."
-            ) from error
-        if len(data) > limits.CONFIG_BYTES:
-            raise ConfigError(f"{path} is over {limits.CONFIG_BYTES:,} bytes. Check that it is the right file.")
-        return cls(path, decode(data))
+        return cls(path, read_config(path))
 
     @cached_property
     def root(self) -> yaml.MappingNode | None:
@@ -86,6 +74,10 @@ class Document:
                 raise ConfigError(f"{self.path}: its aliases expand to over {_MAX_ENTRIES:,} keys. Use fewer aliases.")
             entries[entry.name] = entry
         return entries
+
+    @property
+    def values(self) -> WrittenValues:
+        return {name: WrittenValue(entry.value, self.origin(entry)) for name, entry in self.entries.items()}
 
     def origin(self, entry: Entry) -> str:
         return f"{self.path}:{entry.line}"

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from afterword._text.strings import one_line, plural
 from afterword.backends.local.prose import sentences
 from afterword.backends.local.store.sessions import SessionRow
-from afterword.backends.local.summary.digests import opening_words, title_of
+from afterword.backends.local.summary.digests import title_of
 from afterword.backends.local.summary.evidence import Evidence, subject
 from afterword.backends.local.summary.markdown import plain
 
@@ -93,8 +93,7 @@ def earlier_session(row: SessionRow, evidence: Evidence) -> str | None:
 def _topic(row: SessionRow, evidence: Evidence) -> str | None:
     if title := title_of(row, evidence):
         return f"was about “{title.rstrip('.')}”"
-    request = opening_words(evidence)
-    return f"opened with “{request.rstrip('.')}”" if request else None
+    return f"opened with “{evidence.opening.rstrip('.')}”" if evidence.opening else None
 
 
 def _when_and_where(row: SessionRow, evidence: Evidence) -> str:

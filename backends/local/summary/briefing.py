@@ -148,7 +148,9 @@ class Briefing:
                 else text
             )
 
-        return replace(evidence, request=unless_edited(evidence.request), last_reply=unless_edited(evidence.last_reply))
+        request, last_reply = unless_edited(evidence.request), unless_edited(evidence.last_reply)
+        opening = evidence.opening if request == evidence.request else ""
+        return replace(evidence, request=request, opening=opening, last_reply=last_reply)
 
 
 def size(text: str) -> int:

@@ -16,7 +16,6 @@ from afterword.backends.local.summary import markdown
 from afterword.backends.local.summary.commands import known_commands
 from afterword.backends.local.summary.evidence import Evidence, subject
 from afterword.backends.local.summary.profiles import PROFILES
-from afterword.backends.local.summary.typed import lasting_sentences, typed_part
 
 Dated = TypeVar("Dated", Message, Note)
 NO_MODEL = "extractive"  # The engine's name, in settings and JSON output, when there is no model.
@@ -59,6 +58,9 @@ class Digests:
                     self.path(session).unlink(missing_ok=True)
 
     def _gather_evidence(self, session: str) -> None:
+        # Its patterns are slow to compile, and a hook that only reads the briefing has no use for them.
+        from afterword.backends.local.summary.typed import typed_part
+
         store = self._store
         if not (row := store.sessions.get(session)):
             return
@@ -70,6 +72,7 @@ class Digests:
             evidence.add(message)
             if message.by_person and not row.scripted:
                 quotes |= {note.id: note for note in self._quotes_in(message)}
+        evidence.opening = markdown.plain(typed_part(evidence.request), 100)
         if not can_resume:
             old = [note.id for note in store.notes.of_session(session) if note.author == "extracted"]
             store.delete([id for id in old if id not in quotes])
@@ -85,6 +88,8 @@ class Digests:
         )
 
     def _quotes_in(self, message: Message) -> list[Note]:
+        from afterword.backends.local.summary.typed import lasting_sentences
+
         return [
             Note(
                 id=derived_note_id(message.session, sentence),
@@ -108,7 +113,7 @@ class Digests:
             "Branch": row.branch,
             "Engine": engine_of(row),
         }
-        head = f"# {title_of(row, evidence) or opening_words(evidence) or 'Untitled session'}\n\n"
+        head = f"# {title_of(row, evidence) or evidence.opening or 'Untitled session'}\n\n"
         head += "".join(f"- {label}: {shorten(one_line(value), 120)}\n" for label, value in facts.items() if value)
         notes = [note for note in since_reset(self._store.notes.of_session(row.id), row) if not note.hidden]
         files = sorted(evidence.edits, key=lambda path: -evidence.edits[path])
@@ -144,10 +149,6 @@ def title_of(row: SessionRow, evidence: Evidence) -> str:
     plan = _PLAN_HEADING.match(evidence.request)
     plan_title = plan[1] if plan else ""
     return markdown.plain(row.title or plan_title, 100)
-
-
-def opening_words(evidence: Evidence) -> str:
-    return markdown.plain(typed_part(evidence.request), 100)
 
 
 def _note_line(note: Note) -> str:

@@ -28,6 +28,7 @@ class Evidence:
     first_day: str = ""
     last_day: str = ""
     request: str = ""
+    opening: str = ""  # the start of what the user typed in the request, without anything pasted
     request_at: float | None = None
     last_reply: str = ""
     last_reply_at: float | None = None
