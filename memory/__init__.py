@@ -21,7 +21,7 @@ if _TYPE_CHECKING:
         UnavailableError,
     )
     from afterword._memory import Memory
-    from afterword._records import Query, Record, Selector
+    from afterword._records import Listing, Query, Record, Selector
     from afterword._session.session import Session
     from afterword._types import (
         Answer,
@@ -53,6 +53,7 @@ __all__ = [
     "Hit",
     "InputError",
     "Item",
+    "Listing",
     "MaintenanceRun",
     "Memory",
     "ParsedTranscript",

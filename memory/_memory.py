@@ -7,25 +7,29 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Self, get_args
+from typing import IO, Any, Self, get_args
 
 from afterword._backend.arguments import MaintenanceRun
 from afterword._backend.handle import BackendHandle
-from afterword._errors import InputError, UnavailableError
-from afterword._records import Query, Selector
+from afterword._errors import BackendError, InputError, UnavailableError
+from afterword._records import Listing, Query, Selector
 from afterword._runtime.notes import mark_replaced, save_note
 from afterword._runtime.runtime import WAIT_SECONDS, Runtime, log
-from afterword._scope import Scope
+from afterword._scope import Scope, named_scope, scope_of
 from afterword._session.recall import AutoRecall
 from afterword._session.session import Session
 from afterword._session.turns import TurnWriter
 from afterword._settings.load import ConfigFile, StrPath
+from afterword._settings.schema import BACKEND
+from afterword._settings.written import flattened
 from afterword._system import deadline, limits
 from afterword._text.sanitize import Sanitizer, aware_datetime
+from afterword._text.secrets import MASK
 from afterword._types import (
     Answer,
     Budget,
@@ -35,6 +39,7 @@ from afterword._types import (
     Entry,
     Hit,
     Item,
+    Metadata,
     Progress,
     Status,
 )
@@ -65,26 +70,35 @@ class Memory:
         user: str | None = None,
         backend: str | None = None,
         model: str | Callable[[str], str] | None = None,
+        project: str | None = None,
+        settings: Mapping[str, Any] | None = None,
         background: bool = True,
         progress: Progress | None = None,
     ) -> Self:
         """Arguments override the environment, which overrides config.yml. A bad setting raises `ConfigError`.
 
+        `project` names the project, which is otherwise the repository at `cwd`. `settings` has the shape of config.yml.
         `model` writes the local briefing and answers `reflect`. It is a spec as in `memories.model`, or a function
         from a prompt to a reply. `background=False` is for a short-lived process: writes are queued, and nothing
         more happens until a call asks for it. `progress(what, done, total)` is called during long operations.
         """
         if user is not None and not str(user).strip():
             raise InputError("user is empty. Pass a name, or None for the memory that belongs to no named user.")
+        if project is not None and not (isinstance(project, str) and project.strip()):
+            raise InputError('project must be a name, such as "shop". For a folder, use cwd.')
         if not (model is None or isinstance(model, str) or callable(model)):
             raise InputError("model must be a spec such as 'claude-code', or a function from a prompt to a reply.")
         if not (progress is None or callable(progress)):
             raise InputError("progress must be a function that takes (what, done, total).")
+        folder, label = Path(cwd or Path.cwd()).expanduser(), Sanitizer().label
+        name, user = label(project and project.strip(), "project"), label(user, "user")
+        overrides = flattened(settings)
+        backend_setting = overrides.pop(BACKEND, None)  # As an argument, so that `switch` can replace it.
         runtime = Runtime(
-            ConfigFile.locate(home, config),
-            cwd=Path(cwd or Path.cwd()).expanduser(),
-            user=Sanitizer().label(user, "user"),
-            backend=backend,
+            replace(ConfigFile.locate(home, config), overrides=overrides),
+            cwd=folder,
+            scope=named_scope(name, user) if name else scope_of(folder, user),
+            backend=backend or (backend_setting.value if backend_setting else None),
             model=model,
             background=background,
             progress=progress or (lambda what, done, total: None),
@@ -119,13 +133,15 @@ class Memory:
 
     # Writing
 
-    def retain(self, text: str, *, everywhere: bool = False, replaces: str | None = None) -> str:
+    def retain(
+        self, text: str, *, everywhere: bool = False, replaces: str | None = None, metadata: Metadata | None = None
+    ) -> str:
         """Keep a note, for this project or `everywhere`, and return its id. It is on disk when this returns.
 
         `replaces` is the id of a memory that this note makes outdated. That one is kept, and marked superseded.
-        While memory is off nothing is kept, and the id is "".
+        `metadata` is for `where` to filter by. While memory is off nothing is kept, and the id is "".
         """
-        return save_note(self._runtime, text, everywhere=everywhere, replaces=replaces)
+        return save_note(self._runtime, text, everywhere=everywhere, replaces=replaces, metadata=metadata)
 
     def retain_many(self, items: Iterable[Item]) -> builtins.list[str]:
         """Keep all the items, or none if one is malformed, and return their ids."""
@@ -143,12 +159,12 @@ class Memory:
     ) -> ConsolidationReport:
         """Read transcript files or folders, and update the briefing. None finds this project's transcripts.
 
-        Each is filed under the project that it was recorded in, or under this one with `one_project`.
-        `approve` is shown what a language model would be sent. If it returns False, the model is not called.
+        Each is filed under the project that it was recorded in, or under this one if it is named or with
+        `one_project`. `approve` is shown what a language model would be sent. If it returns False, none of it is.
         """
         from afterword._transfer.consolidate import consolidate
 
-        return consolidate(self._runtime, paths, one_project=one_project, approve=approve)
+        return consolidate(self._runtime, paths, one_project=one_project or self.scope.is_named, approve=approve)
 
     def forget(self, id: str | None = None, *, session: str | None = None, project: bool = False) -> int:
         """Remove one memory, one session or this whole project, for good. Returns how many items went.
@@ -182,8 +198,12 @@ class Memory:
         max_tokens: int | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
+        where: Metadata | None = None,
     ) -> builtins.list[Hit]:
-        """The best hits first, from `since` up to but not including `until`. An unrelated query finds nothing."""
+        """The best hits first, from `since` up to but not including `until`. An unrelated query finds nothing.
+
+        With `where`, only memories that have all of that metadata are searched.
+        """
         handle = self._runtime.live_handle()
         _check_count(limit, "limit")
         if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
@@ -195,6 +215,7 @@ class Memory:
             max_tokens=max_tokens or _default_max_tokens(handle, limit),
             since=aware_datetime(since, "since"),
             until=aware_datetime(until, "until"),
+            where=_checked_filter(handle, where),
         )
         if not (request.text and limit):
             return []
@@ -220,24 +241,36 @@ class Memory:
             return backend.briefing().strip()
 
     def list(
-        self, *, kind: str | None = None, session: str | None = None, since: datetime | None = None
+        self,
+        *,
+        kind: str | None = None,
+        session: str | None = None,
+        since: datetime | None = None,
+        where: Metadata | None = None,
+        newest_first: bool = False,
+        offset: int = 0,
+        limit: int | None = None,
     ) -> builtins.list[Entry]:
-        """The stored messages and notes, oldest first. `kind="note"` gives notes of every kind."""
+        """The stored messages and notes, oldest first. `kind="note"` gives notes of every kind.
+
+        For a page, `offset` skips that many of the entries that match, and `limit` is the most to return.
+        """
         handle = self._runtime.live_handle()
-        session, since = handle.sanitizer.label(session, "The session"), aware_datetime(since, "since")
-        with self._runtime.reading_everything(handle) as backend:
-            entries = backend.list_entries()
         if kind in ("notes", "turns", "message", "messages"):
             raise InputError(f"There is no kind {kind!r}. Use 'turn' for messages, or 'note' for notes.")
-        if kind == "note":
-            entries = [entry for entry in entries if entry.kind != "turn"]
-        elif kind:
-            entries = [entry for entry in entries if entry.kind == kind]
-        if session:
-            entries = [entry for entry in entries if entry.session == session]
-        if since:
-            entries = [entry for entry in entries if entry.at >= since]
-        return mark_replaced(self._runtime, entries)
+        _check_count(offset, "offset", most=limits.LISTED_ENTRIES)
+        _check_count(0 if limit is None else limit, "limit", most=limits.LISTED_ENTRIES)
+        listing = Listing(
+            kind=handle.sanitizer.label(kind, "kind"),
+            session=handle.sanitizer.label(session, "The session"),
+            since=aware_datetime(since, "since"),
+            where=_checked_filter(handle, where),
+            newest_first=bool(newest_first),
+            offset=offset,
+            limit=limit,
+        )
+        with self._runtime.reading_everything(handle) as backend:
+            return mark_replaced(self._runtime, backend.list_entries(listing))
 
     def get(self, id: str, context: int = 2) -> Entry | None:
         """One memory, with up to `context` messages before it and after it. None if no memory has that id."""
@@ -393,9 +426,9 @@ class Memory:
                 backend.update_index(MaintenanceRun(progress=self._runtime.progress))
 
 
-def _check_count(value: object, name: str) -> None:
-    if not isinstance(value, int) or not 0 <= value <= limits.RECALL_HITS:
-        raise InputError(f"{name} must be a whole number from 0 to {limits.RECALL_HITS:,}.")
+def _check_count(value: object, name: str, most: int = limits.RECALL_HITS) -> None:
+    if not isinstance(value, int) or not 0 <= value <= most:
+        raise InputError(f"{name} must be a whole number from 0 to {most:,}.")
 
 
 def _deadline_after(timeout: object) -> float:
@@ -408,6 +441,16 @@ def _checked_budget(handle: BackendHandle, budget: Budget | None) -> Budget:
     if budget is not None and budget not in get_args(Budget):
         raise InputError("budget must be low, mid or high.")
     return budget or handle.settings.memory.recall_budget
+
+
+def _checked_filter(handle: BackendHandle, where: Metadata | None) -> Metadata:
+    """Ignoring a filter would give the caller memories that it meant to leave out, so that is an error."""
+    checked = handle.sanitizer.metadata(where, "where")
+    if masked := [key for key, value in checked.items() if MASK in str(value)]:
+        raise InputError(f"where[{masked[0]!r}] looks like a secret, and those are not stored. Filter by another key.")
+    if checked and handle.is_on and not handle.backend.filters_by_metadata:
+        raise BackendError(f"The {handle.name} backend cannot filter by metadata. Leave out `where`, or upgrade it.")
+    return checked
 
 
 def _default_max_tokens(handle: BackendHandle, limit: int) -> int:

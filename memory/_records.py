@@ -1,11 +1,11 @@
-"""What the core hands to a backend: records to store, queries, and selectors of what to forget."""
+"""What the core hands to a backend: records to store, queries, listings, and selectors of what to forget."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from afterword._types import Budget, Entry, Hit
+from afterword._types import Budget, Entry, Hit, Metadata
 
 # A `turn` is one message of a conversation, and a `tool` record is one tool call.
 # `reset` and `session` records have no text. They say that a session was cleared, has ended, or has a title.
@@ -33,6 +33,11 @@ class Record:
     everywhere: bool = False
     details: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
+    @property
+    def metadata(self) -> Metadata:
+        """What the caller attached. It is part of `details`."""
+        return dict(self.details.get("metadata") or {})
+
     def as_hit(self, score: float = 0.0) -> Hit:
         return Hit(
             id=self.id,
@@ -42,6 +47,7 @@ class Record:
             at=self.at,
             session=self.session,
             score=score,
+            metadata=self.metadata,
         )
 
 
@@ -56,6 +62,36 @@ class Query:
     since: datetime | None = None
     until: datetime | None = None
     automatic: bool = False
+    #: Only a backend that sets `filters_by_metadata` is given any.
+    where: Metadata = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """Which entries to list, and which page of them. The kind "note" stands for notes of every kind."""
+
+    kind: str | None = None
+    session: str | None = None
+    since: datetime | None = None
+    where: Metadata = field(default_factory=dict, hash=False)
+    newest_first: bool = False
+    offset: int = 0
+    limit: int | None = None
+
+    def matches(self, entry: Entry) -> bool:
+        return (
+            (is_note(entry) if self.kind == "note" else self.kind in (None, entry.kind))
+            and self.session in (None, entry.session)
+            and not (self.since and entry.at < self.since)
+            and has_metadata(entry.metadata, self.where)
+        )
+
+    def page(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Filter the entries, put them in order of time, and cut out the page."""
+        found = sorted(filter(self.matches, entries), key=lambda entry: entry.at)
+        if self.newest_first:
+            found.reverse()
+        return found[self.offset :][: self.limit]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +134,13 @@ def record_to_entry(record: Record) -> Entry:
         at=record.at,
         session=record.session,
         superseded=bool(record.details.get("superseded_by")),
+        metadata=record.metadata,
     )
+
+
+def has_metadata(metadata: Metadata, where: Metadata) -> bool:
+    """Whether it has every key of `where`, with the same value. Types count, so True is not 1."""
+    return all(type(metadata.get(key)) is type(value) and metadata[key] == value for key, value in where.items())
 
 
 def is_note(found: Hit | Entry) -> bool:

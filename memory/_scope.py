@@ -1,4 +1,4 @@
-"""Which project and which user a memory belongs to. A project is a repository, found without running git."""
+"""Which project and which user a memory belongs to. A project is a repository, or a name that the caller gives."""
 
 import os
 import re
@@ -11,7 +11,10 @@ from afterword._text.strings import fingerprint, slug
 
 @dataclass(frozen=True)
 class Scope:
-    """`key` names the repository on this machine; `remote` names it on any machine, if it has an origin."""
+    """`key` names a repository on this machine; `remote` names it on any machine, if it has an origin.
+
+    The `key` of a project that the caller named is the same everywhere.
+    """
 
     name: str
     key: str
@@ -26,8 +29,16 @@ class Scope:
     def user_key(self) -> str:
         return _key(self.user, self.user) if self.user else ""
 
+    @property
+    def is_named(self) -> bool:
+        return self.key == named_scope(self.name, None).key
+
     def __str__(self) -> str:
         return f"project {self.key}" + (f", user {self.user}" if self.user else "")
+
+
+def named_scope(name: str, user: str | None) -> Scope:
+    return Scope(name, _key(name, f"named:{name}"), None, user)
 
 
 def scope_of(folder: Path, user: str | None) -> Scope:
@@ -39,7 +50,10 @@ def scope_of(folder: Path, user: str | None) -> Scope:
 
 
 def find_repository(folder: Path) -> tuple[Path, Path | None]:
-    """The main checkout that `folder` belongs to, and its git dir. Outside a repository, the folder itself."""
+    """The main checkout that `folder` belongs to, and its git dir, found without running git.
+
+    Outside a repository, it is the folder itself.
+    """
     folder = Path(os.path.realpath(folder))
     for candidate in (folder, *folder.parents):
         marker = candidate / ".git"

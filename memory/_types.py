@@ -9,6 +9,9 @@ from typing import Any, Literal
 Budget = Literal["low", "mid", "high"]
 # Who wrote a prompt. Only "user", which means that the user typed it, can make a rule.
 Origin = Literal["user", "pasted", "host", "agent", "script", "tool"]
+MetadataValue = str | int | float | bool
+# What a caller attaches to a memory, to filter by later.
+Metadata = Mapping[str, MetadataValue]
 # Called with what is being done, how much of it is done, and the total. The total is 0 if it is not known.
 Progress = Callable[[str, int, int], None]
 
@@ -22,6 +25,7 @@ class Item:
     at: datetime | None = None
     session: str | None = None
     ref: str | None = None
+    metadata: Metadata = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,7 @@ class Hit:
     session: str | None = None
     score: float = 0.0
     superseded: bool = False
+    metadata: Metadata = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +60,7 @@ class Entry:
     at: datetime
     session: str | None = None
     superseded: bool = False
+    metadata: Metadata = field(default_factory=dict, hash=False)
     before: tuple["Entry", ...] = ()
     after: tuple["Entry", ...] = ()
 
@@ -90,13 +96,15 @@ class Turn:
     """What memory adds to one model request.
 
     `degraded` means that memory was late or failed, so something is missing. If it was missing from the system prompt,
-    it comes in the `context` of the first later turn for which it is ready.
+    it comes in the `context` of the first later turn for which it is ready. `hits` are the memories that were
+    recalled for this turn, for showing or logging. The model is told them already.
     """
 
     system_prompt: str = ""
     context: str = ""
     tools: list[Tool] = field(default_factory=list)
     degraded: bool = False
+    hits: list[Hit] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,14 +152,15 @@ class Check:
 
 @dataclass(frozen=True, kw_only=True)
 class CostEstimate:
-    """What a consolidation would send to the language model. Only a model that may cost money has a `daily_limit`."""
+    """What a consolidation would send to a language model, here or on a server. `daily_limit` is in calls."""
 
     model: str
     who_pays: Callable[[], str]  # This is a function because finding out may mean running the model's program.
     sessions: int
     calls: int
     characters: int
-    daily_limit: int | None
+    may_cost_money: bool = True
+    daily_limit: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

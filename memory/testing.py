@@ -16,8 +16,9 @@ from typing import ClassVar
 
 import pytest
 
-from afterword import Item, Memory, Record
+from afterword import BackendError, Item, Memory, Record
 from afterword._records import record_from_json
+from afterword._types import Metadata
 
 __all__ = ["BackendConformance"]
 
@@ -161,6 +162,39 @@ class BackendConformance:
         assert [entry.id for entry in memory.list(kind="note")] == [note, shared]
         assert [entry.id for entry in memory.list(session="a")] == [first]
         assert [entry.id for entry in memory.list(kind="turn", since=_THEN + timedelta(days=1))] == [second]
+
+    def test_pages_make_up_the_whole_list(self, opener: Opener) -> None:
+        memory = opener()
+        ids = memory.retain_many(Item(f"Step {n} is done.", "Ana", _THEN + timedelta(minutes=n), "a") for n in range(5))
+        note = memory.retain("We deploy with Nomad.")
+        pages = [[entry.id for entry in memory.list(offset=offset, limit=4)] for offset in (0, 4, 8)]
+        assert pages == [ids[:4], [ids[4], note], []]
+        newest = memory.list(kind="turn", newest_first=True, offset=1, limit=2)
+        assert [entry.text for entry in newest] == ["Step 3 is done.", "Step 2 is done."]
+
+    def test_where_filters_by_metadata_or_is_refused(self, opener: Opener) -> None:
+        """A backend need not support `where`, but it must not ignore it."""
+        memory = opener()
+        diet: Metadata = {"topic": "diet", "stars": 1, "checked": True}
+        note = memory.retain("The soup has no nuts.", metadata=diet)
+        memory.retain("The soup kitchen closes at nine.", metadata={"topic": "hours", "stars": "1"})
+        _with(memory, Item("I spilled the soup.", "Ana", _THEN, "a", metadata={"topic": "diet"}), Item("Soup is on."))
+        try:
+            hits = memory.recall("soup", where={"topic": "diet"})
+        except BackendError as error:
+            assert "cannot filter by metadata" in str(error)
+            return
+        assert {hit.text: hit.metadata for hit in hits} == {
+            "The soup has no nuts.": diet,
+            "I spilled the soup.": {"topic": "diet"},
+        }
+        assert [hit.id for hit in memory.recall("soup", where={"stars": 1}, limit=1)] == [note]
+        assert memory.recall("soup", where={"topic": "hours", "stars": 1}) == []
+        assert memory.recall("soup", where={"checked": 1}) == []
+        assert [entry.metadata for entry in memory.list(kind="note", where={"topic": "diet"})] == [diet]
+        other = opener("two/web")
+        other.import_lines(memory.export())
+        assert other.list(where={"topic": "diet"}) == memory.list(where={"topic": "diet"})
 
     def test_get_gives_an_entry_with_the_messages_around_it(self, opener: Opener) -> None:
         memory = opener()

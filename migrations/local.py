@@ -155,6 +155,8 @@ _LOCAL_002_TABLES = """
     INSERT INTO published (scope, line, id, first, last) SELECT * FROM published_1;
     DROP TABLE published_1;
 
+    ALTER TABLE records ADD COLUMN metadata TEXT;   -- a JSON object, if the caller attached any
+    CREATE INDEX records_metadata ON records (scope) WHERE metadata IS NOT NULL;
     ALTER TABLE editions ADD COLUMN warning TEXT NOT NULL DEFAULT '';
     ALTER TABLE sessions RENAME COLUMN due TO retry_at;
     ALTER TABLE sessions RENAME COLUMN recipe TO mapped_by;

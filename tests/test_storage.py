@@ -6,9 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from afterword import Item, StorageError
-from afterword._runtime import runtime
-from afterword._scope import Scope
+from afterword import Item, StorageError, _memory
+from afterword._scope import Scope, scope_of
 from afterword._system.sqlite import Database
 from afterword.migrations.outbox import OUTBOX_MIGRATIONS
 
@@ -164,7 +163,7 @@ def test_first_launches_at_once_all_get_their_write_in(opened):
 
 def test_a_store_of_format_1_opens_whole(opened, home, monkeypatch):
     shutil.copytree(FORMAT_1 / "home", home)
-    monkeypatch.setattr(runtime, "scope_of", lambda cwd, user: Scope("billing", "billing-35b5fda530"))
+    monkeypatch.setattr(_memory, "scope_of", lambda cwd, user: Scope("billing", "billing-35b5fda530"))
     memory = opened()
     assert memory.status().queued == 2
     memory.flush()
@@ -188,7 +187,7 @@ def test_an_export_of_format_1_imports_whole():
 
 def test_a_project_s_key_never_changes():
     """It is part of every stored row."""
-    assert runtime.scope_of(ROOT.parents[-1] / "srv/billing", "ana").id == "ana-24d4b96f58/billing-35b5fda530"
+    assert scope_of(ROOT.parents[-1] / "srv/billing", "ana").id == "ana-24d4b96f58/billing-35b5fda530"
 
 
 EXPORTED = [

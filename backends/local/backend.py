@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from afterword._backend.arguments import BackendContext, MaintenanceRun, ParsedTranscript
 from afterword._backend.contract import Backend
 from afterword._errors import AfterwordError
-from afterword._records import Query, Record, Selector
+from afterword._records import Listing, Query, Record, Selector
 from afterword._system.sqlite import Database
 from afterword._text.injected import OWN_REQUEST
 from afterword._text.strings import plural
@@ -36,6 +36,7 @@ class LocalBackend(Backend):
     runs_in_process = True
     record_kinds = frozenset({"note", "turn", "tool", "reset", "session"})
     tracks_replacements = True
+    filters_by_metadata = True
     needs_maintenance = True
 
     def __init__(self, context: BackendContext) -> None:
@@ -84,9 +85,9 @@ class LocalBackend(Backend):
     def briefing(self) -> str:
         return self._files.briefing()
 
-    def list_entries(self) -> list[Entry]:
+    def list_entries(self, listing: Listing) -> list[Entry]:
         self._files.publish()
-        return self._store.entries()
+        return self._store.entries(listing)
 
     def get_entry(self, id: str, context: int) -> Entry | None:
         self._files.follow_edits()
@@ -151,7 +152,7 @@ class LocalBackend(Backend):
 
         return find_transcript(self._store, path, signature)
 
-    def estimate_cost(self) -> CostEstimate | None:
+    def estimate_cost(self, records: Sequence[Record]) -> CostEstimate | None:
         if not self._model:
             return None
         from afterword.backends.local.summary.model_run import estimate

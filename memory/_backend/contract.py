@@ -4,6 +4,7 @@ Queueing, retries, redaction, prompt text and tools are all done by the core, so
 docs/backends.md is the guide to writing one.
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,9 +12,11 @@ from typing import Any, ClassVar
 
 from afterword._backend.arguments import BackendContext, MaintenanceRun, ParsedTranscript
 from afterword._backend.entries import with_messages_around
-from afterword._records import Kind, Query, Record, Selector, is_note, record_to_entry
+from afterword._records import Kind, Listing, Query, Record, Selector, is_note, record_to_entry
 from afterword._text.render import evidence_only
 from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit
+
+log = logging.getLogger("afterword")
 
 _HITS_SEARCHED_FOR_NOTES = 20
 
@@ -38,6 +41,8 @@ class Backend(ABC):
     record_kinds: ClassVar[frozenset[Kind]] = frozenset({"note", "turn"})
     #: True if the backend itself marks a note as superseded when a later one has its id in `details["replaces"]`.
     tracks_replacements: ClassVar[bool] = False
+    #: True if the backend keeps each record's `metadata`, and `recall` obeys `query.where`.
+    filters_by_metadata: ClassVar[bool] = False
     #: True to have `update_summaries` and `update_index` called after writes, when the agent is quiet.
     needs_maintenance: ClassVar[bool] = False
 
@@ -74,9 +79,9 @@ class Backend(ABC):
         """What every new session should be told. The core puts it in a fence."""
         return ""
 
-    def list_entries(self) -> list[Entry]:
-        """Every message and note, oldest first. The default reads them from `export`."""
-        return sorted(map(record_to_entry, self.export()), key=lambda entry: entry.at)
+    def list_entries(self, listing: Listing) -> list[Entry]:
+        """One page of the messages and notes. The default reads them all from `export`."""
+        return listing.page(map(record_to_entry, self.export()))
 
     def get_entry(self, id: str, context: int) -> Entry | None:
         """One entry, with up to `context` messages on each side of it. The default searches through `export`."""
@@ -88,6 +93,21 @@ class Backend(ABC):
         """The notes that a new one with this text might replace. The default picks them from what `recall` finds."""
         hits = self.recall(Query(text=text, limit=_HITS_SEARCHED_FOR_NOTES, automatic=True))
         return [hit for hit in hits if is_note(hit) and not hit.superseded][:count]
+
+    # Optional: erasing a user
+
+    def erase_user(self) -> None:
+        """Remove all that is kept of `context.scope.user`, in every project, and their id too.
+
+        It is called for each of the user's known projects, and may be repeated. The default can only forget records.
+        """
+        self.forget(Selector(project=True))
+        for record in list(self.export()):  # These are the global notes.
+            self.forget(Selector(id=record.id))
+        log.warning(
+            "%s has no `erase_user`. The user's memories are forgotten, but it may still hold their id.",
+            type(self).__name__,
+        )
 
     # Optional: health and lifetime
 
@@ -118,8 +138,11 @@ class Backend(ABC):
         """What `save_transcript` was given for this file, without records. None makes the core read the file again."""
         return None
 
-    def estimate_cost(self) -> CostEstimate | None:
-        """What an explicit `update_summaries` would send to a language model. None if no model is set."""
+    def estimate_cost(self, records: Sequence[Record]) -> CostEstimate | None:
+        """What a language model would be sent to retain these records, and for an explicit `update_summaries`.
+
+        `records` are those of the transcripts that `save_transcript` did not take. None means that no model is used.
+        """
         return None
 
     def update_summaries(self, run: MaintenanceRun, sessions: Sequence[str]) -> ConsolidationReport:

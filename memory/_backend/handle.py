@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from afterword._text.strings import fingerprint, one_line, shorten
 
 if TYPE_CHECKING:
     from afterword._settings.schema import Settings
+
+log = logging.getLogger("afterword")
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class BackendHandle:
         self.generation = 0  # Counts the changes of destination. A session starts afresh when it sees a new number.
         self._lock = threading.Lock()
         self._users = 0
+        self._has_warned_of_metadata = False
 
     @contextmanager
     def use(self) -> Iterator[Backend]:
@@ -99,6 +103,13 @@ class BackendHandle:
         with self.use() as backend:
             self.is_closing = True
             backend.stop_waiting()
+
+    def warn_if_metadata_is_ignored(self) -> None:
+        if not (self.backend.filters_by_metadata or self._has_warned_of_metadata):
+            self._has_warned_of_metadata = True
+            log.warning(
+                "The %s backend does not support metadata. It keeps the text, and may drop the rest.", self.name
+            )
 
     @contextmanager
     def translate_errors(self) -> Iterator[None]:

@@ -19,11 +19,11 @@ def installed_backends() -> dict[str, str]:
 
 def load_backends(locations: Mapping[str, str], chosen: str) -> dict[str, type[Backend]]:
     """The chosen backend and the built-in ones. Other plug-ins are not imported, since they may be slow or broken."""
-    return {
-        name: _load(location)
-        for name, location in locations.items()
-        if name == chosen or location.startswith(f"{ENTRY_POINT_GROUP}.")
-    }
+    return {name: _load(location) for name, location in locations.items() if name == chosen or is_built_in(location)}
+
+
+def is_built_in(location: str) -> bool:
+    return location.startswith(f"{ENTRY_POINT_GROUP}.")
 
 
 @cache

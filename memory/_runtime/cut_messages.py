@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from afterword._backend.handle import BackendHandle
 from afterword._errors import AfterwordError
-from afterword._records import Record
+from afterword._records import Listing, Record
 from afterword._runtime.runtime import WAIT_SECONDS, Runtime, log
+from afterword._text.sanitize import with_metadata
 from afterword._types import Entry
 
 
@@ -26,13 +27,13 @@ class CutMessages:
             with suppress(AfterwordError), runtime.reading(self._source) as backend:
                 entry = backend.get_entry(id, 0)
                 if entry and entry.kind not in ("turn", "note", "global"):
-                    self._before = {each.id: each for each in backend.list_entries() if each.kind == "turn"}
+                    self._before = {each.id: each for each in backend.list_entries(Listing(kind="turn"))}
 
     def send(self) -> None:
         if not (self._source and self._before):
             return
         with self._runtime.reading(self._source) as backend:
-            after = backend.list_entries()
+            after = backend.list_entries(Listing(kind="turn"))
         cut = {each.id: each for each in after if each.text != self._before.get(each.id, each).text}
         self._runtime.outbox.rewrite(lambda each: replace(each, text=cut[each.id].text) if each.id in cut else each)
         for server in self._servers if cut else ():
@@ -52,4 +53,4 @@ class CutMessages:
 
 def _to_record(message: Entry) -> Record:
     fields = {name: getattr(message, name) for name in ("id", "text", "at", "speaker", "session", "ref")}
-    return Record(kind="turn", **fields)
+    return with_metadata(Record(kind="turn", **fields), message.metadata)

@@ -9,14 +9,20 @@ from afterword._records import is_note
 from afterword._runtime.runtime import Runtime
 from afterword._system.threads import BackgroundCall
 from afterword._text.strings import shorten_middle
-from afterword._types import Entry, Hit
+from afterword._types import Entry, Hit, Metadata
 
 Found = TypeVar("Found", Hit, Entry)
 _COMPARED_CHARS = 2000
 
 
 def save_note(
-    runtime: Runtime, text: str, *, everywhere: bool = False, replaces: str | None = None, session: str | None = None
+    runtime: Runtime,
+    text: str,
+    *,
+    everywhere: bool = False,
+    replaces: str | None = None,
+    metadata: Metadata | None = None,
+    session: str | None = None,
 ) -> str:
     """`session` is given when an agent saves the note with its `retain` tool."""
     handle = runtime.live_handle()
@@ -24,10 +30,8 @@ def save_note(
     if old and handle.backend.runs_in_process:  # Asking a server could fail, and saving a note must not.
         with runtime.reading(handle) as backend:
             _check_replaceable(backend.get_entry(old, 0), old, everywhere=everywhere)
-    author = "agent" if session else None
-    (id,) = runtime.enqueue(
-        lambda live: [live.sanitizer.note(text, session=session, everywhere=everywhere, author=author, replaces=old)]
-    )
+    details = {"author": "agent" if session else None, "replaces": old, "metadata": metadata}
+    (id,) = runtime.enqueue(lambda live: [live.sanitizer.note(text, session=session, everywhere=everywhere, **details)])
     return id
 
 

@@ -20,7 +20,7 @@ from afterword._outbox.queue import Outbox
 from afterword._outbox.state import SharedState
 from afterword._records import Record
 from afterword._runtime.off import OffTracker
-from afterword._scope import Scope, scope_of
+from afterword._scope import Scope
 from afterword._settings.load import ConfigFile
 from afterword._settings.schema import BACKEND, Settings
 from afterword._system import deadline
@@ -43,13 +43,13 @@ class Runtime:
         config: ConfigFile,
         *,
         cwd: Path,
-        user: str | None,
+        scope: Scope,
         backend: str | None,
         model: str | Callable[[str], str] | None,
         background: bool,
         progress: Progress,
     ) -> None:
-        self.config, self.home, self.cwd, self.scope = config, config.home, cwd, scope_of(cwd, user)
+        self.config, self.home, self.cwd, self.scope = config, config.home, cwd, scope
         self.background, self.progress = background, progress
         self.listeners: list[Callable[[str], None]] = []
         self.last_fault: tuple[float, str] | None = None
@@ -127,6 +127,8 @@ class Runtime:
                     self.shared.record_replacements(self.scope, records)
                     self.outbox.add(handle.destination, records)
                     break
+        if any(record.metadata for record in records):
+            handle.warn_if_metadata_is_ignored()
         self.wake_delivery()
         return [record.id for record in records]
 

@@ -11,6 +11,7 @@ from afterword._runtime.runtime import Runtime
 from afterword._session.turns import TRANSCRIPT_LEAD_SECONDS, FinishedTurn, TurnWriter, end_pause, new_turn_name
 from afterword._text.sanitize import now, session_record
 from afterword._text.strings import fingerprint
+from afterword._types import Metadata
 
 
 class TurnCapture:
@@ -21,7 +22,15 @@ class TurnCapture:
         return self._runtime.shared.session(self._runtime.scope, self._session)
 
     def add_turn(
-        self, handle: BackendHandle, speaker: str, prompt: str, reply: str, calls: Sequence[Record], began_at: float
+        self,
+        handle: BackendHandle,
+        speaker: str,
+        prompt: str,
+        reply: str,
+        *,
+        calls: Sequence[Record],
+        metadata: Metadata,
+        began_at: float,
     ) -> None:
         """If the session was forgotten after `began_at`, the turn is part of what was forgotten, and is dropped."""
         settings = handle.settings.memory
@@ -37,6 +46,7 @@ class TurnCapture:
                 reply=reply,
                 calls=calls,
                 turns_to_hold=settings.retain_every_n_turns,
+                metadata=metadata,
             )
             self._writer.write(turn)
 

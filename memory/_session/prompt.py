@@ -45,19 +45,20 @@ class SessionPrompt:
 
     def context(self, handle: BackendHandle, prompt: str, state: SessionState) -> Turn:
         """Recall for the prompt, and whatever the system prompt had to go without."""
-        told, sections = self.text or "", []
+        told, sections, hits = self.text or "", [], []
         if self._is_incomplete:
             late = self._fetch_first(handle, self._first_prompt or self._current_prompt, state)
             if not late.is_complete:
                 return Turn(told, degraded=True)
-            sections = _first_sections(late, told)
+            sections, hits = _first_sections(late, told), late.hits
             self._is_incomplete = False
             with self._runtime.catch_faults(), self._capture.changing_state() as saved:
                 saved.is_prompt_incomplete = False
         recalled = self._new_hits(handle, prompt, state)
         known = one_line(told + fenced(*sections))
         sections.append(("Recalled for this prompt", _unknown(recalled.hits, known)))
-        return Turn(told, fenced(*sections), degraded=not recalled.is_complete)
+        hits += [hit for hit in recalled.hits if hit not in hits]
+        return Turn(told, fenced(*sections), degraded=not recalled.is_complete, hits=hits)
 
     def for_compaction(self, handle: BackendHandle, focus: str | None, state: SessionState) -> str:
         self.refresh(handle, state)
@@ -127,7 +128,7 @@ class SessionPrompt:
                 saved.system_prompt, saved.is_prompt_incomplete = text if may_save else None, self._is_incomplete
                 saved.system_prompt_destination = handle.destination.key
             self._is_saved = may_save
-        return Turn(text, degraded=self._is_incomplete)
+        return Turn(text, degraded=self._is_incomplete, hits=recalled.hits)
 
     def _fetch_first(self, handle: BackendHandle, prompt: str, state: SessionState) -> Recalled:
         return self._recall.fetch(

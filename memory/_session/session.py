@@ -32,7 +32,7 @@ from afterword._text.render import OFF_NOTICE
 from afterword._text.sanitize import now
 from afterword._text.strings import fingerprint, shorten_middle
 from afterword._text.tool_schemas import memory_tools
-from afterword._types import Origin, Tool, Turn
+from afterword._types import Metadata, Origin, Tool, Turn
 
 if TYPE_CHECKING:
     from afterword._memory import Memory
@@ -77,12 +77,19 @@ class Session:
         return Turn(tools=self.tools(), degraded=self._runtime.handle.is_on)
 
     def after_turn(
-        self, prompt: str, reply: str, *, tool_calls: Iterable[Mapping[str, Any]] = (), origin: Origin = "user"
+        self,
+        prompt: str,
+        reply: str,
+        *,
+        tool_calls: Iterable[Mapping[str, Any]] = (),
+        origin: Origin = "user",
+        metadata: Metadata | None = None,
     ) -> None:
         """Put the turn on disk. Either half may be empty. A turn that began while memory was off is dropped.
 
         Each of `tool_calls` has a `name` and `arguments`, and may have a `status` ("ok" or "failed") and an `output`.
         `origin` says who wrote the prompt, if the user did not type it. Only the user's words can make a rule.
+        `metadata` is attached to both messages.
         """
         prompt, reply = _as_text(prompt), _as_text(reply)
         with self._guarded():
@@ -99,7 +106,8 @@ class Session:
             prompt, reply = handle.sanitizer.message(typed_by_user(prompt)), handle.sanitizer.message(reply)
             speaker = origin_of(prompt) if origin == "user" else origin
             self._runtime.open_sessions.add(self.id)
-            self._capture.add_turn(handle, speaker, prompt, reply, self._tool_records(handle, tool_calls), began_at)
+            calls, checked = self._tool_records(handle, tool_calls), self._checked_metadata(handle, metadata)
+            self._capture.add_turn(handle, speaker, prompt, reply, calls=calls, metadata=checked, began_at=began_at)
             self._prompt.add_turn(f"{prompt}\n{reply}".strip())
 
     def tools(self) -> list[Tool]:
@@ -229,6 +237,14 @@ class Session:
                 ingester = Ingester(handle.sanitizer, self.id, str(self._runtime.cwd.absolute()))
                 return ingester.records(from_runtime(tool_calls), now()).records
         return []
+
+    def _checked_metadata(self, handle: BackendHandle, metadata: Metadata | None) -> Metadata:
+        """Malformed metadata shows in `status`, and the turn is stored without it."""
+        with self._runtime.catch_faults():
+            if metadata:
+                handle.warn_if_metadata_is_ignored()
+            return handle.sanitizer.metadata(metadata)
+        return {}
 
     def _reload(self) -> None:
         with self._guarded():

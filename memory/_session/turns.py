@@ -20,7 +20,8 @@ from afterword._records import Record, record_from_json, record_to_json
 from afterword._runtime.runtime import Runtime
 from afterword._system.files import write_atomically
 from afterword._text.injected import is_own_request
-from afterword._text.sanitize import message_key, turn_id
+from afterword._text.sanitize import message_key, turn_id, with_metadata
+from afterword._types import Metadata
 
 TRANSCRIPT_LEAD_SECONDS = 5  # A host may write a message to its transcript a little before it tells us.
 _TRANSCRIPT_LAG_SECONDS = 1
@@ -42,6 +43,7 @@ class FinishedTurn:
     reply: str
     calls: Sequence[Record]
     turns_to_hold: int
+    metadata: Metadata
 
     def to_json(self) -> str:
         calls = list(map(record_to_json, self.calls))
@@ -144,7 +146,8 @@ class TurnWriter:
         key = state.last_message = message_key(turn.session, role, text)
         id = turn_id(key, self._runtime.shared.count_occurrence(turn.destination.scope, key))
         speaker = turn.speaker if role == "user" else role
-        return Record(id=id, text=text, at=turn.at, kind="turn", speaker=speaker, session=turn.session)
+        record = Record(id=id, text=text, at=turn.at, kind="turn", speaker=speaker, session=turn.session)
+        return with_metadata(record, turn.metadata)
 
 
 def end_pause(runtime: Runtime, destination: Destination, session: str, state: SessionState) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from afterword._backend.contract import Backend
-from afterword._backend.registry import installed_backends, load_backends
+from afterword._backend.registry import installed_backends, is_built_in, load_backends
 from afterword._errors import ConfigError, StorageError
 from afterword._settings.cache import SettingsCache
 from afterword._settings.schema import BACKEND, BACKEND_VARIABLE, Key, Schema, Settings
@@ -33,8 +33,11 @@ class _Layer:
 
 @dataclass(frozen=True)
 class ConfigFile:
+    """`overrides` are the settings that a program gave. They count for more than the file and the environment."""
+
     home: Path
     path: Path
+    overrides: WrittenValues = field(default_factory=dict, repr=False, hash=False)
 
     @classmethod
     def locate(cls, home: StrPath | None, config: StrPath | None, *, must_exist: bool = True) -> "ConfigFile":
@@ -94,7 +97,12 @@ class ConfigFile:
                 chosen.add(key.name, model, "the model argument")
             if variable := key.rules.get("env"):
                 environment.add(key.name, _variable(variable), variable)
-        layers = [chosen, environment, _file_layer(written, schema, warnings)]
+        layers = [
+            chosen,
+            _argument_layer(self.overrides, schema, cache),
+            environment,
+            _file_layer(written, schema, warnings),
+        ]
         raw = {name: value for layer in reversed(layers) for name, value in layer.values.items()}
         origins = {name: origin for layer in reversed(layers) for name, origin in layer.origins.items()}
 
@@ -111,7 +119,7 @@ class ConfigFile:
         return Settings(
             backend_class=backends[name],
             sections=_sections(values, schema),
-            other_sections=_other_sections(written, schema),
+            other_sections=_other_sections({**written, **self.overrides}, schema),
             keys=schema.keys,
             origins=origins,
             warnings=tuple(warnings),
@@ -183,6 +191,27 @@ def _file_layer(written: WrittenValues, schema: Schema, warnings: list[str]) -> 
         elif advice := _advice_on_unknown_key(name, schema):
             warnings.append(f"{entry.origin}: {name} is not a setting, and is ignored. {advice}")
     return layer
+
+
+def _argument_layer(overrides: WrittenValues, schema: Schema, cache: SettingsCache) -> _Layer:
+    """No other program shares this argument, so a key that nothing reads is a mistake, and an error."""
+    layer = _Layer()
+    for name, entry in overrides.items():
+        section = name.partition(".")[0]
+        if name in schema.keys:
+            layer.add(name, entry.value, entry.origin)
+        elif advice := _advice_on_unknown_key(name, schema):
+            raise ConfigError(f"{entry.origin}: {name} is not a setting. {advice}")
+        elif section not in schema.classes and not _has_plug_ins(cache):
+            raise ConfigError(
+                f"{entry.origin}: there is no section `{section}`. Use one of: {', '.join(schema.classes)}."
+            )
+    return layer
+
+
+def _has_plug_ins(cache: SettingsCache) -> bool:
+    """A plug-in may read any section, and is not imported unless it is chosen."""
+    return not all(map(is_built_in, cache.backend_locations.values()))
 
 
 def _expanded(value: object) -> object:

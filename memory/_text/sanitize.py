@@ -13,9 +13,10 @@ from afterword._errors import InputError
 from afterword._records import Kind, Record
 from afterword._system import limits
 from afterword._text.injected import without_injected
+from afterword._text.metadata import checked_metadata
 from afterword._text.secrets import redact
 from afterword._text.strings import fingerprint, one_line, parse_time, shorten_middle
-from afterword._types import Item
+from afterword._types import Item, Metadata
 
 T = TypeVar("T")
 
@@ -42,11 +43,13 @@ class Sanitizer:
         safe = redact(text, self.secrets).replace("\n", " ")
         return safe if safe == text else f"{safe}-{fingerprint(text, length=8)}"
 
-    def note(self, text: str, *, session: str | None = None, everywhere: bool = False, **details: str | None) -> Record:
-        """A note's id comes from its text, so saving the same text again only makes that note newer."""
-        text = self.text(text)
-        identity = fingerprint("note", everywhere, one_line(text))
-        given = self.note_details(details)
+    def metadata(self, given: object, what: str = "metadata") -> Metadata:
+        return checked_metadata(given, what, lambda text: redact(text, self.secrets))
+
+    def note(self, text: str, *, session: str | None = None, everywhere: bool = False, **details: object) -> Record:
+        """A note's id comes from its text and metadata, so saving the same again only makes that note newer."""
+        text, given = self.text(text), self.note_details(details)
+        identity = fingerprint("note", everywhere, one_line(text), *given.get("metadata", {}).items())
         return Record(id=identity, text=text, at=now(), session=session, everywhere=everywhere, details=given)
 
     def note_details(self, details: object) -> dict[str, Any]:
@@ -64,6 +67,7 @@ class Sanitizer:
             "quote": self.clean(_sized(details.get("quote") or "", "`quote`", limits.LABEL_CHARS)),
             **{name: str(details.get(name)).lower() == "true" for name in ("by_user", "hidden")},
             "sources": [id for source in sources if (id := self.label(source, "A source"))],
+            "metadata": self.metadata(details.get("metadata")),
         }
         return {name: value for name, value in cleaned.items() if value}
 
@@ -73,8 +77,9 @@ class Sanitizer:
         for item in items:
             if not isinstance(item, Item):
                 raise InputError(f"Expected an Item, not {type(item).__name__}. Wrap text as Item(text=...).")
-            if item == Item(item.text):
-                records.append(self.note(item.text))
+            metadata = self.metadata(item.metadata, "Item.metadata")
+            if item == Item(item.text, metadata=item.metadata):
+                records.append(self.note(item.text, metadata=metadata))
                 continue
             text, at = self.text(item.text), aware_datetime(item.at, "Item.at")
             speaker, session, ref = (
@@ -82,12 +87,13 @@ class Sanitizer:
             )
             kind: Kind = "turn" if speaker or session else "note"
             # Without a time or a ref, a repeat may be a new message, so the current time makes its id unique.
-            key = fingerprint(text, speaker, session, ref, at or ref or now())
+            key = fingerprint(text, speaker, session, ref, at or ref or now(), *metadata.items())
             repeats[key] += 1
             identity = fingerprint(key, ref or repeats[key])
-            records.append(
-                Record(id=identity, text=text, at=at or now(), kind=kind, speaker=speaker, session=session, ref=ref)
+            record = Record(
+                id=identity, text=text, at=at or now(), kind=kind, speaker=speaker, session=session, ref=ref
             )
+            records.append(with_metadata(record, metadata))
         return records
 
     def redacted_again(self, record: Record) -> Record:
@@ -106,6 +112,10 @@ class Sanitizer:
         if cleaned := self.clean(_sized(text, "The text", limits.ITEM_CHARS)):
             return cleaned
         raise InputError("There is nothing to remember: the text is empty, or is only recalled memory.")
+
+
+def with_metadata(record: Record, metadata: Metadata) -> Record:
+    return replace(record, details={**record.details, "metadata": metadata}) if metadata else record
 
 
 def message_key(session: str, speaker: str, text: str) -> str:

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from afterword._backend.arguments import ParsedTranscript
 from afterword._backend.handle import BackendHandle
 from afterword._errors import InputError, UnavailableError
 from afterword._outbox.pauses import OffTimes
+from afterword._records import Record
 from afterword._runtime.runtime import Runtime, log
 from afterword._scope import Scope, scope_of
 from afterword._settings.load import StrPath
@@ -45,6 +46,7 @@ def consolidate(
             consolidation.read(file)
         estimate = consolidation.estimate_cost()
         is_declined = estimate and approve and not approve(estimate)
+        consolidation.queue_records(is_approved=not is_declined)
         report = consolidation.summarise(use_model=not is_declined)
     finally:
         consolidation.close()
@@ -60,6 +62,16 @@ def _checked_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
     return [Path(path).expanduser() for path in listed]
 
 
+@dataclass(frozen=True)
+class _Unsent:
+    """The records of a transcript that its backend did not take whole. They wait here until their cost is approved."""
+
+    file: Path
+    handle: BackendHandle
+    records: Sequence[Record]
+    latest_forget: int  # when the file was read
+
+
 class _Consolidation:
     def __init__(self, runtime: Runtime, one_project: bool) -> None:
         self.results: dict[Path, SessionResult] = {}
@@ -67,6 +79,7 @@ class _Consolidation:
         self._live = runtime.handle
         self._handles = {runtime.scope.key: self._live}
         self._saved: list[ParsedTranscript] = []
+        self._unsent: list[_Unsent] = []
         self._deliver_queue(self._live)
 
     def read(self, file: Path) -> None:
@@ -98,8 +111,9 @@ class _Consolidation:
         """The sum over all the projects of this run."""
         estimates = []
         for handle in self._handles.values():
+            records = [record for unsent in self._unsent if unsent.handle is handle for record in unsent.records]
             with handle.use() as backend:
-                if estimate := backend.estimate_cost():
+                if estimate := backend.estimate_cost(records):
                     estimates.append(estimate)
         if not estimates:
             return None
@@ -109,6 +123,22 @@ class _Consolidation:
             calls=sum(each.calls for each in estimates),
             characters=sum(each.characters for each in estimates),
         )
+
+    def queue_records(self, *, is_approved: bool) -> None:
+        runtime = self._runtime
+        while self._unsent:
+            unsent = self._unsent.pop(0)
+            if not is_approved:
+                self.results[unsent.file] = replace(self.results[unsent.file], status="pending", detail="not approved")
+                continue
+            if not runtime.handle_if_on():
+                raise UnavailableError("Memory was turned off, so the remaining transcripts were not sent.")
+            with runtime.database.transaction():
+                is_current = runtime.forgets.latest() == unsent.latest_forget
+                if is_current:
+                    runtime.outbox.add(unsent.handle.destination, unsent.records)
+            if not is_current:  # Something was forgotten meanwhile, and it may be among these records.
+                self.read(unsent.file)
 
     def summarise(self, *, use_model: bool) -> ConsolidationReport:
         total = ConsolidationReport()
@@ -150,11 +180,9 @@ class _Consolidation:
                     self._saved.append(replace(parsed, records=(), inherited=()))
                     return result
         records = [each for each in (*parsed.inherited, *parsed.records) if each.kind in handle.backend.record_kinds]
-        with runtime.database.transaction():
-            if runtime.forgets.latest() == latest_forget:
-                runtime.outbox.add(handle.destination, records)
-                return replace(result, status="retained" if records else "empty")
-        return self._store(file, signature, transcript)  # Something was forgotten meanwhile, so check again.
+        if records:
+            self._unsent.append(_Unsent(file, handle, records, latest_forget))
+        return replace(result, status="retained" if records else "empty")
 
     def _parse(
         self, handle: BackendHandle, file: Path, signature: str, transcript: Transcript

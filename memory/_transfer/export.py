@@ -10,11 +10,11 @@ from typing import IO, Any, BinaryIO, cast
 
 from afterword._backend.handle import BackendHandle
 from afterword._errors import AfterwordError, InputError
-from afterword._records import SUMMARISER, Record, record_to_json
+from afterword._records import SUMMARISER, Listing, Record, record_to_json
 from afterword._runtime.runtime import Runtime, log
 from afterword._system import limits
 from afterword._system.files import text_stream
-from afterword._text.sanitize import Sanitizer, now
+from afterword._text.sanitize import Sanitizer, now, with_metadata
 from afterword._text.strings import fingerprint, parse_time, shorten
 from afterword._types import Entry
 from afterword.transcripts.jsonl import JsonStream
@@ -38,7 +38,7 @@ def shareable_notes(entries: Iterable[Entry]) -> Iterator[Record]:
             details = {"kind": entry.kind} if entry.kind != "note" else {}
             if entry.speaker == SUMMARISER:  # It arrives as a saved note, and must not pass for a person's words.
                 details["author"] = "agent"
-            yield Record(id=entry.id, text=entry.text, at=entry.at, details=details)
+            yield with_metadata(Record(id=entry.id, text=entry.text, at=entry.at, details=details), entry.metadata)
 
 
 def with_free_ids(runtime: Runtime, handle: BackendHandle, records: Sequence[Record]) -> list[Record]:
@@ -48,7 +48,7 @@ def with_free_ids(runtime: Runtime, handle: BackendHandle, records: Sequence[Rec
     stored: dict[str, str] = {}
     if handle.backend.runs_in_process:  # Format 1 kept no record of imported ids, but the store itself can be asked.
         with runtime.reading(handle) as backend:
-            stored = {entry.id: entry.text for entry in backend.list_entries()}
+            stored = {entry.id: entry.text for entry in backend.list_entries(Listing())}
 
     def is_free(record: Record) -> bool:
         is_taken = stored.get(record.id, record.text) != record.text

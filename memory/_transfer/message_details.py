@@ -1,4 +1,4 @@
-"""Check and redact the `details` of an imported message: its session's tool calls and facts, as `export` wrote them."""
+"""Check and redact the `details` of an imported message: its metadata, and its session's tool calls and facts."""
 
 from typing import Any, Literal
 
@@ -32,6 +32,7 @@ class _Attached(BaseModel):
 class _MessageDetails(BaseModel):
     attached: list[_Attached] = []
     mapped_by: str | None = None
+    metadata: Any = None
 
 
 def message_details(given: object, session: str | None, sanitizer: Sanitizer) -> dict[str, Any]:
@@ -44,6 +45,7 @@ def message_details(given: object, session: str | None, sanitizer: Sanitizer) ->
     cleaned = {
         "attached": list(map(record_to_json, attached)),
         "mapped_by": sanitizer.label(details.mapped_by, "`mapped_by`"),
+        "metadata": sanitizer.metadata(details.metadata),
     }
     return {name: value for name, value in cleaned.items() if value}
 

@@ -81,10 +81,10 @@ def approve(estimate: CostEstimate) -> bool:
         f"{estimate.model} is to read {plural(estimate.sessions, 'session')}: "
         f"about {plural(estimate.calls, 'call')} and {estimate.characters:,} characters."
     )
-    if estimate.daily_limit is None:
+    if not estimate.may_cost_money:
         return True
     output.remark(estimate.who_pays())
-    if estimate.calls > estimate.daily_limit:
+    if estimate.daily_limit is not None and estimate.calls > estimate.daily_limit:
         output.remark(f"The newest go first, {estimate.daily_limit} calls a day (memories.maxCallsPerDay).")
     if estimate.calls > _CALLS_WORTH_ASKING_ABOUT and output.is_interactive():
         return click.confirm("Go ahead?", default=True, err=True)

@@ -60,7 +60,11 @@ def _print_totals(report: ConsolidationReport, memory: Memory) -> None:
     """This exits with 2 if no file was a transcript."""
     counts = Counter(result.status for result in report.sessions)
     totals = ", ".join(f"{count} {status}" for status, count in counts.items())
-    output.remark(f"{totals}. {plural(report.model_calls, 'model call')}." if report.model else f"{totals}.")
+    output.remark(
+        f"{totals}. {plural(report.model_calls, 'model call')}."
+        if report.model and not counts["retained"]
+        else f"{totals}."
+    )
     if any(result.project not in (None, memory.scope.key) for result in report.sessions):
         output.remark(
             "Sessions recorded in other folders were filed under those projects. To file them here, add --project ."

@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 
 from support import CACHE
 
-VERSION = "1.1.0"
+VERSION = "1.2.0"
 _ENVIRONMENT = CACHE / f"hindsight-{VERSION}"
 _EMBEDDING = "Xenova/all-MiniLM-L6-v2"
 
@@ -41,7 +41,7 @@ class HindsightServer:
     token = "hs-test-key-7f3a91c2"
 
     def __enter__(self):
-        separate_environment(_ENVIRONMENT, f"hindsight-api-slim[local-onnx,embedded-db]=={VERSION}")
+        separate_environment(_ENVIRONMENT, f"hindsight-api-slim[local-onnx,embedded-db]=={VERSION}", "openai<3")
         names = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "onnx/model.onnx")
         self._model = Path([hf_hub_download(_EMBEDDING, name) for name in names][-1])
         self._folder = Path(tempfile.mkdtemp(prefix="afterword-hindsight-"))

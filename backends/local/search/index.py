@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from afterword._types import Metadata
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.passages import LatestChanges
 
@@ -100,6 +101,10 @@ class Index:
         if len(self._postings) > _CACHED_TERMS:
             self._postings.popitem(last=False)
         return positions.compress(self["alive"][positions])
+
+    def has_metadata(self, where: Metadata) -> NDArray[np.bool_]:
+        """A mask of the passages whose records have all of this metadata."""
+        return np.isin(self["id"], self._store.passages.ids_with_metadata(where))
 
     def _locate(self, ids: Positions) -> tuple[Positions, NDArray[np.bool_]]:
         """The positions of those ids that are in this index, and a mask over `ids` that marks them."""

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from afterword._records import Query
+from afterword._records import Query, Record, has_metadata
 from afterword._text.sanitize import now
 from afterword._text.strings import estimate_tokens, shorten_middle
 from afterword._types import Hit
@@ -141,11 +141,15 @@ class Searcher:
 
 def _updates_of(hit: _Found, successor: Passage | None, found: list[_Found], query: Query) -> list[_Found]:
     """The note that supersedes the hit, or else the other hits that say something newer on its subject."""
-    if successor and not (query.until and successor.record.at >= query.until):
+    if successor and _is_wanted(successor.record, query):
         return [other for other in found if other.passage.seq == successor.seq] or [_Found(successor, hit.score)]
     close = [other for other in found[:_COMPARED_HITS] if other.score > hit.score - _CLOSE_SCORE]
     newer = [other for other in close if is_newer_on_same_subject(other.passage, hit.passage)]
     return sorted(newer, key=lambda other: (other.passage.record.at, other.passage.seq), reverse=True)
+
+
+def _is_wanted(record: Record, query: Query) -> bool:
+    return not (query.until and record.at >= query.until) and has_metadata(record.metadata, query.where)
 
 
 def _is_near_copy(one: _Found, other: _Found) -> bool:

@@ -154,6 +154,8 @@ def _eligible(query: Query, index: Index) -> NDArray[np.bool_]:
         eligible = eligible & (index["epoch"] >= query.since.timestamp())
     if query.until:
         eligible = eligible & (index["epoch"] < query.until.timestamp())
+    if query.where:
+        eligible = eligible & index.has_metadata(query.where)
     return eligible
 
 

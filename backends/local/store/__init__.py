@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from afterword._backend.entries import with_messages_around
-from afterword._records import Record, Selector, record_from_json, record_to_entry
+from afterword._records import Listing, Record, Selector, record_from_json, record_to_entry
 from afterword._scope import Scope
 from afterword._system.sqlite import Database
 from afterword._types import Entry
@@ -47,17 +47,12 @@ class Store(Tables):
                 else:
                     self._add_message(record)
 
-    def entries(self) -> list[Entry]:
-        """Every message and note, oldest first. Hidden notes, and repeats of other notes, are left out."""
-        notes = {note.id: note for note in self.notes.all()}
-        entries = []
-        for record in sorted(self.records.turns_and_notes(), key=lambda record: record.at):
-            note = notes.get(record.id)
-            if not note:
-                entries.append(record_to_entry(record))
-            elif not (note.merged_into or note.hidden):
-                entries.append(record_to_entry(note.to_record()))
-        return entries
+    def entries(self, listing: Listing) -> list[Entry]:
+        with self.db.transaction(write=False):
+            records = self.records.listed(listing)
+            notes = self.notes.with_ids(record.id for record in records if record.kind == "note")
+        with_details = {note.id: note.to_record() for note in notes}
+        return [record_to_entry(with_details.get(record.id, record)) for record in records]
 
     def entry(self, id: str, context: int) -> Entry | None:
         note = self.notes.get(id)

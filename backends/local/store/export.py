@@ -22,7 +22,7 @@ def export(store: Store) -> Iterator[Record]:
     details = {id: each for row in store.sessions.latest() for id, each in _details_by_message(store, row).items()}
     for record in store.records.turns_and_notes():
         if not (note := notes.get(record.id)):
-            yield replace(record, details=details.get(record.id, {}))
+            yield replace(record, details={**record.details, **details.get(record.id, {})})
         elif note.is_saved and not note.hidden:
             yield note.to_record()
     yield from (note.to_record() for note in notes.values() if note.author == "model" and not note.hidden)

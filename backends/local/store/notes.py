@@ -3,16 +3,17 @@
 import json
 import sqlite3
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
 
 from afterword._records import SUMMARISER, Record
 from afterword._text.strings import fingerprint
+from afterword._types import Metadata
 from afterword.backends.local.copies import is_copy
 from afterword.backends.local.store.passages import Passages
 from afterword.backends.local.store.records import Records
-from afterword.backends.local.store.tables import Tables
+from afterword.backends.local.store.tables import Tables, metadata_in
 
 # A note is saved by the `user` or by an `agent` with the retain tool, or written by the summariser's `model`.
 # An `extracted` note is a sentence of the user's, found without a model. Only these notes can be made again from the
@@ -55,6 +56,7 @@ class Note:
     hidden: bool = False
     compared: bool = False
     edited_at: float | None = None
+    metadata: Metadata = field(default_factory=dict, hash=False)
 
     @property
     def is_saved(self) -> bool:
@@ -80,6 +82,7 @@ class Note:
             superseded_by=details.get("superseded_by"),
             merged_into=details.get("merged_into"),
             hidden=bool(details.get("hidden")),
+            metadata=record.metadata,
         )
 
     def to_record(self) -> Record:
@@ -93,6 +96,7 @@ class Note:
             "superseded_by": self.superseded_by,
             "merged_into": self.merged_into,
             "hidden": self.hidden,
+            "metadata": self.metadata,
         }
         return Record(
             id=self.id,
@@ -152,13 +156,15 @@ class Notes(Tables):
         """Oldest first, superseded ones included."""
         return self._select("ORDER BY epoch, seq")
 
+    def with_ids(self, ids: Iterable[str]) -> list[Note]:
+        return self._select("AND r.id IN (SELECT value FROM json_each(:ids))", ids=json.dumps(list(ids)))
+
     def among(self, ids: Iterable[str]) -> set[str]:
         """Those of the ids that are notes."""
-        chosen = "AND r.id IN (SELECT value FROM json_each(:ids))"
-        return {note.id for note in self._select(chosen, ids=json.dumps(list(ids)))}
+        return {note.id for note in self.with_ids(ids)}
 
     def global_ids(self) -> set[str]:
-        return {row[0] for row in self._execute("SELECT id FROM records WHERE scope = :global AND kind = 'note'")}
+        return {row[0] for row in self.named_rows("SELECT id FROM records WHERE scope = :global AND kind = 'note'")}
 
     def of_session(self, session: str) -> list[Note]:
         """The notes that were made from a session, without those that were merely saved during it."""
@@ -191,10 +197,10 @@ class Notes(Tables):
 
     def supersede(self, id: str, *, by: str) -> None:
         """The note's repeats are superseded with it."""
-        self._execute(f"UPDATE notes SET superseded_by = :by WHERE {_WITH_ITS_REPEATS}", id=id, by=by)
+        self.named_rows(f"UPDATE notes SET superseded_by = :by WHERE {_WITH_ITS_REPEATS}", id=id, by=by)
 
     def merge(self, id: str, *, into: str) -> None:
-        self._execute(f"UPDATE notes SET merged_into = :into WHERE {_WITH_ITS_REPEATS}", id=id, into=into)
+        self.named_rows(f"UPDATE notes SET merged_into = :into WHERE {_WITH_ITS_REPEATS}", id=id, into=into)
 
     def edited(self) -> list[Note]:
         """The notes whose lines were deleted from MEMORY.md or corrected there, in the order of those edits."""
@@ -205,32 +211,34 @@ class Notes(Tables):
 
     def hide(self, id: str, at: float) -> None:
         with self.db.transaction():
-            self._execute(f"UPDATE notes SET hidden = 1, edited_at = :at WHERE record IN ({_SEQ_OF_ID})", id=id, at=at)
-            self._execute(f"DELETE FROM passages WHERE record IN ({_SEQ_OF_ID})", id=id)
+            self.named_rows(
+                f"UPDATE notes SET hidden = 1, edited_at = :at WHERE record IN ({_SEQ_OF_ID})", id=id, at=at
+            )
+            self.named_rows(f"DELETE FROM passages WHERE record IN ({_SEQ_OF_ID})", id=id)
 
     def mark_corrected(self, id: str, *, by: str, at: float) -> None:
         query = f"UPDATE notes SET superseded_by = :by, edited_at = :at WHERE record IN ({_SEQ_OF_ID})"
-        self._execute(query, id=id, by=by, at=at)
+        self.named_rows(query, id=id, by=by, at=at)
 
     def move_corrections(self, id: str, *, to: str) -> None:
         """The notes that one note corrected are now corrected by another."""
         query = (
             f"UPDATE notes SET superseded_by = :to WHERE superseded_by = :id AND edited_at AND record IN ({_ALL_SEQS})"
         )
-        self._execute(query, id=id, to=to)
+        self.named_rows(query, id=id, to=to)
 
     def undo_edit(self, note: Note) -> None:
         with self.db.transaction():
             undone = "hidden = 0, superseded_by = NULL, edited_at = NULL"
-            self._execute(f"UPDATE notes SET {undone} WHERE record IN ({_SEQ_OF_ID})", id=note.id)
+            self.named_rows(f"UPDATE notes SET {undone} WHERE record IN ({_SEQ_OF_ID})", id=note.id)
             if note.hidden and note.author != "extracted":
-                seq = self._execute(_SEQ_OF_ID, id=note.id)[0][0]
+                seq = self.named_rows(_SEQ_OF_ID, id=note.id)[0][0]
                 scope = self.global_scope if note.everywhere else self.scope
                 Passages(self.db, self.project).add(seq, scope, note.text)
 
     def mark_compared(self, ids: Iterable[str]) -> None:
         chosen = f"{_ALL_SEQS} AND id IN (SELECT value FROM json_each(:ids))"
-        self._execute(f"UPDATE notes SET compared = 1 WHERE record IN ({chosen})", ids=json.dumps(list(ids)))
+        self.named_rows(f"UPDATE notes SET compared = 1 WHERE record IN ({chosen})", ids=json.dumps(list(ids)))
 
     def delete(self, ids: Iterable[str]) -> None:
         """Delete notes.
@@ -240,7 +248,7 @@ class Notes(Tables):
         """
         with self.db.transaction():
             ids = set(ids)
-            referred_to = self._execute(
+            referred_to = self.named_rows(
                 f"SELECT superseded_by FROM notes WHERE record IN ({_ALL_SEQS})"
                 f" UNION SELECT merged_into FROM notes WHERE record IN ({_ALL_SEQS})"
             )
@@ -250,19 +258,19 @@ class Notes(Tables):
                 if note:
                     successor = note.superseded_by or note.merged_into
                 ours = f"record IN ({_ALL_SEQS})"
-                self._execute(
+                self.named_rows(
                     f"UPDATE notes SET superseded_by = :successor WHERE superseded_by = :id AND {ours}",
                     id=id,
                     successor=successor,
                 )
-                self._execute(
+                self.named_rows(
                     f"UPDATE notes SET merged_into = NULL, compared = 0 WHERE merged_into = :id AND {ours}", id=id
                 )
             Records(self.db, self.project).delete(ids)
 
     def version(self) -> str:
         """A hash that changes whenever the list of current notes may have changed."""
-        row = self._execute(
+        row = self.named_rows(
             "SELECT count(*), max(record), total(iif(superseded_by IS NULL, 0, record)), count(merged_into),"
             " total(hidden * record)"
             f" FROM notes WHERE record IN ({_ALL_SEQS})"
@@ -291,11 +299,7 @@ class Notes(Tables):
         return note
 
     def _select(self, condition: str, **parameters: object) -> list[Note]:
-        return [_note(row, self.global_scope) for row in self._execute(f"{_SELECT} {condition}", **parameters)]
-
-    def _execute(self, query: str, **parameters: object) -> list[sqlite3.Row]:
-        with self.db.transaction(write=not query.startswith("SELECT")) as db:
-            return db.execute(query, {"own": self.scope, "global": self.global_scope, **parameters}).fetchall()
+        return [_note(row, self.global_scope) for row in self.named_rows(f"{_SELECT} {condition}", **parameters)]
 
 
 def _note(row: sqlite3.Row, global_scope: str) -> Note:
@@ -317,4 +321,5 @@ def _note(row: sqlite3.Row, global_scope: str) -> Note:
         hidden=bool(row["hidden"]),
         compared=bool(row["compared"]),
         edited_at=row["edited_at"],
+        metadata=metadata_in(row),
     )

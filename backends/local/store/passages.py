@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from afterword._records import Record
+from afterword._types import Metadata
 from afterword.backends.local.prose import split
-from afterword.backends.local.store.tables import Tables
+from afterword.backends.local.store.tables import HAS_METADATA, Tables
 from afterword.backends.local.words import terms
 
 PASSAGE_CHARS = 600
@@ -106,6 +107,13 @@ class Passages(Tables):
         query = f"SELECT * FROM records WHERE scope IN (?, ?) AND id = ? AND NOT {is_hidden}"
         rows = self.db.rows(query, *self.scopes, id)
         return Passage(rows[0]["text"], self.record_from(rows[0]), rows[0]["seq"]) if rows else None
+
+    def ids_with_metadata(self, where: Metadata) -> list[int]:
+        query = (
+            "SELECT p.id FROM records r INDEXED BY records_metadata CROSS JOIN passages p ON p.record = r.seq"
+            f" WHERE r.scope IN (:own, :global) AND r.metadata IS NOT NULL AND {HAS_METADATA}"
+        )
+        return [id for (id,) in self.named_rows(query, where=json.dumps(where))]
 
     # What has changed, for keeping an index in memory up to date
 

@@ -3,13 +3,15 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from afterword._backend.tool_call import ToolCall
-from afterword._records import Record, Selector
+from afterword._records import Listing, Record, Selector
+from afterword._text.sanitize import with_metadata
+from afterword._types import Metadata
 from afterword.backends.local.store.passages import Passages
-from afterword.backends.local.store.tables import Tables
+from afterword.backends.local.store.tables import HAS_METADATA, Tables, metadata_in
 
 CUT = "…"
 _PAGE = 1000
@@ -17,6 +19,11 @@ _LISTS = ("commands", "paths", "commits")
 _MESSAGES = (
     "SELECT r.*, c.kind AS call_kind, status, error, pull_request, commands, paths, commits"
     " FROM records r INDEXED BY {index} LEFT JOIN tool_calls c ON c.record = r.seq WHERE r.kind IN ('turn', 'tool')"
+)
+# An entry's kind, as `record_to_entry` gives it.
+_ENTRY_KIND = (
+    "CASE WHEN r.scope = :global THEN 'global' WHEN author IN ('model', 'extracted') THEN coalesce(n.kind, 'note')"
+    " ELSE r.kind END"
 )
 
 
@@ -33,6 +40,7 @@ class Message:
     ref: str | None = None
     call: ToolCall | None = None
     from_file: bool = False
+    metadata: Metadata = field(default_factory=dict, hash=False)
 
     @property
     def is_prompt(self) -> bool:
@@ -44,7 +52,7 @@ class Message:
         return self.is_prompt and self.speaker not in ("pasted", "host", "agent", "script")
 
     def to_record(self) -> Record:
-        return Record(
+        record = Record(
             id=self.id,
             text=self.text,
             at=self.at,
@@ -54,6 +62,7 @@ class Message:
             ref=self.ref,
             details=self.call.to_json() if self.call else {},
         )
+        return with_metadata(record, self.metadata)
 
 
 class Records(Tables):
@@ -61,10 +70,12 @@ class Records(Tables):
         """The new row's `seq`, or None if the id is taken."""
         scope = self.global_scope if record.everywhere else self.scope
         columns = {"scope": scope, "at": record.at.isoformat(), "epoch": record.at.timestamp(), "from_file": from_file}
+        columns["metadata"] = json.dumps(record.metadata) if record.metadata else None
         with self.db.transaction() as db:
             added = db.execute(
-                "INSERT OR IGNORE INTO records (scope, id, kind, text, at, epoch, speaker, session, ref, from_file)"
-                " VALUES (:scope, :id, :kind, :text, :at, :epoch, :speaker, :session, :ref, :from_file)",
+                "INSERT OR IGNORE INTO records"
+                " (scope, id, kind, text, at, epoch, speaker, session, ref, from_file, metadata)"
+                " VALUES (:scope, :id, :kind, :text, :at, :epoch, :speaker, :session, :ref, :from_file, :metadata)",
                 vars(record) | columns,
             )
             seq = added.lastrowid
@@ -116,14 +127,31 @@ class Records(Tables):
         return [self.record_from(row) for row in rows]
 
     def turns_and_notes(self) -> Iterator[Record]:
-        query = (
-            "SELECT * FROM records NOT INDEXED WHERE seq > ? AND scope IN (?, ?) AND kind IN ('note', 'turn')"
-            " ORDER BY seq LIMIT ?"
+        """In the order in which they were stored. They are read a page at a time, since there may be many."""
+        query = "SELECT seq FROM records WHERE scope IN (?, ?) AND kind IN ('note', 'turn') ORDER BY seq"
+        seqs = [seq for (seq,) in self.db.rows(query, *self.scopes)]
+        for start in range(0, len(seqs), _PAGE):
+            query = "SELECT * FROM records WHERE seq IN (SELECT value FROM json_each(?)) ORDER BY seq"
+            yield from map(self.record_from, self.db.rows(query, json.dumps(seqs[start : start + _PAGE])))
+
+    def listed(self, listing: Listing) -> list[Record]:
+        """Hidden notes, and repeats of other notes, are left out."""
+        direction = "DESC" if listing.newest_first else "ASC"
+        rows = self.named_rows(
+            "SELECT r.* FROM records r LEFT JOIN notes n ON n.record = r.seq"
+            " WHERE r.scope IN (:own, :global) AND r.kind IN ('note', 'turn') AND merged_into IS NULL"
+            f" AND hidden IS NOT 1 AND (:kind IS NULL OR :kind IN (r.kind, {_ENTRY_KIND}))"
+            " AND (:session IS NULL OR session = :session) AND (:since IS NULL OR epoch >= :since)"
+            f" AND (:where = '{{}}' OR {HAS_METADATA})"
+            f" ORDER BY epoch {direction}, seq {direction} LIMIT coalesce(:limit, -1) OFFSET :offset",
+            kind=listing.kind,
+            session=listing.session,
+            since=listing.since.timestamp() if listing.since else None,
+            where=json.dumps(listing.where),
+            limit=listing.limit,
+            offset=listing.offset,
         )
-        last = 0
-        while rows := self.db.rows(query, last, *self.scopes, _PAGE):
-            yield from map(self.record_from, rows)
-            last = rows[-1]["seq"]
+        return list(map(self.record_from, rows))
 
     def all_exist(self, ids: Iterable[str]) -> bool:
         query = (
@@ -180,4 +208,5 @@ def _message(row: sqlite3.Row) -> Message:
         ref=row["ref"],
         call=call,
         from_file=bool(row["from_file"]),
+        metadata=metadata_in(row),
     )

@@ -15,7 +15,7 @@ _TEXT_COLUMNS = {
     "sessions": ("title", "branch", "reason"),
     "briefing_lines": ("text",),
 }
-_JSON_COLUMNS = {"tool_calls": ("commands", "paths", "commits"), "replies": ("reply",)}
+_JSON_COLUMNS = {"records": ("metadata",), "tool_calls": ("commands", "paths", "commits"), "replies": ("reply",)}
 
 
 def redact_again(database: Database, redacted: Callable[[Any], Any]) -> int:

@@ -1,11 +1,20 @@
 """What every part of the store shares: the database, and the project whose rows it may touch."""
 
+import json
 import sqlite3
 from datetime import datetime
 
 from afterword._records import Record
 from afterword._scope import Scope
 from afterword._system.sqlite import Database
+from afterword._text.sanitize import with_metadata
+from afterword._types import Metadata
+
+# Whether the record `r` has all the metadata in the JSON object `:where`.
+HAS_METADATA = (
+    "NOT EXISTS (SELECT key, type, atom FROM json_each(:where)"
+    " EXCEPT SELECT key, type, atom FROM json_each(r.metadata))"
+)
 
 
 class Tables:
@@ -19,7 +28,7 @@ class Tables:
 
     def record_from(self, row: sqlite3.Row) -> Record:
         """The record in a row of the table `records`."""
-        return Record(
+        record = Record(
             id=row["id"],
             text=row["text"],
             at=datetime.fromisoformat(row["at"]),
@@ -29,3 +38,13 @@ class Tables:
             ref=row["ref"],
             everywhere=row["scope"] == self.global_scope,
         )
+        return with_metadata(record, metadata_in(row))
+
+    def named_rows(self, query: str, **parameters: object) -> list[sqlite3.Row]:
+        """Run a statement with named parameters. `:own` and `:global` are the two scopes."""
+        with self.db.transaction(write=not query.startswith("SELECT")) as db:
+            return db.execute(query, {"own": self.scope, "global": self.global_scope, **parameters}).fetchall()
+
+
+def metadata_in(row: sqlite3.Row) -> Metadata:
+    return dict(json.loads(row["metadata"])) if row["metadata"] else {}

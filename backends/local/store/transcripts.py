@@ -9,6 +9,7 @@ from pathlib import Path
 from afterword._backend.arguments import ParsedTranscript
 from afterword._records import Record
 from afterword._scope import Scope
+from afterword._text.sanitize import with_metadata
 from afterword._text.secrets import MASK, redact
 from afterword._text.strings import fingerprint
 from afterword.backends.local.store import Store
@@ -153,7 +154,7 @@ def _merged(record: Record, stored: Message) -> Record:
     A hook and a transcript have different clues to a prompt's origin. It is the user's only if both say so.
     """
     speaker = stored.speaker if record.speaker == "user" else record.speaker
-    return replace(record, text=stored.text, speaker=speaker)
+    return with_metadata(replace(record, text=stored.text, speaker=speaker), stored.metadata)
 
 
 def _common_prefix_length(stored: Sequence[Message], merged: Sequence[Record]) -> int:

@@ -154,7 +154,8 @@ class Edit:
 
     def _save(self, line: Line, text: str, corrected: Note | None) -> Note | None:
         try:
-            record = self._sanitizer.note(text, everywhere=line.section == EVERYWHERE)
+            metadata = corrected.metadata if corrected else None
+            record = self._sanitizer.note(text, everywhere=line.section == EVERYWHERE, metadata=metadata)
         except InputError:
             return None
         note = replace(Note.from_record(record), kind=None if line.section in (EVERYWHERE, SAVED) else line.section)

@@ -51,6 +51,7 @@ def estimate(store: Store, model: LanguageModel, settings: LocalSettings) -> Cos
         sessions=len(sessions),
         calls=len(sizes) + _REDUCE_CALLS if sizes else 0,
         characters=sum(sizes),
+        may_cost_money=model.is_metered,
         daily_limit=settings.max_calls_per_day if model.is_metered else None,
     )
 
