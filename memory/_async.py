@@ -1,26 +1,63 @@
-"""`AsyncMemory`: the same calls, each run on a thread so that none blocks the event loop."""
+"""`AsyncMemory`: the same calls, each run on a thread of ours, so that none blocks the event loop or its executor."""
 
 from __future__ import annotations
 
-from asyncio import to_thread
+import asyncio
+import contextvars
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from afterword._memory import Memory
 from afterword._scope import Scope
 from afterword._session.session import Session
+from afterword._system import deadline
+from afterword._system.pool import ThreadPool
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# Each kind of call has its own threads, so that a turn never waits behind a slow `reflect`, nor a write behind a
+# recall from a server that hangs.
+_Pool = Literal["turn-recall", "turn-write", "direct"]
+_THREADS = 64
 
-def _threaded(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+
+def _threaded(
+    method: Callable[Concatenate[Any, P], T], pool: _Pool = "direct"
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await to_thread(method, self.__wrapped__, *args, **kwargs)
+        return await _on_thread(self.__wrapped__, pool, lambda: method(self.__wrapped__, *args, **kwargs))
 
     return call
+
+
+async def _on_thread(target: Memory | Session, pool: _Pool, call: Callable[[], T]) -> T:
+    """The call is made even if the task that awaits it is cancelled, so that a turn is not lost with its request."""
+    _run_model_on_this_loop(target)
+    context = contextvars.copy_context()
+    if pool != "direct":
+        context.run(deadline.count_from_now)
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(context.run(call))
+        except BaseException as error:  # noqa: BLE001 - raised again in the task
+            outcome.set_exception(error)
+
+    ThreadPool.shared(f"afterword-{pool}", _THREADS, target._runtime.home).schedule(run)
+    return await asyncio.wrap_future(outcome)
+
+
+def _run_model_on_this_loop(target: Memory | Session) -> None:
+    if model := target._runtime.options.model_function:
+        with suppress(RuntimeError):  # A memory may be opened before there is a loop.
+            model.loop = asyncio.get_running_loop()
 
 
 def _opener(open: Callable[P, Memory]) -> Callable[P, AsyncMemory]:
@@ -36,7 +73,7 @@ class _Closing:
     __wrapped__: Memory | Session
 
     async def aclose(self) -> None:
-        await to_thread(self.__wrapped__.close)
+        await _on_thread(self.__wrapped__, "turn-write", self.__wrapped__.close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -51,14 +88,14 @@ class AsyncSession(_Closing):
     def __init__(self, session: Session) -> None:
         self.__wrapped__, self.id = session, session.id
 
-    before_turn = _threaded(Session.before_turn)
-    after_turn = _threaded(Session.after_turn)
+    before_turn = _threaded(Session.before_turn, "turn-recall")
+    after_turn = _threaded(Session.after_turn, "turn-write")
     call_tool = _threaded(Session.call_tool)
-    before_compaction = _threaded(Session.before_compaction)
-    reset = _threaded(Session.reset)
+    before_compaction = _threaded(Session.before_compaction, "turn-recall")
+    reset = _threaded(Session.reset, "turn-write")
     command = _threaded(Session.command)
-    tools = _threaded(Session.tools)
-    context_for = _threaded(Session.context_for)
+    tools = _threaded(Session.tools, "turn-write")
+    context_for = _threaded(Session.context_for, "turn-recall")
     read_tool_calls = _threaded(Session.read_tool_calls)
 
 
@@ -69,6 +106,7 @@ class AsyncMemory(_Closing):
 
     def __init__(self, memory: Memory) -> None:
         self.__wrapped__ = memory
+        _run_model_on_this_loop(memory)
 
     open = staticmethod(_opener(Memory.open))
     retain = _threaded(Memory.retain)
@@ -76,6 +114,7 @@ class AsyncMemory(_Closing):
     recall = _threaded(Memory.recall)
     reflect = _threaded(Memory.reflect)
     forget = _threaded(Memory.forget)
+    erase = _threaded(Memory.erase)
     consolidate = _threaded(Memory.consolidate)
     briefing = _threaded(Memory.briefing)
     list = _threaded(Memory.list)
@@ -108,6 +147,9 @@ class AsyncMemory(_Closing):
     def subscribe(self, listener: Callable[[str], None]) -> Callable[[], None]:
         """As `Memory.subscribe`. The listener runs on the thread that made the swap, not on the event loop."""
         return self.__wrapped__.subscribe(listener)
+
+    def for_user(self, user: str) -> AsyncMemory:
+        return AsyncMemory(self.__wrapped__.for_user(user))
 
     def session(self, id: str | None = None, *, subagent: bool = False) -> AsyncSession:
         return AsyncSession(self.__wrapped__.session(id, subagent=subagent))

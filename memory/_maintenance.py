@@ -3,34 +3,46 @@
 import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from afterword._backend.arguments import MaintenanceRun
 from afterword._backend.handle import BackendHandle
 from afterword._errors import UnavailableError
-from afterword._system.threads import BackgroundCall, Worker
+from afterword._system.pool import ThreadPool, Worker
+from afterword._system.threads import BackgroundCall
 
 # The work starts once there has been no write for a moment, so that it does not compete with a burst of turns.
 _QUIET_SECONDS = 1.0
 _LONGEST_DELAY_SECONDS = 60.0
+_THREADS = 8  # for all the users of an agent dir, so also the most who wait for a language model at once
 
 
 class Maintenance:
     """`live` gives the live handle, or None when memory is off or closed. Only `background` starts a thread."""
 
     def __init__(
-        self, *, live: Callable[[], BackendHandle | None], on_fault: Callable[[Exception], None], background: bool
+        self,
+        home: Path,
+        *,
+        live: Callable[[], BackendHandle | None],
+        on_fault: Callable[[Exception], None],
+        background: bool,
     ) -> None:
         self._live, self._on_fault, self._background = live, on_fault, background
-        self._worker = Worker("afterword-maintenance", self._step)
+        self._worker = Worker(ThreadPool.shared("afterword-maintenance", _THREADS, home), self._step)
         self._requested_at: float | None = None
         self._last_write = 0.0
-        self._summaries_are_stale = False
+        self._summaries_are_stale = self._is_running = False
         self._requested_once_for: BackendHandle | None = None
         self._next_work_at: float | None = None
 
     @property
     def is_requested(self) -> bool:
         return self._requested_at is not None
+
+    @property
+    def has_work(self) -> bool:
+        return self.is_requested or self._is_running
 
     def request(self, *, after_write: bool = True) -> None:
         handle = self._live()
@@ -39,12 +51,9 @@ class Maintenance:
         self._last_write = time.monotonic()
         if after_write:
             self._summaries_are_stale = True
-        was_requested = self.is_requested
         self._requested_at = self._requested_at or self._last_write
-        if self._background and was_requested:
-            self._worker.ensure_running()
-        elif self._background:
-            self._worker.wake()
+        if self._background:
+            self._worker.wake(_QUIET_SECONDS)
 
     def request_once(self, handle: BackendHandle) -> None:
         """This lets a process that only reads finish the work that an earlier process left."""
@@ -54,6 +63,7 @@ class Maintenance:
 
     def finish(self, timeout: float) -> None:
         self._worker.finish(timeout)
+        self._requested_at = self._next_work_at = None
 
     def new_run(self, handle: BackendHandle, seconds: float = math.inf, *, use_model: bool = True) -> MaintenanceRun:
         """A run that is cancelled when memory is closed or turned off, or its settings are changed, by any process."""
@@ -63,10 +73,13 @@ class Maintenance:
     def run(self, handle: BackendHandle) -> None:
         """Do all that is due, on this thread."""
         run = self.new_run(handle)
-        self._requested_at = None
-        self._update_summaries(handle, run)
-        with handle.use() as backend:
-            backend.update_index(run)
+        self._is_running, self._requested_at = True, None
+        try:
+            self._update_summaries(handle, run)
+            with handle.use() as backend:
+                backend.update_index(run)
+        finally:
+            self._is_running = False
 
     def flush(self, handle: BackendHandle, timeout: float) -> None:
         """Make everything searchable, and give the summaries whatever time is left."""

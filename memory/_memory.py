@@ -7,18 +7,32 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any, Self, get_args
+from typing import IO, Any, Self
 
+from afterword._arguments import (
+    Model,
+    check_count,
+    check_functions,
+    check_timeout,
+    checked_budget,
+    checked_filter,
+    checked_project,
+    checked_user,
+)
 from afterword._backend.arguments import MaintenanceRun
 from afterword._backend.handle import BackendHandle
-from afterword._errors import BackendError, InputError, UnavailableError
+from afterword._backend.open_backends import MOST_OPEN
+from afterword._errors import InputError, UnavailableError
 from afterword._records import Listing, Query, Selector
 from afterword._runtime.notes import mark_replaced, save_note
+from afterword._runtime.options import Options
+from afterword._runtime.root import RootRuntime
 from afterword._runtime.runtime import WAIT_SECONDS, Runtime, log
 from afterword._scope import Scope, named_scope, scope_of
 from afterword._session.recall import AutoRecall
@@ -28,8 +42,8 @@ from afterword._settings.load import ConfigFile, StrPath
 from afterword._settings.schema import BACKEND
 from afterword._settings.written import flattened
 from afterword._system import deadline, limits
-from afterword._text.sanitize import Sanitizer, aware_datetime
-from afterword._text.secrets import MASK
+from afterword._system.async_calls import ModelFunction
+from afterword._text.sanitize import aware_datetime
 from afterword._types import (
     Answer,
     Budget,
@@ -37,6 +51,7 @@ from afterword._types import (
     ConsolidationReport,
     CostEstimate,
     Entry,
+    Event,
     Hit,
     Item,
     Metadata,
@@ -51,12 +66,15 @@ _HITS_TO_REFLECT_ON = {"low": 8, "mid": 16, "high": 40}
 class Memory:
     """Long-term memory for one project and one user. Get one from `Memory.open`. It is thread-safe."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._auto_recall, self._turn_writer = AutoRecall(runtime), TurnWriter(runtime)
+    def __init__(self, runtime: Runtime, root: Memory | None = None) -> None:
+        self._runtime, self._root = runtime, root
+        self._auto_recall = AutoRecall(runtime)
+        self._turn_writer: TurnWriter = TurnWriter(runtime, root._turn_writer if root else None)
         self._sessions: weakref.WeakValueDictionary[tuple[str, bool], Session] = weakref.WeakValueDictionary()
-        self._sessions_lock = threading.Lock()
-        if runtime.handle.is_on:
+        self._users: weakref.WeakValueDictionary[Runtime, Memory] = weakref.WeakValueDictionary()
+        self._recent_users: deque[Memory] = deque(maxlen=MOST_OPEN)  # These stay, though the caller drops them.
+        self._lock = threading.Lock()
+        if runtime.handle.is_on and not root:
             with runtime.catch_faults(within=0):
                 self._turn_writer.write_waiting()
 
@@ -69,43 +87,49 @@ class Memory:
         cwd: StrPath | None = None,
         user: str | None = None,
         backend: str | None = None,
-        model: str | Callable[[str], str] | None = None,
+        model: Model | None = None,
         project: str | None = None,
         settings: Mapping[str, Any] | None = None,
         background: bool = True,
         progress: Progress | None = None,
+        on_event: Callable[[Event], None] | None = None,
     ) -> Self:
         """Arguments override the environment, which overrides config.yml. A bad setting raises `ConfigError`.
 
         `project` names the project, which is otherwise the repository at `cwd`. `settings` has the shape of config.yml.
         `model` writes the local briefing and answers `reflect`. It is a spec as in `memories.model`, or a function
-        from a prompt to a reply. `background=False` is for a short-lived process: writes are queued, and nothing
-        more happens until a call asks for it. `progress(what, done, total)` is called during long operations.
+        from a prompt to a reply, which may be async. `background=False` is for a short-lived process: writes are
+        queued, and nothing more happens until a call asks for it. `progress(what, done, total)` is called during long
+        operations, and `on_event` after each recall, write, delivery and model call.
         """
-        if user is not None and not str(user).strip():
-            raise InputError("user is empty. Pass a name, or None for the memory that belongs to no named user.")
-        if project is not None and not (isinstance(project, str) and project.strip()):
-            raise InputError('project must be a name, such as "shop". For a folder, use cwd.')
-        if not (model is None or isinstance(model, str) or callable(model)):
-            raise InputError("model must be a spec such as 'claude-code', or a function from a prompt to a reply.")
-        if not (progress is None or callable(progress)):
-            raise InputError("progress must be a function that takes (what, done, total).")
-        folder, label = Path(cwd or Path.cwd()).expanduser(), Sanitizer().label
-        name, user = label(project and project.strip(), "project"), label(user, "user")
+        check_functions(model, progress, on_event)
+        folder, user = Path(cwd or Path.cwd()).expanduser(), None if user is None else checked_user(user)
+        scope = scope_of(folder, user) if project is None else named_scope(checked_project(project), user)
         overrides = flattened(settings)
-        backend_setting = overrides.pop(BACKEND, None)  # As an argument, so that `switch` can replace it.
-        runtime = Runtime(
-            replace(ConfigFile.locate(home, config), overrides=overrides),
+        if backend_setting := overrides.pop(BACKEND, None):  # It becomes the argument, so that `switch` replaces it.
+            backend = backend or backend_setting.value
+        options = Options(
+            config=replace(ConfigFile.locate(home, config), overrides=overrides),
             cwd=folder,
-            scope=named_scope(name, user) if name else scope_of(folder, user),
-            backend=backend or (backend_setting.value if backend_setting else None),
-            model=model,
+            model_spec=model if isinstance(model, str) else None,
+            model_function=ModelFunction(model) if callable(model) else None,
             background=background,
             progress=progress or (lambda what, done, total: None),
+            on_event=on_event,
         )
+        runtime = RootRuntime(options, scope, backend)
         for warning in runtime.handle.settings.warnings:
             log.warning("%s", warning)
         return cls(runtime)
+
+    def for_user(self, user: str) -> Memory:
+        """That user's memory in this project. It is cheap, so ask for it on each request. It need not be closed.
+
+        It shares the settings, connections, threads and models of the memory that was opened, and follows its swaps.
+        """
+        root = self._root or self
+        root._runtime.live_handle()
+        return root._memory_of(root._opened_runtime("for_user").for_user(checked_user(user)))
 
     @property
     def backend(self) -> str:
@@ -124,7 +148,7 @@ class Memory:
     def session(self, id: str | None = None, *, subagent: bool = False) -> Session:
         """Open or resume a conversation. A subagent has the tools, but no automatic recall or retain."""
         name = self._runtime.live_handle().sanitizer.label(id, "The session id") or os.urandom(16).hex()
-        with self._sessions_lock:
+        with self._lock:
             session = self._sessions.get((name, subagent))
             if not session or session._closed:
                 session = Session(self, self._runtime, self._auto_recall, self._turn_writer, name, subagent=subagent)
@@ -185,7 +209,25 @@ class Memory:
         label = handle.sanitizer.label
         selector = Selector(id=label(id, "The id"), session=label(session, "The session"), project=bool(project))
         self._turn_writer.write_waiting()
-        return forget(runtime, handle, selector)
+        with handle.events.timed("forget") as outcome:
+            outcome.count = forget(runtime, handle, selector)
+        return outcome.count
+
+    def erase(self) -> None:
+        """Remove all of this user, for good: every project, global notes, queued writes, and their id.
+
+        It covers every backend that they have used, and works while memory is off. If one cannot be reached, the rest
+        is erased, that part is queued, and `UnavailableError` is raised.
+        """
+        from afterword._runtime.erase import erase
+
+        if not self.scope.user:
+            raise InputError(
+                "erase needs a user, as in for_user(id).erase(). To clear a project, forget(project=True)."
+            )
+        self._runtime.live_handle()
+        self._turn_writer.write_waiting()
+        erase(self._runtime)
 
     # Reading
 
@@ -205,35 +247,41 @@ class Memory:
         With `where`, only memories that have all of that metadata are searched.
         """
         handle = self._runtime.live_handle()
-        _check_count(limit, "limit")
+        check_count(limit, "limit")
         if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
             raise InputError("max_tokens must be a whole number, 1 or more.")
         request = Query(
             text=handle.sanitizer.query(query),
             limit=limit,
-            budget=_checked_budget(handle, budget),
+            budget=checked_budget(handle, budget),
             max_tokens=max_tokens or _default_max_tokens(handle, limit),
             since=aware_datetime(since, "since"),
             until=aware_datetime(until, "until"),
-            where=_checked_filter(handle, where),
+            where=checked_filter(handle, where),
         )
         if not (request.text and limit):
             return []
-        self._update_index_for(request, handle)
-        with self._runtime.reading(handle) as backend:
-            return mark_replaced(self._runtime, backend.recall(request)[:limit])
+        with handle.events.timed("recall") as outcome:
+            self._update_index_for(request, handle)
+            with self._runtime.reading(handle) as backend:
+                hits = mark_replaced(self._runtime, backend.recall(request)[:limit])
+            outcome.count = len(hits)
+        return hits
 
     def reflect(self, query: str, *, budget: Budget | None = None) -> Answer:
         """Answer a question from what is remembered."""
         handle = self._runtime.live_handle()
-        text, budget = handle.sanitizer.query(query), _checked_budget(handle, budget)
+        text, budget = handle.sanitizer.query(query), checked_budget(handle, budget)
         if not text:
             raise InputError("The question is empty. Say what to reflect on.")
         limit = _HITS_TO_REFLECT_ON[budget]
         request = Query(text=text, budget=budget, limit=limit, max_tokens=limit * _TOKENS_PER_HIT)
-        self._update_index_for(request, handle)
-        with self._runtime.reading(handle) as backend:
-            return backend.reflect(request)
+        with handle.events.timed("reflect") as outcome:
+            self._update_index_for(request, handle)
+            with self._runtime.reading(handle) as backend:
+                answer = backend.reflect(request)
+            outcome.count = len(answer.sources)
+        return answer
 
     def briefing(self) -> str:
         """What every new session is told, as Markdown. It may be empty."""
@@ -258,13 +306,13 @@ class Memory:
         handle = self._runtime.live_handle()
         if kind in ("notes", "turns", "message", "messages"):
             raise InputError(f"There is no kind {kind!r}. Use 'turn' for messages, or 'note' for notes.")
-        _check_count(offset, "offset", most=limits.LISTED_ENTRIES)
-        _check_count(0 if limit is None else limit, "limit", most=limits.LISTED_ENTRIES)
+        check_count(offset, "offset", most=limits.LISTED_ENTRIES)
+        check_count(0 if limit is None else limit, "limit", most=limits.LISTED_ENTRIES)
         listing = Listing(
             kind=handle.sanitizer.label(kind, "kind"),
             session=handle.sanitizer.label(session, "The session"),
             since=aware_datetime(since, "since"),
-            where=_checked_filter(handle, where),
+            where=checked_filter(handle, where),
             newest_first=bool(newest_first),
             offset=offset,
             limit=limit,
@@ -275,7 +323,7 @@ class Memory:
     def get(self, id: str, context: int = 2) -> Entry | None:
         """One memory, with up to `context` messages before it and after it. None if no memory has that id."""
         handle = self._runtime.live_handle()
-        _check_count(context, "context")
+        check_count(context, "context")
         label = handle.sanitizer.label(id, "The id")
         with self._runtime.reading_everything(handle) as backend:
             entry = backend.get_entry(label, context) if label else None
@@ -306,7 +354,7 @@ class Memory:
         return runtime.enqueue(lambda handle: records)
 
     def switch(self, backend: str, *, carry: bool = False, save: bool = False) -> int:
-        """Change the backend for every session of this `Memory`. If that fails, the old backend stays.
+        """Change the backend for every session and user of this `Memory`. If that fails, the old backend stays.
 
         `carry` copies the project's memories over, and their number is returned. `save` also writes the choice to
         config.yml, which other processes follow.
@@ -315,17 +363,19 @@ class Memory:
 
         if not isinstance(backend, str) or not backend.strip():
             raise InputError('Name a backend, such as "local".')
-        carried = carry_to(self._runtime, backend) if carry else 0
-        self._runtime.switch(backend, save=save)
+        runtime = self._opened_runtime("switch")
+        carried = carry_to(runtime, backend) if carry else 0
+        runtime.switch(backend, save=save)
         return carried
 
     def subscribe(self, listener: Callable[[str], None]) -> Callable[[], None]:
         """Call `listener` with the backend's name after each swap or change of bank. Returns a function to stop."""
-        self._runtime.listeners.append(listener)
+        listeners = (self._root or self)._opened_runtime("subscribe").listeners
+        listeners.append(listener)
 
         def unsubscribe() -> None:
             with suppress(ValueError):
-                self._runtime.listeners.remove(listener)
+                listeners.remove(listener)
 
         return unsubscribe
 
@@ -334,15 +384,13 @@ class Memory:
     def flush(self, timeout: float = 60) -> None:
         """Return once every write is searchable, or was refused and shows in `status().set_aside`.
 
-        Raises `UnavailableError` if that takes over `timeout` seconds. The writes stay queued.
+        That includes writes made through `for_user`. Raises `UnavailableError` if it takes over `timeout` seconds. The
+        writes stay queued.
         """
-        runtime, handle = self._runtime, self._runtime.live_handle()
-        if handle.is_on:
-            until = _deadline_after(timeout)
+        if self._runtime.live_handle().is_on:
+            check_timeout(timeout)
             self._turn_writer.write_waiting()
-            runtime.outbox.release(runtime.scope)
-            runtime.delivery.drain(handle, timeout, keep_trying=True)
-            runtime.maintenance.flush(handle, max(until - time.monotonic(), 0.1))
+            self._runtime.flush(timeout)
 
     def deliver(self, timeout: float = 60, *, retry: bool = False, redirect: bool = False) -> builtins.list[str]:
         """Try once to send what is due, and raise `UnavailableError` if that fails. Returns the refusals.
@@ -353,15 +401,17 @@ class Memory:
         runtime, handle = self._runtime, self._runtime.live_handle()
         if not handle.is_on:
             return []
-        until = _deadline_after(timeout)
+        check_timeout(timeout)
+        until = time.monotonic() + timeout
         self._turn_writer.write_waiting()
         if redirect:
             runtime.outbox.redirect(handle.destination)
         if retry:
             runtime.outbox.retry_refused(runtime.scope)
             runtime.outbox.release(runtime.scope)
-        if runtime.outbox.backlogs():  # Other projects' writes go too, though this does not wait for them.
+        if runtime.outbox.has_backlog():  # Other projects' writes go too, though this does not wait for them.
             runtime.delivery.wake()
+            runtime.delivery.wake_for_leftovers()
         runtime.delivery.drain(handle, timeout, all_forgets=retry)
         runtime.maintenance.update_stale_summaries(handle, until - time.monotonic(), use_model=False)
         return runtime.outbox.refusals(runtime.scope)
@@ -400,6 +450,7 @@ class Memory:
         """Close every session, and deliver for up to `memory.closeDeadlineMs`. The next process does the rest.
 
         With `background=False` it does neither, so that another process can go on with the same sessions.
+        On a memory from `for_user`, it only closes that user's sessions.
         """
         runtime = self._runtime
         if runtime.closed:
@@ -409,9 +460,12 @@ class Memory:
             with runtime.catch_faults():  # Even if memory is off by now, these turns were made while it was on.
                 self._turn_writer.write_waiting()
             if runtime.background:
-                for name in list(runtime.open_sessions):
-                    self.session(name).close()
-            runtime.close()
+                self._close_sessions()
+            if isinstance(runtime, RootRuntime):
+                for user in runtime.users():
+                    if runtime.background and deadline.time_left():  # Turns that stay held are safe on disk.
+                        self._memory_of(user)._close_sessions()
+                runtime.close()
 
     def __enter__(self) -> Self:
         return self
@@ -419,38 +473,27 @@ class Memory:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _opened_runtime(self, call: str) -> RootRuntime:
+        if not isinstance(self._runtime, RootRuntime):
+            raise InputError(f"All users share one backend, so only the memory that was opened can {call}.")
+        return self._runtime
+
+    def _memory_of(self, user: Runtime) -> Memory:
+        with self._lock:
+            if not (memory := self._users.get(user)):
+                memory = self._users[user] = Memory(user, self)
+            self._recent_users.append(memory)
+        return memory
+
+    def _close_sessions(self) -> None:
+        for name in self._runtime.open_sessions:
+            self.session(name).close()
+
     def _update_index_for(self, query: Query, handle: BackendHandle) -> None:
         """Without background threads nothing else would do it. A search on a low budget does not wait."""
         if not self._runtime.background and query.budget != "low":
             with self._runtime.reading(handle) as backend:
                 backend.update_index(MaintenanceRun(progress=self._runtime.progress))
-
-
-def _check_count(value: object, name: str, most: int = limits.RECALL_HITS) -> None:
-    if not isinstance(value, int) or not 0 <= value <= most:
-        raise InputError(f"{name} must be a whole number from 0 to {most:,}.")
-
-
-def _deadline_after(timeout: object) -> float:
-    if not isinstance(timeout, int | float):
-        raise InputError("timeout must be a number of seconds.")
-    return time.monotonic() + timeout
-
-
-def _checked_budget(handle: BackendHandle, budget: Budget | None) -> Budget:
-    if budget is not None and budget not in get_args(Budget):
-        raise InputError("budget must be low, mid or high.")
-    return budget or handle.settings.memory.recall_budget
-
-
-def _checked_filter(handle: BackendHandle, where: Metadata | None) -> Metadata:
-    """Ignoring a filter would give the caller memories that it meant to leave out, so that is an error."""
-    checked = handle.sanitizer.metadata(where, "where")
-    if masked := [key for key, value in checked.items() if MASK in str(value)]:
-        raise InputError(f"where[{masked[0]!r}] looks like a secret, and those are not stored. Filter by another key.")
-    if checked and handle.is_on and not handle.backend.filters_by_metadata:
-        raise BackendError(f"The {handle.name} backend cannot filter by metadata. Leave out `where`, or upgrade it.")
-    return checked
 
 
 def _default_max_tokens(handle: BackendHandle, limit: int) -> int:

@@ -30,11 +30,26 @@ class Scope:
         return _key(self.user, self.user) if self.user else ""
 
     @property
+    def user_hash(self) -> str:
+        """Unlike `user_key` it has no part of the user's id, so it may outlast `erase`."""
+        return fingerprint("user", self.user) if self.user else ""
+
+    @property
     def is_named(self) -> bool:
         return self.key == named_scope(self.name, None).key
 
     def __str__(self) -> str:
         return f"project {self.key}" + (f", user {self.user}" if self.user else "")
+
+
+def of_user(scope: Scope) -> str:
+    """An SQL condition: the column `scope` holds the `id` of any project of this scope's user.
+
+    A user's key has only letters, digits and hyphens, and "0" is the character after "/".
+    """
+    if not scope.user:
+        return "instr(scope, '/') = 0"
+    return f"(scope > '{scope.user_key}/' AND scope < '{scope.user_key}0')"
 
 
 def named_scope(name: str, user: str | None) -> Scope:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 Budget = Literal["low", "mid", "high"]
 # Who wrote a prompt. Only "user", which means that the user typed it, can make a rule.
 Origin = Literal["user", "pasted", "host", "agent", "script", "tool"]
+EventName = Literal["recall", "reflect", "write", "delivery", "model_call", "forget", "erase"]
 MetadataValue = str | int | float | bool
 # What a caller attaches to a memory, to filter by later.
 Metadata = Mapping[str, MetadataValue]
@@ -139,6 +140,25 @@ class Status:
         ]
         width = max(len(label) for label, _ in rows) + 2
         return "\n".join(label.ljust(width) + value.replace("\n", "\n" + " " * width) for label, value in rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """One finished operation, for operators. It never holds a memory, a query or a prompt.
+
+    `count` is the number of hits or of records. `automatic` marks a recall or a write that was part of a turn.
+    `error` is the name of the exception's class, or "Skipped" for a recall that was not tried after a failure.
+    """
+
+    name: EventName
+    backend: str
+    project: str
+    user: str | None
+    started_at: datetime
+    seconds: float
+    count: int = 0
+    automatic: bool = False
+    error: str | None = None
 
 
 @dataclass(frozen=True)

@@ -69,12 +69,20 @@ def outbox_002_forgets_and_pauses(connection: sqlite3.Connection) -> None:
         ALTER TABLE pauses ADD COLUMN scope TEXT;
         ALTER TABLE pauses ADD COLUMN session TEXT;
 
-        -- Each call of `forget`. Exactly one of `id`, `session` and `project` is set.
+        -- With these, the cost of a turn does not depend on how many other users there are.
+        CREATE INDEX destinations_scope ON destinations (scope);
+        CREATE INDEX sessions_with_prompt ON sessions (active_at) WHERE prompt IS NOT NULL;
+        DROP INDEX outbox_held;
+        ALTER TABLE said ADD COLUMN user_hash TEXT NOT NULL DEFAULT '';
+
+        -- Each call of `forget`, for which exactly one of `id`, `session` and `project` is set, and each of `erase`.
+        -- An erase has an empty `scope`, so that nothing of the user's id is left but `user_hash`.
         CREATE TABLE forgets (
             seq INTEGER PRIMARY KEY AUTOINCREMENT, scope TEXT NOT NULL, at REAL NOT NULL,
-            id TEXT, session TEXT, project INTEGER NOT NULL
+            id TEXT, session TEXT, project INTEGER NOT NULL, user_hash TEXT NOT NULL
         );
         CREATE INDEX forgets_scope ON forgets (scope, session);
+        CREATE INDEX forgets_user ON forgets (user_hash);
         CREATE TABLE pending_forgets (
             destination TEXT NOT NULL REFERENCES destinations, forget INTEGER NOT NULL REFERENCES forgets,
             PRIMARY KEY (destination, forget)

@@ -174,7 +174,7 @@ class Machine(RuleBasedStateMachine):
     def restart(self, crash):
         if crash:  # Stop the workers with nothing released or delivered, as a kill would.
             self.memory._runtime.closed = True
-            self.memory._runtime._stop_workers(self.memory._runtime.handle, 0)
+            self.memory._runtime._stop_all_workers(self.memory._runtime.handle, 0)
         self.memory.close()
         self.memory = self._open()
 

@@ -45,10 +45,11 @@ class LocalBackend(Backend):
 
         super().__init__(context)
         self._settings: LocalSettings = context.settings
-        self._db = Database(context.home / "local.db", LOCAL_MIGRATIONS, lock_timeout=20)
+        self._db = Database.shared(context.home / "local.db", LOCAL_MIGRATIONS, lock_timeout=20)
         self._db.refuse_if_newer()
+        self._db.hold(self)
         self._model = language_model(context)
-        self._embedder = EmbedderLoader(context.home, self._settings.embedding_model)
+        self._embedder = EmbedderLoader.shared(context.home, self._settings.embedding_model)
         self._model_run_lock = threading.Lock()
         self._connection_number = 0
 
@@ -70,6 +71,10 @@ class LocalBackend(Backend):
         if ids:
             self._store.passages.scrub()
         return ids
+
+    def erase_user(self) -> None:
+        self._files.erase_user()
+        self._store.passages.scrub(is_thorough=True)
 
     def export(self) -> Iterator[Record]:
         from afterword.backends.local.store.export import export
@@ -138,7 +143,7 @@ class LocalBackend(Backend):
             self._model.interrupt()
 
     def close(self) -> None:
-        self._db.close()
+        self._db.release(self)
 
     def save_transcript(self, transcript: ParsedTranscript) -> bool:
         from afterword.backends.local.store.transcripts import save_transcript

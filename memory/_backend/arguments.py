@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -33,6 +34,8 @@ class BackendContext:
     model: Callable[[str], str] | None = None
     #: Turns false once the user turns memory off. A long call should ask before each step that sends text anywhere.
     is_on: Callable[[], bool] = lambda: True
+    #: Make each call to a language model inside `with context.model_call():`, so that operators get an event for it.
+    model_call: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 @dataclass(kw_only=True)

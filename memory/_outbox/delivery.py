@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from afterword._backend.contract import Backend
 from afterword._backend.handle import BackendHandle, Destination
 from afterword._errors import AfterwordError, RejectedError, StorageError, UnavailableError
-from afterword._outbox.forgets import Forgets
+from afterword._outbox.forgets import Forget, Forgets
 from afterword._outbox.queue import Backlog, Outbox, Queued
 from afterword._system.locks import file_lock
-from afterword._system.threads import Worker
+from afterword._system.pool import ThreadPool, Worker
 from afterword._text.strings import plural
 
 _IN_PROCESS_BATCH, _REMOTE_BATCH = 1000, 50
+_THREADS = 32  # for all the users of an agent dir. A thread mostly waits for its server.
 _POLL_SECONDS = 0.01
 _RETRY_SECONDS_WHILE_WAITING = 0.5
 _LONGEST_SLEEP_SECONDS = 60  # Timers stop while a laptop sleeps, so a long one would end much too late.
@@ -23,6 +25,8 @@ class Delivery:
     """`live` gives the live handle. While it gives None, memory is off or closed, and nothing is sent.
 
     `reopen` opens the backend of a destination that is not the live one, such as the one before a swap.
+    One worker delivers for this project and user. Another delivers the leftovers: what others had queued by the time
+    that it was woken.
     """
 
     def __init__(
@@ -38,18 +42,26 @@ class Delivery:
     ) -> None:
         self._home, self._outbox, self._forgets = home, outbox, forgets
         self._live, self._reopen, self._on_delivery, self._on_fault = live, reopen, on_delivery, on_fault
-        self._worker = Worker("afterword-outbox", self._step)
+        pool = ThreadPool.shared("afterword-outbox", _THREADS, home)
+        self._worker = Worker(pool, lambda: self._step(self._own_backlogs))
+        self._leftovers_worker = Worker(pool, lambda: self._step(self._leftover_backlogs))
+        self._leftovers: set[str] | None = None  # the keys of their destinations, once they have been looked up
         self._retry_requested_at = 0.0  # A destination that failed before this is tried again without its backoff.
         self._backing_off: tuple[BackendHandle | None, float] = (None, 0)
 
-    def wake(self) -> None:
+    def wake(self, after: float = 0) -> None:
         handle, until = self._backing_off
-        if handle is self._live() and time.time() < until:  # A wake-up would only take time from the agent.
-            self._worker.ensure_running()
-        else:
-            self._worker.wake()
+        backoff = (
+            until - time.time() if handle is self._live() else 0
+        )  # Waking sooner would only take the agent's time.
+        self._worker.wake(max(after, min(backoff, _LONGEST_SLEEP_SECONDS)))
+
+    def wake_for_leftovers(self) -> None:
+        self._leftovers = None
+        self._leftovers_worker.wake()
 
     def finish(self, timeout: float) -> None:
+        self._leftovers_worker.finish(timeout)
         self._worker.finish(timeout)
 
     def lock(self, destination: Destination, wait: float) -> AbstractContextManager[bool]:
@@ -93,7 +105,7 @@ class Delivery:
             self._retry_requested_at = started
             self._worker.wake()
         next_retry = 0.0
-        while waiting := list(filter(is_awaited, self._outbox.backlogs_of(handle.scope))):
+        while waiting := list(filter(is_awaited, self._outbox.backlogs(handle.scope))):
             if all(map(is_stuck, waiting)) or time.monotonic() >= deadline or not self._live():
                 worst = max(waiting, key=lambda backlog: (is_stuck(backlog), has_failed(backlog)))
                 raise self._undelivered(handle, worst, timeout)
@@ -114,32 +126,42 @@ class Delivery:
             advice = "they are for an earlier backend or bank; `afterword sync --redirect` sends them to this one"
         return UnavailableError(f"{cause} Still queued, and safe: {count}; {advice}.", needs_fix=backlog.needs_fix)
 
-    def _step(self) -> float | None:
-        """One step of the worker. Returns the seconds until the next, or None if the queue is empty."""
+    def _step(self, backlogs_of: Callable[[BackendHandle], list[Backlog]]) -> float | None:
+        """One step of a worker. Returns the seconds until the next, or None if nothing of its own is queued."""
         try:
-            return self._deliver_all_that_is_due()
+            if not (live := self._live()):
+                return None
+            self._deliver_what_is_due(backlogs_of(live), live)
+            if not (self._live() and (backlogs := backlogs_of(live))):
+                return None
+            pause = min(map(self._ready_at, backlogs)) - time.time()
+            return min(max(pause, 0.05), _LONGEST_SLEEP_SECONDS)
         except Exception as error:  # noqa: BLE001 - the worker must outlive any fault, which shows in `status`
             self._on_fault(error)
             return _LONGEST_SLEEP_SECONDS if self._live() else None
 
-    def _deliver_all_that_is_due(self) -> float | None:
-        live = self._live()
-        if not live:
-            return None
-        live_key = live.destination.key
-        for backlog in sorted(self._outbox.backlogs(), key=lambda backlog: backlog.destination.key != live_key):
+    def _own_backlogs(self, live: BackendHandle) -> list[Backlog]:
+        backlogs, live_key = self._outbox.backlogs(live.scope), live.destination.key
+        self._backing_off = live, next((each.retry_at for each in backlogs if each.destination.key == live_key), 0)
+        return sorted(backlogs, key=lambda backlog: backlog.destination.key != live_key)
+
+    def _leftover_backlogs(self, live: BackendHandle) -> list[Backlog]:
+        """Whoever queues more from now on has a worker of their own, so this list only gets shorter."""
+        known = self._leftovers
+        others = [each for each in self._outbox.backlogs() if each.destination.scope.id != live.scope.id]
+        backlogs = [each for each in others if known is None or each.destination.key in known]
+        if self._leftovers is known:  # Otherwise it was woken meanwhile, and must look them all up again.
+            self._leftovers = {each.destination.key for each in backlogs}
+        return backlogs
+
+    def _deliver_what_is_due(self, backlogs: Sequence[Backlog], live: BackendHandle) -> None:
+        for backlog in backlogs:
             if self._ready_at(backlog) > time.time() or not self._live():
                 continue
-            if backlog.destination.key == live_key:
+            if backlog.destination.key == live.destination.key:
                 self._deliver(live, wait=0)
             else:
                 self._deliver_elsewhere(backlog.destination, live)
-        backlogs = self._outbox.backlogs() if self._live() else []
-        self._backing_off = live, next((each.retry_at for each in backlogs if each.destination.key == live_key), 0)
-        if not backlogs:
-            return None
-        pause = min(map(self._ready_at, backlogs)) - time.time()
-        return min(max(pause, 0.05), _LONGEST_SLEEP_SECONDS)
 
     def _ready_at(self, backlog: Backlog) -> float:
         skips_backoff = self._retry_requested_at > (backlog.last_error_at or 0)
@@ -183,7 +205,7 @@ class Delivery:
         for forget in pending:
             try:
                 with handle.use() as backend:
-                    ids = backend.forget(forget.selector)
+                    ids = _carry_out(forget, backend)
             except RejectedError:  # It will never work, and must not block the writes behind it.
                 self._forgets.finish(forget, handle.destination, [])
                 raise
@@ -193,8 +215,9 @@ class Delivery:
     def _send(self, handle: BackendHandle, batch: Sequence[Queued]) -> None:
         """A rejected batch is split in halves until the rejected record is found, so that the others get through."""
         try:
-            with handle.use() as backend:
-                if records := [queued.record for queued in batch if queued.record.kind in backend.record_kinds]:
+            if records := [queued.record for queued in batch if queued.record.kind in handle.backend.record_kinds]:
+                with handle.events.timed("delivery") as outcome, handle.use() as backend:
+                    outcome.count = len(records)
                     backend.retain(records)
         except RejectedError as error:
             if len(batch) == 1:
@@ -205,3 +228,10 @@ class Delivery:
         else:
             self._on_delivery()  # This comes first, so that whoever waits for an empty queue knows of the new work.
             self._outbox.delivered(handle.destination, batch)
+
+
+def _carry_out(forget: Forget, backend: Backend) -> list[str]:
+    if forget.is_erase:
+        backend.erase_user()
+        return []
+    return backend.forget(forget.selector)

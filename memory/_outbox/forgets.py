@@ -12,14 +12,20 @@ from datetime import datetime
 
 from afterword._backend.handle import Destination
 from afterword._records import Record, Selector
-from afterword._scope import Scope
+from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
+
+_IS_UNUSED = (
+    "NOT EXISTS (SELECT 1 FROM outbox WHERE destination = key)"
+    " AND NOT EXISTS (SELECT 1 FROM pending_forgets WHERE destination = key)"
+)
 
 
 @dataclass(frozen=True)
 class Forget:
     seq: int
     selector: Selector
+    is_erase: bool = False  # If so, it covers all of the user's projects, and their id.
 
 
 @dataclass(frozen=True)
@@ -38,26 +44,43 @@ class Forgets:
         self._db = database
 
     def begin(self, scope: Scope, selector: Selector, destinations: Iterable[Destination]) -> Forget:
+        return Forget(self._add(scope.id, scope.user_hash, selector, destinations), selector)
+
+    def begin_erase(self, scope: Scope, destinations: Iterable[Destination]) -> None:
+        """Delete every row of the user's, except the destinations that have yet to erase them."""
+        theirs = f"destination IN (SELECT key FROM destinations WHERE {of_user(scope)})"
         with self._db.transaction() as db:
-            query = "INSERT INTO forgets (scope, at, id, session, project) VALUES (?, ?, ?, ?, ?) RETURNING seq"
-            seq = self._db.value(query, scope.id, time.time(), selector.id, selector.session, selector.project)
-            db.executemany("INSERT INTO pending_forgets VALUES (?, ?)", [(each.key, seq) for each in destinations])
-            db.execute("DELETE FROM carried")  # An interrupted carry must start again, without what is forgotten now.
-        return Forget(seq, selector)
+            db.execute(f"DELETE FROM outbox WHERE {theirs}")
+            db.execute(f"DELETE FROM pending_forgets WHERE {theirs}")
+            db.execute("DELETE FROM said WHERE user_hash = ?", (scope.user_hash,))
+            db.execute("DELETE FROM forgets WHERE user_hash = ?", (scope.user_hash,))
+            for table in set(self._db.tables_with_column("scope")) - {"destinations"}:
+                db.execute(f"DELETE FROM {table} WHERE {of_user(scope)}")
+            self._add("", scope.user_hash, Selector(project=True), destinations)
+            db.execute(f"DELETE FROM destinations WHERE {of_user(scope)} AND {_IS_UNUSED}")
 
     def pending(self, destination: Destination) -> list[Forget]:
-        query = (
-            "SELECT seq, id, session, project FROM pending_forgets JOIN forgets ON seq = forget WHERE destination = ?"
+        rows = self._db.rows(
+            "SELECT seq, id, session, project, scope = '' FROM pending_forgets JOIN forgets ON seq = forget"
+            " WHERE destination = ? ORDER BY seq",
+            destination.key,
         )
-        rows = self._db.rows(f"{query} ORDER BY seq", destination.key)
-        return [Forget(seq, Selector(id=id, session=session, project=bool(whole))) for seq, id, session, whole in rows]
+        return [
+            Forget(seq, Selector(id=id, session=session, project=bool(whole)), bool(is_erase))
+            for seq, id, session, whole, is_erase in rows
+        ]
 
     def finish(self, forget: Forget, destination: Destination, ids: Iterable[str]) -> None:
         with self._db.transaction() as db:
             db.execute(
                 "DELETE FROM pending_forgets WHERE destination = ? AND forget = ?", (destination.key, forget.seq)
             )
-            self.add_ids(forget, destination.scope, ids)
+            if forget.is_erase:
+                db.execute(f"DELETE FROM destinations WHERE key = ? AND {_IS_UNUSED}", (destination.key,))
+            else:
+                self.add_ids(forget, destination.scope, ids)
+        if forget.is_erase:
+            self._db.scrub()
 
     def add_ids(self, forget: Forget, scope: Scope, ids: Iterable[str]) -> None:
         by_name = not forget.selector.project
@@ -76,9 +99,9 @@ class Forgets:
         with self._db.transaction() as db:
             db.executemany("DELETE FROM forgotten WHERE scope = ? AND id = ?", [(scope.id, id) for id in ids])
 
-    def latest(self) -> int:
-        """A number that goes up with every forget, by any process."""
-        return int(self._db.value("SELECT max(seq) FROM forgets") or 0)
+    def latest(self, scope: Scope) -> int:
+        """A number that goes up with every forget in any of this user's projects, by any process."""
+        return int(self._db.value("SELECT max(seq) FROM forgets WHERE user_hash = ?", scope.user_hash) or 0)
 
     def ids(self, scope: Scope, *, by_name_only: bool = False) -> set[str]:
         """`by_name_only` gives those forgotten by id or by session, and not those of a project that was cleared."""
@@ -86,9 +109,9 @@ class Forgets:
         return {id for (id,) in self._db.rows(query, scope.id, by_name_only)}
 
     def until(self, scope: Scope, session: str) -> float:
-        """When the session, or its whole project, was last forgotten. 0 if never."""
-        query = "SELECT max(at) FROM forgets WHERE scope = ? AND (project OR session = ?)"
-        return float(self._db.value(query, scope.id, session) or 0)
+        """When the session, its whole project or its user was last forgotten. 0 if never."""
+        query = "SELECT max(at) FROM forgets WHERE user_hash = ? AND scope IN (?, '') AND (project OR session = ?)"
+        return float(self._db.value(query, scope.user_hash, scope.id, session) or 0)
 
     def of_session(self, scope: Scope, session: str) -> Forgotten:
         return Forgotten(self.ids(scope), self.until(scope, session))
@@ -111,3 +134,19 @@ class Forgets:
             " OR EXISTS (SELECT 1 FROM forgets f WHERE f.scope = ?1 AND f.session = o.session AND f.at >= o.at)"
         )
         return {key for (key,) in self._db.rows(query, scope.id, json.dumps(list(keys)))}
+
+    def _add(self, scope_id: str, user_hash: str, selector: Selector, destinations: Iterable[Destination]) -> int:
+        with self._db.transaction() as db:
+            seq: int = self._db.value(
+                "INSERT INTO forgets (scope, user_hash, at, id, session, project)"
+                " VALUES (?, ?, ?, ?, ?, ?) RETURNING seq",
+                scope_id,
+                user_hash,
+                time.time(),
+                selector.id,
+                selector.session,
+                selector.project,
+            )
+            db.executemany("INSERT INTO pending_forgets VALUES (?, ?)", [(each.key, seq) for each in destinations])
+            db.execute("DELETE FROM carried")  # An interrupted carry must start again, without what is forgotten now.
+        return seq

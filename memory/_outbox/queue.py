@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from afterword._backend.handle import Destination
 from afterword._records import Record, Selector, record_from_json, record_to_json
-from afterword._scope import Scope
+from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 
 # A turn is held until its session has enough turns to send. The session may be killed first, so there is a limit.
@@ -53,27 +53,32 @@ class Outbox:
     def release(self, scope: Scope, *, session: str | None = None, except_sessions: Collection[str] = ()) -> bool:
         """Make held turns due: those of one `session`, or else all but some sessions'. True if there were any."""
         chosen = (
-            f"due > 0 AND {_IN_SCOPE} AND session = coalesce(?, session)"
+            f"due > 0 AND refusal IS NULL AND {_IN_SCOPE} AND session = coalesce(?, session)"
             " AND session NOT IN (SELECT value FROM json_each(?))"
         )
         parameters = scope.id, session, json.dumps(list(except_sessions))
-        if not self._db.value(f"SELECT 1 FROM outbox INDEXED BY outbox_held WHERE {chosen} LIMIT 1", *parameters):
+        if not self._db.value(f"SELECT 1 FROM outbox INDEXED BY outbox_due WHERE {chosen} LIMIT 1", *parameters):
             return False
-        self._db.rows(f"UPDATE outbox INDEXED BY outbox_held SET due = 0 WHERE {chosen}", *parameters)
+        self._db.rows(f"UPDATE outbox INDEXED BY outbox_due SET due = 0 WHERE {chosen}", *parameters)
         return True
 
-    def backlogs(self) -> list[Backlog]:
+    def backlogs(self, scope: Scope | None = None) -> list[Backlog]:
+        """Those of one project and user, or else everyone's."""
+        everyone = "key IN (SELECT destination FROM outbox UNION SELECT destination FROM pending_forgets)"
         rows = self._db.rows(
             "SELECT description, due IS NOT NULL, iif(has_forgets, 0, due),"
             " retry_at, not_before, needs_fix, last_error, last_error_at FROM ("
             "  SELECT *, (SELECT min(due) FROM outbox WHERE destination = key AND refusal IS NULL) AS due,"
-            "  EXISTS (SELECT 1 FROM pending_forgets WHERE destination = key) AS has_forgets FROM destinations"
-            " ) WHERE due IS NOT NULL OR has_forgets"
+            "  EXISTS (SELECT 1 FROM pending_forgets WHERE destination = key) AS has_forgets"
+            f"  FROM destinations WHERE {'scope = ?' if scope else everyone}"
+            " ) WHERE due IS NOT NULL OR has_forgets",
+            *([scope.id] if scope else []),
         )
         return [Backlog(Destination.from_json(description), *others) for description, *others in rows]
 
-    def backlogs_of(self, scope: Scope) -> list[Backlog]:
-        return [backlog for backlog in self.backlogs() if backlog.destination.scope.id == scope.id]
+    def has_backlog(self) -> bool:
+        query = "SELECT 1 FROM outbox WHERE refusal IS NULL UNION ALL SELECT 1 FROM pending_forgets LIMIT 1"
+        return bool(self._db.value(query))
 
     def next_batch(self, destination: Destination, size: int) -> list[Queued]:
         """The oldest writes that are due, including turns that have been held for too long."""
@@ -107,10 +112,13 @@ class Outbox:
             query = "UPDATE destinations SET last_success = coalesce(last_success, ?) WHERE key = ?"
             db.execute(query, (time.time(), destination.key))
 
-    def used_destinations(self) -> list[Destination]:
-        """Those of any project that have taken writes, or may be taking their first right now."""
-        has_writes = "EXISTS (SELECT 1 FROM outbox WHERE destination = key)"
-        query = f"SELECT description FROM destinations WHERE last_success IS NOT NULL OR {has_writes}"
+    def used_destinations(self, scope: Scope) -> list[Destination]:
+        """Those of any of this user's projects that have taken writes, or may be taking their first right now."""
+        query = (
+            f"SELECT description FROM destinations WHERE {of_user(scope)} AND (last_success IS NOT NULL"
+            " OR EXISTS (SELECT 1 FROM outbox WHERE destination = key)"
+            " OR EXISTS (SELECT 1 FROM pending_forgets WHERE destination = key))"
+        )
         return [Destination.from_json(description) for (description,) in self._db.rows(query)]
 
     def set_aside(self, destination: Destination, queued: Queued, reason: str) -> None:
@@ -172,11 +180,12 @@ class Outbox:
             query = f"DELETE FROM pending_forgets WHERE destination != ? AND {_IN_SCOPE}"
             db.execute(query, (destination.key, destination.scope.id))
 
-    def rewrite(self, change: Callable[[Record], Record]) -> int:
-        """Apply a change to every queued record, and return how many it altered."""
+    def rewrite(self, change: Callable[[Record], Record], scope: Scope | None = None) -> int:
+        """Apply a change to the queued records of a scope, or to all, and return how many it altered."""
         altered = 0
         with self._db.transaction() as db:
-            for seq, old in db.execute("SELECT seq, record FROM outbox").fetchall():
+            query = f"SELECT seq, record FROM outbox WHERE ?1 IS NULL OR {_IN_SCOPE.replace('?', '?1')}"
+            for seq, old in self._db.rows(query, scope.id if scope else None):
                 record = record_from_json(json.loads(old))
                 changed = change(record)
                 if changed != record:

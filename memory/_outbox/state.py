@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from afterword._records import Record
-from afterword._scope import Scope
+from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 from afterword._text.strings import fingerprint
 
@@ -53,15 +53,15 @@ class SharedState:
     def drop_prompts(self, idle_for: float) -> None:
         """A saved system prompt holds recalled text, so it is deleted once its session has long been idle."""
         stale, before = "prompt IS NOT NULL AND active_at <= ?", time.time() - idle_for
-        if self._db.value(
-            f"SELECT 1 FROM sessions WHERE {stale}", before
-        ):  # Reading first spares most calls the write lock.
+        # Reading first spares most calls the write lock.
+        if self._db.value(f"SELECT 1 FROM sessions WHERE {stale} LIMIT 1", before):
             self._db.rows(f"UPDATE sessions SET prompt = NULL WHERE {stale}", before)
 
-    def take_prompts(self) -> list[SavedPrompt]:
-        """Delete every saved system prompt, and return them."""
-        rows = self._db.rows("SELECT scope, id, prompt FROM sessions WHERE prompt IS NOT NULL")
-        self._db.rows("UPDATE sessions SET prompt = NULL WHERE prompt IS NOT NULL")
+    def take_prompts(self, scope: Scope | None = None) -> list[SavedPrompt]:
+        """Delete the saved system prompts of this scope's user, or else everyone's, and return them."""
+        chosen = f"prompt IS NOT NULL AND {of_user(scope) if scope else 'TRUE'}"
+        rows = self._db.rows(f"SELECT scope, id, prompt FROM sessions WHERE {chosen}")
+        self._db.rows(f"UPDATE sessions SET prompt = NULL WHERE {chosen}")
         return [SavedPrompt(*row) for row in rows]
 
     def put_back_prompts(self, prompts: Iterable[SavedPrompt]) -> None:
@@ -71,8 +71,8 @@ class SharedState:
 
     def count_occurrence(self, scope: Scope, key: str) -> int:
         """Count one more message with this `message_key`, and return the new count."""
-        query = "INSERT INTO said VALUES (?, 1) ON CONFLICT DO UPDATE SET times = times + 1 RETURNING times"
-        return int(self._db.value(query, fingerprint(scope.id, key)))
+        query = "INSERT INTO said VALUES (?, 1, ?) ON CONFLICT DO UPDATE SET times = times + 1 RETURNING times"
+        return int(self._db.value(query, fingerprint(scope.id, key), scope.user_hash))
 
     def occurrences(self, scope: Scope, key: str) -> int:
         return int(self._db.value("SELECT times FROM said WHERE words = ?", fingerprint(scope.id, key)) or 0)
@@ -81,8 +81,8 @@ class SharedState:
         """A session that is resumed after its transcript was read must go on counting from these numbers."""
         with self._db.transaction() as db:
             db.executemany(
-                "INSERT INTO said VALUES (?1, ?2) ON CONFLICT DO UPDATE SET times = max(times, ?2)",
-                [(fingerprint(scope.id, key), times) for key, times in counts.items()],
+                "INSERT INTO said VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET times = max(times, ?2)",
+                [(fingerprint(scope.id, key), times, scope.user_hash) for key, times in counts.items()],
             )
 
     def bytes_read(self, file: str) -> int:

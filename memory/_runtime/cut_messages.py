@@ -35,7 +35,9 @@ class CutMessages:
         with self._runtime.reading(self._source) as backend:
             after = backend.list_entries(Listing(kind="turn"))
         cut = {each.id: each for each in after if each.text != self._before.get(each.id, each).text}
-        self._runtime.outbox.rewrite(lambda each: replace(each, text=cut[each.id].text) if each.id in cut else each)
+        self._runtime.outbox.rewrite(
+            lambda each: replace(each, text=cut[each.id].text) if each.id in cut else each, self._runtime.scope
+        )
         for server in self._servers if cut else ():
             try:
                 self._replace_copies(server, list(cut.values()))

@@ -34,7 +34,7 @@ def forget(runtime: Runtime, handle: BackendHandle, selector: Selector) -> int:
             runtime.forgets.add_ids(request, runtime.scope, runtime.outbox.withdraw(runtime.scope, selector))
             for other in others:
                 runtime.outbox.withdraw(other.scope, selector)
-            prompts = runtime.shared.take_prompts()
+            prompts = runtime.shared.take_prompts(runtime.scope)
         try:
             if not _carry_out(runtime, handle) and selector.id:
                 runtime.forgets.add_ids(request, runtime.scope, [selector.id])
@@ -55,11 +55,11 @@ def forget(runtime: Runtime, handle: BackendHandle, selector: Selector) -> int:
 def _other_destinations(runtime: Runtime, live: Destination, *, of_every_project: bool) -> list[Destination]:
     """Where copies may be. Any project of the same user may have carried a global note to a server."""
     scope = live.scope
-    used = [each for each in runtime.outbox.used_destinations() if each.key != live.key]
+    used = [each for each in runtime.outbox.used_destinations(scope) if each.key != live.key]
     own = [each for each in used if each.scope.id == scope.id]
     if not of_every_project:
         return own
-    foreign = [each for each in used if each.scope.id != scope.id and each.scope.user == scope.user]
+    foreign = [each for each in used if each.scope.id != scope.id]
     return own + [each for each in foreign if each.backend != live.backend]
 
 

@@ -30,7 +30,7 @@ def status(runtime: Runtime) -> Status:
             refusals = outbox.refusals(scope)
             last_success, error, error_at = outbox.history(handle.destination)
             faults.append((error_at, error))
-            faults += [(backlog.last_error_at, backlog.last_error) for backlog in outbox.backlogs_of(scope)]
+            faults += [(backlog.last_error_at, backlog.last_error) for backlog in outbox.backlogs(scope)]
             with handle.use() as backend:
                 details = {label: handle.sanitizer.clean(str(value)) for label, value in backend.status().items()}
     except AfterwordError as fault:

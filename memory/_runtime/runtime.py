@@ -1,18 +1,20 @@
-"""Holds the live backend, swaps it, and owns the queue and the workers."""
+"""The live backend of one project and one user, with its part of the queue and its workers.
+
+A `RootRuntime` belongs to the memory that was opened, and follows the settings. A `UserRuntime` follows its root.
+"""
 
 import logging
 import math
-import os
 import threading
 import time
-import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from afterword._backend.contract import Backend
 from afterword._backend.handle import BackendHandle, Destination
-from afterword._errors import AfterwordError, ConfigError, InputError, UnavailableError
+from afterword._backend.open_backends import OpenBackends
+from afterword._errors import AfterwordError, InputError, UnavailableError
 from afterword._maintenance import Maintenance
 from afterword._outbox.delivery import Delivery
 from afterword._outbox.forgets import Forgets
@@ -20,82 +22,42 @@ from afterword._outbox.queue import Outbox
 from afterword._outbox.state import SharedState
 from afterword._records import Record
 from afterword._runtime.off import OffTracker
+from afterword._runtime.options import Options
 from afterword._scope import Scope
-from afterword._settings.load import ConfigFile
-from afterword._settings.schema import BACKEND, Settings
+from afterword._settings.schema import Settings
 from afterword._system import deadline
+from afterword._system.recent import RecentSet
 from afterword._system.sqlite import Database
-from afterword._types import Progress
 from afterword.migrations.outbox import OUTBOX_MIGRATIONS
 
 log = logging.getLogger("afterword")
 
 WAIT_SECONDS = 60  # how long a direct call waits for queued writes, or for another process's delivery
 _SECONDS_TO_RECORD_A_FAULT = 0.1
-_SECONDS_TO_RECORD_A_PAUSE = 1
+_MOST_OPEN_SESSIONS = 1000  # A service may never close its sessions.
 
 
-class Runtime:
-    """The arguments are those of `Memory.open`."""
+class Runtime(ABC):
+    handle: BackendHandle
 
-    def __init__(
-        self,
-        config: ConfigFile,
-        *,
-        cwd: Path,
-        scope: Scope,
-        backend: str | None,
-        model: str | Callable[[str], str] | None,
-        background: bool,
-        progress: Progress,
-    ) -> None:
-        self.config, self.home, self.cwd, self.scope = config, config.home, cwd, scope
-        self.background, self.progress = background, progress
-        self.listeners: list[Callable[[str], None]] = []
+    def __init__(self, options: Options, scope: Scope) -> None:
+        self.options, self.scope = options, scope
+        self.config, self.home, self.cwd = options.config, options.config.home, options.cwd
+        self.background, self.progress = options.background, options.progress
         self.last_fault: tuple[float, str] | None = None
-        self.open_sessions: set[str] = set()  # A read leaves these sessions' turns held, and releases all others.
+        # A read leaves these sessions' turns held, and releases all others.
+        self.open_sessions = RecentSet(_MOST_OPEN_SESSIONS)
         self.closed = False
-        self._backend_argument, self._model = backend, model
-        self._switched_to: str | None = None
         self._former_settings: dict[str, Settings] = {}
-        self._is_following = False
 
-        self.database = Database(self.home / "outbox.db", OUTBOX_MIGRATIONS, lock_timeout=5)
-        self.outbox, self.forgets, self.shared = (
-            Outbox(self.database),
-            Forgets(self.database),
-            SharedState(self.database),
-        )
-        self.off = OffTracker(config, self.database, self.scope)
+        database = self.database = Database.shared(self.home / "outbox.db", OUTBOX_MIGRATIONS, lock_timeout=5)
+        self.outbox, self.forgets, self.shared = Outbox(database), Forgets(database), SharedState(database)
+        self.off = OffTracker(self.config, database, scope)
         self._make_locks_and_workers()
 
-        had_file = config.version() is not None
-        self._configured = self.load_settings()  # what the settings would be without any `switch`
-        self._config_version = config.version() if had_file else None  # Read afterwards, since loading may migrate it.
-        self.handle = self.open_handle(self._configured)
-        self._resume()
-        _runtimes.add(self)
-
-    def load_settings(self, backend: str | None = None) -> Settings:
-        model = self._model if isinstance(self._model, str) else None
-        return self.config.load(backend=backend or self._backend_argument, model=model)
-
-    def open_handle(self, settings: Settings, scope: Scope | None = None) -> BackendHandle:
-        model = self._model if callable(self._model) else None
-        handle = BackendHandle(
-            self.home, settings, scope or self.scope, model=model, is_on=lambda: self.current_handle().is_on
-        )
-        if handle.is_on:
-            self.database.refuse_if_newer()
-        if self.background:
-            with handle.use() as backend:
-                backend.import_dependencies()
-        return handle
-
+    @abstractmethod
     def current_handle(self) -> BackendHandle:
-        """The live handle, after applying any edit of config.yml. All work starts by asking for it."""
-        self._follow_config()
-        return self.handle
+        """The live handle, after applying any change of the settings. All work starts by asking for it."""
 
     def live_handle(self) -> BackendHandle:
         """The same, for a call that should raise if the memory is closed."""
@@ -107,26 +69,62 @@ class Runtime:
         handle = self.current_handle()
         return handle if handle.is_on and not self.closed else None
 
-    def wake_delivery(self) -> None:
+    def open_handle(
+        self, settings: Settings, scope: Scope | None = None, *, among: OpenBackends | None = None
+    ) -> BackendHandle:
+        handle = BackendHandle(
+            self.home,
+            settings,
+            scope or self.scope,
+            model=self.options.model_function,
+            is_on=lambda: self.current_handle().is_on,
+            on_event=self.options.on_event,
+            among=among,
+        )
+        if handle.is_on:
+            self.database.refuse_if_newer()
         if self.background:
-            self.delivery.wake()
+            with handle.use() as backend:
+                backend.import_dependencies()
+        return handle
+
+    def reopen(self, destination: Destination) -> BackendHandle:
+        """Open a destination that is not the live one."""
+        settings = self._former_settings.get(destination.key, self.handle.settings)
+        if settings.memory.backend != destination.backend:
+            settings = self.config.load(backend=destination.backend)
+        scope, address = destination.scope, destination.address
+        handle = BackendHandle(self.home, settings, scope, address=address, on_event=self.options.on_event)
+        handle.destination = destination
+        return handle
+
+    def keep_credentials(self, handle: BackendHandle) -> None:
+        """Writes may still be queued for a former destination. Its token is kept in this process only."""
+        self._former_settings[handle.destination.key] = handle.settings
+
+    def wake_delivery(self, scope: Scope | None = None, *, after: float = 0) -> None:
+        """`scope` is whose writes will be due in `after` seconds, if they may be another's."""
+        if self.background and scope and scope.id != self.scope.id:
+            self.delivery.wake_for_leftovers()
+        elif self.background:
+            self.delivery.wake(after)
 
     def enqueue(self, make_records: Callable[[BackendHandle], Sequence[Record]]) -> list[str]:
         """Queue what a caller asked to have kept, even if it was once forgotten, and return the ids.
 
         If a swap comes in between, the records are made again, because the new settings may have other secrets.
         """
-        while True:
-            handle = self.live_handle()
+        handle = self.live_handle()
+        if not handle.is_on:
+            return [""] * len(make_records(handle))
+        with handle.events.timed("write") as outcome:
             records = make_records(handle)
-            if not handle.is_on:
-                return [""] * len(records)
-            with self._write_lock, self.database.transaction():
-                if handle is self.handle:
-                    self.forgets.allow_again(self.scope, (record.id for record in records))
-                    self.shared.record_replacements(self.scope, records)
-                    self.outbox.add(handle.destination, records)
-                    break
+            while not self._enqueue_if_live(handle, records):
+                handle = self.live_handle()
+                records = make_records(handle)
+                if not handle.is_on:
+                    return [""] * len(records)
+            outcome.count = len(records)
         if any(record.metadata for record in records):
             handle.warn_if_metadata_is_ignored()
         self.wake_delivery()
@@ -138,7 +136,7 @@ class Runtime:
         if handle.is_on:
             self.delivery.finish_forgets(handle, WAIT_SECONDS)
         if handle.backend.runs_in_process:
-            self.outbox.release(handle.scope, except_sessions=self.open_sessions.copy())
+            self.outbox.release(handle.scope, except_sessions=list(self.open_sessions))
             self.delivery.deliver_in_process(handle, WAIT_SECONDS)
         with handle.use() as backend:
             yield backend
@@ -160,52 +158,12 @@ class Runtime:
         with handle.use() as backend:
             yield backend
 
-    def switch(self, backend: str, *, save: bool) -> None:
-        """Raise, and change nothing, if the new backend's settings are wrong."""
-        with self._swap_lock:
-            was_on = self.live_handle().is_on
-            settings = self.load_settings(backend)
-            # `afterword use off` must take effect at once, so it leaves the queue as it is.
-            self._apply(settings, wait=settings.backend_class.stores_memories or not save)
-            self._backend_argument, self._switched_to = None, backend
-            with suppress(AfterwordError):
-                self._configured = self.load_settings()
-            if save:
-                self.off.saving_choice(self._configured, is_on=self.handle.is_on)
-                self.config.save_backend(self.handle.name)
-                self._configured, self._config_version = self.load_settings(), self.config.version()
-                self._switched_to = None if self._configured.memory.backend == self.handle.name else backend
-            elif was_on and not self.handle.is_on:
-                with self.catch_faults():
-                    self.off.switched_off()
-            if not self.handle.is_on:
-                self.database.close()
-
-    def close(self) -> None:
-        with self._swap_lock:
-            if self.closed:
-                return
-            handle = self.current_handle()
-            until = time.monotonic() + deadline.time_left(handle.settings.memory.close_deadline_ms / 1000)
-            with self.catch_faults():
-                self.off.no_longer_off()
-            if self.background:
-                self._finish_work(handle, until)
-            self.closed = True
-            self._stop_workers(self.handle, until)
-
-    def reopen(self, destination: Destination) -> BackendHandle:
-        """Open a destination that is not the live one."""
-        settings = self._former_settings.get(destination.key, self.handle.settings)
-        if settings.memory.backend != destination.backend:
-            settings = self.config.load(backend=destination.backend)
-        handle = BackendHandle(self.home, settings, destination.scope, address=destination.address)
-        handle.destination = destination
-        return handle
-
-    def keep_credentials(self, handle: BackendHandle) -> None:
-        """Writes may still be queued for a former destination. Its token is kept in this process only."""
-        self._former_settings[handle.destination.key] = handle.settings
+    def flush(self, timeout: float) -> None:
+        handle, until = self.live_handle(), time.monotonic() + timeout
+        if handle.is_on:
+            self.outbox.release(self.scope)
+            self.delivery.drain(handle, timeout, keep_trying=True)
+            self.maintenance.flush(handle, max(until - time.monotonic(), 0.1))
 
     @contextmanager
     def catch_faults(self, within: float = math.inf) -> Iterator[None]:
@@ -229,19 +187,52 @@ class Runtime:
             with suppress(AfterwordError), deadline.within(_SECONDS_TO_RECORD_A_FAULT):
                 self.outbox.record_error(handle.destination, message, pause_recall_until=pause_recall_until)
 
-    def restart_after_fork(self) -> None:
-        """A child process has none of its parent's threads, and must not share its locks or its connections."""
-        self._make_locks_and_workers()
-        self._is_following = False
-        if not self.closed:
+    def finish_work(self, until: float) -> None:
+        """Deliver what is due and update the summaries, for as long as there is time."""
+        handle = self.handle
+        if handle.is_on and self.database.path.exists():
             with self.catch_faults():
-                inherited, self.handle = self.handle, self.open_handle(self.handle.settings)
-                self.handle.generation = inherited.generation
+                with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
+                    self.delivery.drain(handle, until - time.monotonic())
+                self.maintenance.update_stale_summaries(handle, until - time.monotonic(), use_model=self.background)
+
+    def stop_workers(self, handle: BackendHandle, timeout: float) -> None:
+        with self.catch_faults():
+            handle.close_when_idle()
+        self.delivery.finish(timeout)
+        self.maintenance.finish(timeout)
+
+    def release_held_turns(self, handle: BackendHandle) -> None:
+        if handle.is_on and self.database.path.exists():
+            with self.catch_faults():
+                self.outbox.release(self.scope)
+
+    def _replace_handle(self, new: BackendHandle) -> None:
+        """The turns that were held for the old destination are released, since no more will join them."""
+        old = self.handle
+        has_moved = new.destination.key != old.destination.key
+        with self._write_lock:
+            new.generation = old.generation + 1 if has_moved else old.generation
+            self.handle = new
+            self.keep_credentials(old)
+        if has_moved:
+            self.release_held_turns(old)
+
+    def _enqueue_if_live(self, handle: BackendHandle, records: Sequence[Record]) -> bool:
+        with self._write_lock, self.database.transaction():
+            if handle is not self.handle:
+                return False
+            self.forgets.allow_again(self.scope, (record.id for record in records))
+            self.shared.record_replacements(self.scope, records)
+            self.outbox.add(handle.destination, records)
+        return True
 
     def _make_locks_and_workers(self) -> None:
         self._write_lock = threading.RLock()  # held while the handle is replaced, and while `enqueue` writes for it
         self._swap_lock = threading.RLock()
-        self.maintenance = Maintenance(live=self.handle_if_on, on_fault=self.record_fault, background=self.background)
+        self.maintenance = Maintenance(
+            self.home, live=self.handle_if_on, on_fault=self.record_fault, background=self.background
+        )
         self.delivery = Delivery(
             self.home,
             self.outbox,
@@ -251,105 +242,3 @@ class Runtime:
             on_delivery=self.maintenance.request,
             on_fault=self.record_fault,
         )
-
-    def _follow_config(self) -> None:
-        """This costs one `stat` if the file is unchanged. A bad edit changes nothing, and shows in `status`."""
-        if self.closed or self.config.version() == self._config_version:
-            return
-        with self.catch_faults(), deadline.holding(self._swap_lock):
-            version = self.config.version()
-            if version == self._config_version or self._is_following or self.closed:
-                return
-            self._is_following = True
-            try:
-                self._apply_edit()
-            finally:
-                # This is set last, so that other threads wait for the swap and do no more work on the old backend.
-                self._config_version, self._is_following = version, False
-
-    def _apply_edit(self) -> None:
-        before, now = self._configured, self.load_settings()
-        # Choosing a backend in the file undoes a `switch`, and editing another setting does not. If the file was
-        # saved with no change, that was `afterword use` choosing the backend that the file already named.
-        is_unchanged = now == before and now.other_sections == before.other_sections
-        chose_backend = now.memory.backend != before.memory.backend or (is_unchanged and BACKEND in now.origins)
-        switched_to = None if chose_backend else self._switched_to
-        was_on = self.handle.is_on
-        self._apply(self.load_settings(switched_to) if switched_to else now, wait=False)
-        self._configured, self._switched_to = now, switched_to
-        if was_on and not self.handle.is_on and not self.config.path.exists():
-            raise ConfigError(f"{self.config.path} is gone, so memory is off. Turn it on with `afterword use local`.")
-
-    def _resume(self) -> None:
-        """Record whether memory is on. If it is, deliver what an earlier process left in the queue."""
-        with self.catch_faults(within=_SECONDS_TO_RECORD_A_PAUSE):
-            self.off.saw_settings(self.handle.settings)
-            if self.handle.is_on:
-                self.off.no_longer_off()
-        with self.catch_faults():
-            if self.handle.is_on and self.background and self.database.path.exists() and self.outbox.backlogs():
-                self.delivery.wake()
-
-    def _apply(self, settings: Settings, *, wait: bool) -> None:
-        """Swap to a backend with these settings. With `wait`, the old one first gets time to finish its work."""
-        old, section = self.handle, settings.backend_section
-        if settings == old.settings and settings.other_sections.get(section) == old.settings.other_sections.get(
-            section
-        ):
-            old.settings = settings  # They behave the same, but their warnings may differ.
-            return
-        new = self.open_handle(settings)
-        has_moved = new.destination.key != old.destination.key
-        until = time.monotonic()
-        if has_moved and wait:
-            # The worker will go on delivering to the old backend, unless memory is going off.
-            seconds = old.settings.memory.close_deadline_ms / 1000
-            until += min(seconds, 1) if new.is_on else seconds
-            self._release_held_turns(old)
-            self._finish_work(old, until)
-        with self._write_lock:
-            new.generation = old.generation + 1 if has_moved else old.generation
-            self.handle = new
-            self.keep_credentials(old)
-        if has_moved:
-            self._release_held_turns(old)
-        self._resume()
-        if new.is_on:
-            old.close_when_idle()
-        else:
-            self._stop_workers(old, until)
-        if has_moved:
-            for listener in list(self.listeners):
-                with self.catch_faults():
-                    listener(new.name)
-
-    def _release_held_turns(self, handle: BackendHandle) -> None:
-        if handle.is_on and self.database.path.exists():
-            with self.catch_faults():
-                self.outbox.release(self.scope)
-
-    def _finish_work(self, handle: BackendHandle, until: float) -> None:
-        if handle.is_on and self.database.path.exists():
-            with self.catch_faults():
-                with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
-                    self.delivery.drain(handle, until - time.monotonic())
-                self.maintenance.update_stale_summaries(handle, until - time.monotonic(), use_model=self.background)
-
-    def _stop_workers(self, handle: BackendHandle, until: float) -> None:
-        with self.catch_faults():
-            handle.close_when_idle()
-        for worker in (self.delivery, self.maintenance):
-            worker.finish(min(max(until - time.monotonic(), 0.1), 1))
-        self.database.close()
-
-
-_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
-
-
-def _restart_all_after_fork() -> None:
-    for runtime in list(_runtimes):
-        runtime.restart_after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_all_after_fork)

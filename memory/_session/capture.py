@@ -48,10 +48,15 @@ class TurnCapture:
                 turns_to_hold=settings.retain_every_n_turns,
                 metadata=metadata,
             )
-            self._writer.write(turn)
+            with handle.events.timed("write", automatic=True) as outcome:
+                outcome.count = len([text for text in (prompt, reply) if text]) + len(calls)
+                self._writer.write(turn)
 
     def end(self, handle: BackendHandle, *, compacting: bool = False) -> None:
         """The session has ended or is being compacted: release its turns, and tell the backend so."""
+        self._writer.write_waiting()
+        if not (compacting or self.state().active_at):  # Saving it now could put back the id of a user who was erased.
+            return
         with self._releasing() as state:
             if compacting:
                 state.compacted_at = time.time()
@@ -59,6 +64,7 @@ class TurnCapture:
                 self._runtime.outbox.add(handle.destination, [session_record(self._session, {"has_ended": True})])
 
     def mark_reset(self, handle: BackendHandle) -> None:
+        self._writer.write_waiting()
         with self._releasing() as state:
             id = fingerprint(self._session, time.time_ns())
             marker = Record(id=id, text="", at=now(), kind="reset", session=self._session)
@@ -87,7 +93,6 @@ class TurnCapture:
 
     @contextmanager
     def _releasing(self) -> Iterator[SessionState]:
-        self._writer.write_waiting()
         with self.changing_state() as state:
             yield state
             self._runtime.outbox.release(self._runtime.scope, session=self._session)

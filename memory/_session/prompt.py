@@ -69,7 +69,7 @@ class SessionPrompt:
 
     def add_turn(self, text: str) -> None:
         if self._latest_forget is None:
-            self._latest_forget = self._runtime.forgets.latest()
+            self._latest_forget = self._runtime.forgets.latest(self._runtime.scope)
         self._recent_turns.append(shorten_middle(text, limits.QUERY_CHARS // _RECENT_TURNS))
 
     def reset(self) -> None:
@@ -84,7 +84,7 @@ class SessionPrompt:
 
     def refresh(self, handle: BackendHandle, state: SessionState) -> None:
         """Catch up with swaps, and with forgets by any process."""
-        latest_forget = self._runtime.forgets.latest()
+        latest_forget = self._runtime.forgets.latest(self._runtime.scope)
         if self._latest_forget not in (None, latest_forget):
             self._drop_earlier_turns()  # They may hold what was forgotten, and would be sent as a query.
             if not self._is_saved:
@@ -118,17 +118,25 @@ class SessionPrompt:
         runtime.maintenance.request_once(handle)
         if turn_number != self._turn_number or handle.generation != runtime.handle.generation:
             return Turn(self.text or "")
-        if runtime.forgets.latest() != self._latest_forget:  # What was recalled may have been forgotten since.
+        if (
+            runtime.forgets.latest(runtime.scope) != self._latest_forget
+        ):  # What was recalled may have been forgotten since.
             recalled = Recalled()
         text = fenced(*_first_sections(recalled, ""))
         self.text, self._is_incomplete, self._is_saved = text, not recalled.is_complete, False
         with runtime.catch_faults():
-            with self._capture.changing_state() as saved:
-                may_save = runtime.forgets.latest() == self._latest_forget
-                saved.system_prompt, saved.is_prompt_incomplete = text if may_save else None, self._is_incomplete
-                saved.system_prompt_destination = handle.destination.key
-            self._is_saved = may_save
+            self._is_saved = self._save(handle, text)
         return Turn(text, degraded=self._is_incomplete, hits=recalled.hits)
+
+    def _save(self, handle: BackendHandle, text: str) -> bool:
+        """False if something was forgotten while the system prompt was being made."""
+        with self._runtime.database.transaction():
+            if self._runtime.forgets.latest(self._runtime.scope) != self._latest_forget:
+                return False
+            with self._capture.changing_state() as saved:
+                saved.system_prompt, saved.is_prompt_incomplete = text, self._is_incomplete
+                saved.system_prompt_destination = handle.destination.key
+        return True
 
     def _fetch_first(self, handle: BackendHandle, prompt: str, state: SessionState) -> Recalled:
         return self._recall.fetch(

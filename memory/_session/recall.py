@@ -72,34 +72,45 @@ class AutoRecall:
         """If an earlier fetch with the same `key` was late, and has finished since, its result is used."""
         if not (query or briefing):
             return Recalled(is_complete=True)
+        with handle.events.timed("recall", automatic=True) as outcome:
+            if not (fetch := self._start(handle, query, briefing, key)):
+                outcome.error = "Skipped"
+                return Recalled()
+            outcome.error = self._wait_for(fetch)
+            hits = [hit for hit in fetch.hits if wanted(hit)][:_HITS]
+            hits = within_size(hits, handle.settings.memory.recall_max_tokens)
+            outcome.count = len(hits)
+        return Recalled(fetch.briefing, hits, is_complete=not outcome.error)
+
+    def _start(self, handle: BackendHandle, query: str, briefing: bool, key: object) -> _Fetch | None:
         overdue = self._overdue if self._overdue and self._overdue.handle is handle else None
         if overdue and overdue.is_running:
-            return Recalled()
+            return None
         if overdue and key and overdue.key == key:
-            fetch, self._overdue = overdue, None
-        elif not handle.backend.runs_in_process and self._runtime.outbox.is_recall_paused(handle.destination):
-            return Recalled()
-        else:
-            fetch = _Fetch(self._runtime, handle, query, briefing, key)
-        is_complete = self._wait_for(fetch)
-        hits = [hit for hit in fetch.hits if wanted(hit)][:_HITS]
-        return Recalled(fetch.briefing, within_size(hits, handle.settings.memory.recall_max_tokens), is_complete)
+            self._overdue = None
+            return overdue
+        if not deadline.time_left():  # The turn spent it all waiting for a thread, which is not the backend's fault.
+            return None
+        if not handle.backend.runs_in_process and self._runtime.outbox.is_recall_paused(handle.destination):
+            return None
+        return _Fetch(self._runtime, handle, query, briefing, key)
 
-    def _wait_for(self, fetch: _Fetch) -> bool:
-        handle, is_complete = fetch.handle, True
+    def _wait_for(self, fetch: _Fetch) -> str | None:
+        """Returns the name of the error, if there was one."""
+        handle, failure = fetch.handle, None
         seconds = handle.settings.memory.recall_deadline_ms / 1000
         until = time.monotonic() + deadline.time_left(seconds)
         for call in fetch.calls:
             try:
                 call.result(until - time.monotonic())
             except TimeoutError:
-                self._overdue, is_complete = fetch, False
+                self._overdue, failure = fetch, TimeoutError.__name__
                 cause = f"Recall from {handle.name} took over {seconds:g} s, so a turn went without it"
                 self._record_failure(handle, UnavailableError(f"{cause} (memory.recallDeadlineMs)."))
             except AfterwordError as error:
-                is_complete = False
+                failure = type(error).__name__
                 self._record_failure(handle, error)
-        return is_complete
+        return failure
 
     def _record_failure(self, handle: BackendHandle, error: AfterwordError) -> None:
         if handle is self._runtime.handle:

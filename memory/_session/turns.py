@@ -15,6 +15,7 @@ from datetime import datetime, timedelta
 
 from afterword._backend.handle import Destination
 from afterword._errors import StorageError
+from afterword._outbox.queue import HOLD_SECONDS
 from afterword._outbox.state import SessionState
 from afterword._records import Record, record_from_json, record_to_json
 from afterword._runtime.runtime import Runtime
@@ -65,11 +66,14 @@ def new_turn_name() -> str:
 
 
 class TurnWriter:
-    """One for each `Memory`, so that a refused turn outlives its `Session` object."""
+    """One for each `Memory`, so that a refused turn outlives its `Session` object.
 
-    def __init__(self, runtime: Runtime) -> None:
+    A user's `Memory` may be dropped at any time too, so its refused turns are kept by the `root` writer.
+    """
+
+    def __init__(self, runtime: Runtime, root: "TurnWriter | None" = None) -> None:
         self._runtime, self._folder = runtime, runtime.home / "waiting"
-        self._in_memory: deque[FinishedTurn] = deque(maxlen=_MOST_IN_MEMORY)
+        self._in_memory: deque[FinishedTurn] = root._in_memory if root else deque(maxlen=_MOST_IN_MEMORY)
 
     def write(self, turn: FinishedTurn) -> None:
         try:
@@ -104,8 +108,8 @@ class TurnWriter:
             state = runtime.shared.session(scope, turn.session)
             is_released = self._is_storable(turn, state) and self._add_records(turn, state)
             runtime.shared.save_session(scope, turn.session, state)
-        if is_released:  # The worker is woken after the commit, or it would not see the turns.
-            runtime.wake_delivery()
+        # The worker is woken after the commit, or it would not see the turns.
+        runtime.wake_delivery(scope, after=0 if is_released else HOLD_SECONDS)
 
     def _is_storable(self, turn: FinishedTurn, state: SessionState) -> bool:
         """False for any part of a turn that began while memory was off, and for our own summariser's requests."""

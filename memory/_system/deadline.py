@@ -10,17 +10,25 @@ from contextvars import ContextVar
 from afterword._errors import StorageError
 
 _deadline = ContextVar("deadline", default=math.inf)
+_called_at = ContextVar[float | None]("called_at", default=None)
 _SHORTEST_WAIT_SECONDS = 0.1  # Even past the deadline, a lock that is about to be released is worth a moment.
 
 
 @contextmanager
 def within(seconds: float) -> Iterator[None]:
     """This can only shorten a limit that is already set. Other threads are not affected."""
-    token = _deadline.set(min(_deadline.get(), time.monotonic() + seconds))
+    start = _called_at.get() or time.monotonic()
+    deadline_token, start_token = _deadline.set(min(_deadline.get(), start + seconds)), _called_at.set(None)
     try:
         yield
     finally:
-        _deadline.reset(token)
+        _called_at.reset(start_token)
+        _deadline.reset(deadline_token)
+
+
+def count_from_now() -> None:
+    """In this context, the outermost limit starts now. It is for a call that must first wait for a thread."""
+    _called_at.set(time.monotonic())
 
 
 def time_left(most: float = math.inf) -> float:

@@ -29,7 +29,22 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._connections_made = 0
+        self._holders: weakref.WeakSet[object] = weakref.WeakSet()
         _databases.add(self)
+
+    @classmethod
+    def shared(cls, path: Path, migrations: Sequence[Migration], *, lock_timeout: float) -> "Database":
+        """The one object, and so the one connection, that this process uses for the file."""
+        return _shared.get(path) or _shared.setdefault(path, cls(path, migrations, lock_timeout=lock_timeout))
+
+    def hold(self, holder: object) -> None:
+        """Keep the connection open until every holder has called `release`."""
+        self._holders.add(holder)
+
+    def release(self, holder: object) -> None:
+        self._holders.discard(holder)
+        if not self._holders:
+            self.close()
 
     def rows(self, sql: str, *parameters: object) -> list[Any]:
         with storage_errors(self.path):
@@ -62,6 +77,10 @@ class Database:
                 finally:
                     self._lock.release()
 
+    def tables_with_column(self, column: str) -> list[str]:
+        query = "SELECT t.name FROM sqlite_schema t, pragma_table_info(t.name) c WHERE t.type = 'table' AND c.name = ?"
+        return [name for (name,) in self.rows(query, column)]
+
     def connection_number(self) -> int:
         """When this changes the file may be a different one, so anything that was cached from it must be dropped."""
         self.rows("SELECT 1")
@@ -69,18 +88,27 @@ class Database:
 
     def refuse_if_newer(self) -> None:
         """Other faults show on first use, but a swap to a store from a newer release must fail at once."""
-        if self.path.exists():
+        is_open = self._connection and self._inode == _inode_of(self.path)
+        if self.path.exists() and not is_open:
             with suppress(sqlite3.Error), closing(sqlite3.connect(self.path, timeout=0.1)) as connection:
                 refuse_newer(connection, self.migrations, self.path)
 
-    def scrub(self) -> None:
-        """Remove the bytes of deleted rows from the write-ahead log, and shrink the file if much of it is free."""
+    def scrub(self, *, is_thorough: bool = False) -> None:
+        """Remove the bytes of deleted rows from the write-ahead log, and shrink the file if much of it is free.
+
+        If it `is_thorough`, it raises when another process keeps it from emptying the log.
+        """
         if self.value("PRAGMA freelist_count") > _FREE_SHARE_TO_COMPACT * self.value("PRAGMA page_count"):
             with suppress(StorageError):  # It needs room for a copy, and a forget must work on a full disk too.
                 self.rows("VACUUM")
         give_up = time.monotonic() + deadline.time_left(self._lock_timeout)
-        while self.value("PRAGMA wal_checkpoint(TRUNCATE)") and time.monotonic() < give_up:
-            time.sleep(_BUSY_SECONDS)  # Another process is in the middle of a read.
+        while self.value("PRAGMA wal_checkpoint(TRUNCATE)"):  # Another process is in the middle of a read.
+            if time.monotonic() < give_up:
+                time.sleep(_BUSY_SECONDS)
+            elif is_thorough:
+                raise StorageError(f"Another program is reading {self.path}, so its log was not emptied. Try again.")
+            else:
+                return
 
     def close(self) -> None:
         with self._lock:
@@ -135,6 +163,7 @@ def _inode_of(path: Path) -> int | None:
 # A child process must not inherit a connection: SQLite would take the parent's file locks for its own, and the child's
 # writes could be lost. So every connection is closed before a fork, and each process opens its own afterwards.
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_shared: "weakref.WeakValueDictionary[Path, Database]" = weakref.WeakValueDictionary()
 _locked_for_fork: list[Database] = []
 _fork_lock = threading.Lock()
 

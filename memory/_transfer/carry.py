@@ -5,6 +5,7 @@ from itertools import islice
 from afterword._backend.handle import BackendHandle
 from afterword._errors import InputError, UnavailableError
 from afterword._records import record_to_json
+from afterword._runtime.root import RootRuntime
 from afterword._runtime.runtime import Runtime
 from afterword._text.strings import fingerprint, plural
 from afterword._transfer.export import sanitized_record
@@ -12,7 +13,7 @@ from afterword._transfer.export import sanitized_record
 _BATCH = 200
 
 
-def carry_to(runtime: Runtime, backend: str) -> int:
+def carry_to(runtime: RootRuntime, backend: str) -> int:
     """Returns the number of records. After an interruption, a second call goes on where the first one stopped."""
     source = runtime.live_handle()
     if not source.is_on:

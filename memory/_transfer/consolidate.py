@@ -134,7 +134,7 @@ class _Consolidation:
             if not runtime.handle_if_on():
                 raise UnavailableError("Memory was turned off, so the remaining transcripts were not sent.")
             with runtime.database.transaction():
-                is_current = runtime.forgets.latest() == unsent.latest_forget
+                is_current = runtime.forgets.latest(runtime.scope) == unsent.latest_forget
                 if is_current:
                     runtime.outbox.add(unsent.handle.destination, unsent.records)
             if not is_current:  # Something was forgotten meanwhile, and it may be among these records.
@@ -172,7 +172,7 @@ class _Consolidation:
             runtime.shared.set_unknown_shapes(file, transcript.format, shapes, READER_VERSION)
         # The lock keeps a forget from being carried out between the check of what is forgotten and the write.
         with runtime.delivery.lock(handle.destination, _DELIVERY_SECONDS if handle.backend.runs_in_process else 0):
-            latest_forget = runtime.forgets.latest()
+            latest_forget = runtime.forgets.latest(runtime.scope)
             parsed, remarks = self._parse(handle, file, signature, transcript)
             result = replace(_result(parsed, handle), detail="; ".join(remarks))
             with handle.use() as backend:

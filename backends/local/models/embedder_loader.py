@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import weakref
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,7 +28,11 @@ class EmbedderLoader:
         self._home, self.name = home, name
         self._embedder: Embedder | None = None
         self._fault: str | None = None
-        self._lock = threading.Lock()
+
+    @classmethod
+    def shared(cls, home: Path, name: str) -> EmbedderLoader:
+        """One for all users, so that the model's files are looked up once, and a fault is reported once."""
+        return _loaders.get((home, name)) or _loaders.setdefault((home, name), cls(home, name))
 
     @property
     def is_disabled(self) -> bool:
@@ -45,7 +50,7 @@ class EmbedderLoader:
         try:
             weights = downloads.fetch(self._home, self.name, _WEIGHTS, download=download, retry=retry)
             tokenizer = downloads.fetch(self._home, self.name, _TOKENIZER, download=download, retry=retry)
-            with self._lock:
+            with _loading:
                 self._embedder, self._fault = _load(weights, tokenizer), None
         except UnavailableError as error:
             if download:
@@ -60,7 +65,20 @@ class EmbedderLoader:
             log.warning("%s", self.fault)
 
 
-# This is cached so that a swap, or a server with a `Memory` for each user, does not load the model again.
+_loaders: weakref.WeakValueDictionary[tuple[Path, str], EmbedderLoader] = weakref.WeakValueDictionary()
+_loading = threading.Lock()  # Without it, users whose first searches come together would each load the model.
+
+
+def _renew_lock_after_fork() -> None:
+    global _loading
+    _loading = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock_after_fork)
+
+
+# This is cached so that a swap, or another agent dir, does not load the model again.
 @lru_cache(maxsize=2)
 def _load(weights: Path, tokenizer: Path) -> Embedder:
     # Without this, merely importing ONNX Runtime writes a device id and starts its maker's telemetry.

@@ -4,6 +4,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from afterword._errors import ConfigError, UnavailableError
@@ -35,6 +36,7 @@ class LanguageModel(ABC):
 
     def __init__(self, name: str, settings: LocalSettings) -> None:
         self.name, self._settings = name, settings
+        self.around_call: Callable[[], AbstractContextManager[object]] = nullcontext
         self._interrupted = threading.Event()
 
     @property
@@ -69,6 +71,10 @@ class LanguageModel(ABC):
 
     def ask(self, prompt: str, schema: Schema | None = None) -> str:
         """The reply, redacted like any outside text. Raises `UnavailableError` for every kind of failure."""
+        with self.around_call():
+            return self._ask(prompt, schema)
+
+    def _ask(self, prompt: str, schema: Schema | None) -> str:
         try:
             reply = self._complete(prompt, schema)[:_MOST_REPLY_CHARS]
         except (UnavailableError, ConfigError):

@@ -20,6 +20,12 @@ _HUB_FILE = re.compile(r"(?:hf:/{0,2})?([\w.-]+/[\w.-]+)[/:](.+\.gguf)", re.I)
 
 def language_model(context: BackendContext) -> LanguageModel | None:
     """The model that the user named, not yet loaded, or None if they named none."""
+    if model := _named_model(context):
+        model.around_call = context.model_call
+    return model
+
+
+def _named_model(context: BackendContext) -> LanguageModel | None:
     settings: LocalSettings = context.settings
     if context.model:
         return FunctionModel(context.model, settings)

@@ -19,6 +19,7 @@ Positions = NDArray[np.intp]
 
 NOWHERE = -1
 _CACHED_TERMS = 4096
+_SMALL_SHARE = 50  # All users share the keyword index. With under a fiftieth of it, reading one's own rows is quicker.
 _COLUMNS: dict[str, Any] = {
     **dict.fromkeys(("id", "before", "after", "session", "speaker"), np.intp),
     **dict.fromkeys(("alive", "embedded", "asks", "opens"), np.bool_),
@@ -94,7 +95,10 @@ class Index:
         """
         known_up_to, positions = self._postings.pop(term, (0, np.zeros(0, np.intp)))
         if known_up_to < self._seen.passages:
-            listed = self._store.passages.ids_with_term(term, after=known_up_to, up_to=self._seen.passages)
+            passages = self._store.passages
+            is_small_share = self.count * _SMALL_SHARE < self._seen.passages - known_up_to
+            ids_with_term = passages.own_ids_with_term if is_small_share else passages.ids_with_term
+            listed = ids_with_term(term, after=known_up_to, up_to=self._seen.passages)
             if listed:
                 positions = np.concatenate([positions, self._locate(np.fromstring(listed, np.intp, sep=","))[0]])
         self._postings[term] = self._seen.passages, positions
@@ -153,7 +157,11 @@ class Index:
                 self._session_ends[int(self["session"][position])] = int(earlier)
 
     def _add_vectors(self, after: int) -> None:
-        while page := self._store.passages.vectors_after(after, self._model):
+        waiting = self["id"][self["alive"] & ~self["embedded"]]
+        if not waiting.size:
+            return
+        first = int(waiting[0])
+        while page := self._store.passages.vectors_after(after, self._model, from_passage=first):
             vectors = np.frombuffer(b"".join(page.vectors), np.int8).reshape(len(page.vectors), -1)
             if not self._vectors.size:
                 self._vectors = np.zeros((len(self._columns["id"]), vectors.shape[1]), np.int8)
@@ -161,7 +169,7 @@ class Index:
             positions, found = self._locate(np.array(page.passage_ids, np.intp))
             self._vectors[positions], self._signs[positions] = vectors[found], _sign_words(vectors)[found]
             self["embedded"][positions] = True
-            after = page.last_seq
+            first = page.passage_ids[-1] + 1
 
     def _grow(self, count: int) -> None:
         if count > len(self._columns["id"]):

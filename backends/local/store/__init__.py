@@ -19,6 +19,7 @@ from afterword.backends.local.store.records import CUT, Records
 from afterword.backends.local.store.sessions import Sessions
 from afterword.backends.local.store.tables import Tables
 from afterword.backends.local.store.usage import ModelUsage
+from afterword.backends.local.store.users import UserData
 from afterword.backends.local.words import overlap, whole_terms
 
 
@@ -30,6 +31,7 @@ class Store(Tables):
         self.records, self.notes, self.sessions = Records(db, project), Notes(db, project), Sessions(db, project)
         self.passages, self.usage = Passages(db, project), ModelUsage(db)
         self.briefing, self.editions = StoredBriefing(db, project), Editions(db, project)
+        self.user = UserData(db, project)
 
     def transaction(self, *, write: bool = True) -> AbstractContextManager[object]:
         """Make the calls inside the block atomic. They all see the same snapshot of the database."""

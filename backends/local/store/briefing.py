@@ -64,7 +64,11 @@ class StoredBriefing(Tables):
 
     def update(self, **columns: object) -> None:
         with self.db.transaction() as db:
-            db.execute("INSERT OR IGNORE INTO briefings (scope) VALUES (?)", (self.scope,))
+            # A model may still be at work when its user is erased, and must not put their id back.
+            db.execute(
+                "INSERT OR IGNORE INTO briefings (scope) SELECT ?1 FROM records WHERE scope IN (?1, ?2) LIMIT 1",
+                self.scopes,
+            )
             assignments = ", ".join(f"{name} = ?" for name in columns)
             db.execute(f"UPDATE briefings SET {assignments} WHERE scope = ?", (*columns.values(), self.scope))
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 
-from afterword._scope import Scope
+from afterword._scope import Scope, of_user
 from afterword.backends.local.store.tables import Tables
 
 
@@ -91,6 +91,5 @@ class Editions(Tables):
 
     def other_projects(self) -> list[Scope]:
         """This user's other projects that have a MEMORY.md."""
-        rows = self.db.rows("SELECT project FROM editions WHERE scope != ?", self.scope)
-        projects = (Scope(**json.loads(description)) for (description,) in rows)
-        return [project for project in projects if project.user == self.project.user]
+        rows = self.db.rows(f"SELECT project FROM editions WHERE {of_user(self.project)} AND scope != ?", self.scope)
+        return [Scope(**json.loads(description)) for (description,) in rows]

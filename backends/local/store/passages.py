@@ -4,6 +4,7 @@ All of this is derived from the records, and can be made again.
 """
 
 import json
+import sqlite3
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from afterword.backends.local.words import terms
 PASSAGE_CHARS = 600
 _PAGE = 8192
 _TEXT = "substr(text, start + 1, stop - start)"
-_LACKS_VECTOR = "p.scope IN (?, ?) AND NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = ?)"
+_LACKS_VECTOR = "NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = :model)"
+_BY_SCOPE = "passages p INDEXED BY passages_scope"
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,6 @@ class LatestChanges:
 
 @dataclass(frozen=True)
 class VectorPage:
-    last_seq: int
     passage_ids: Sequence[int]
     vectors: Sequence[bytes]
 
@@ -86,10 +87,10 @@ class Passages(Tables):
             ):
                 self.add(seq, scope, text)
 
-    def scrub(self) -> None:
+    def scrub(self, *, is_thorough: bool = False) -> None:
         """Remove deleted words from the files. FTS5 only marks a term as deleted until its segments are merged."""
         self.db.rows("INSERT INTO postings (postings) VALUES ('optimize')")
-        self.db.scrub()
+        self.db.scrub(is_thorough=is_thorough)
 
     def by_id(self, ids: Iterable[int]) -> dict[int, Passage]:
         """A note that was merged into another is left out."""
@@ -123,12 +124,11 @@ class Passages(Tables):
 
     def added_after(self, id: int) -> list[PassageFacts]:
         """One page of the passages whose ids are greater than `id`."""
-        query = (
+        select = (
             "SELECT p.id, size, asks, start = 0, epoch, speaker, iif(kind IN ('turn', 'tool'), session, NULL)"
-            " FROM passages p NOT INDEXED CROSS JOIN records r ON r.seq = p.record"
-            " WHERE p.id > ? AND p.scope IN (?, ?) ORDER BY p.id LIMIT ?"
+            f" FROM {_BY_SCOPE} CROSS JOIN records r ON r.seq = p.record WHERE p.id > :id"
         )
-        return list(map(PassageFacts._make, self.db.rows(query, id, *self.scopes, _PAGE)))
+        return list(map(PassageFacts._make, self._page_of_both_scopes(select, id=id, limit=_PAGE)))
 
     def removed_after(self, seq: int) -> list[int]:
         return [id for (id,) in self.db.rows("SELECT passage FROM removed WHERE seq > ?", seq)]
@@ -138,29 +138,36 @@ class Passages(Tables):
         query = "SELECT group_concat(rowid) FROM postings WHERE postings MATCH ? AND rowid > ? AND rowid <= ?"
         return self.db.value(query, f'"{term}"', after, up_to) or ""
 
+    def own_ids_with_term(self, term: str, *, after: int, up_to: int) -> str:
+        """The same for this project alone. It reads every passage, so it is quicker only if they are few."""
+        query = (
+            f"SELECT group_concat(id) FROM {_BY_SCOPE}"
+            " WHERE scope IN (?, ?) AND id > ? AND id <= ? AND instr(' ' || terms || ' ', ?)"
+        )
+        return self.db.value(query, *self.scopes, after, up_to, f" {term} ") or ""
+
     # Vectors. Each is stored under the name of its model, so that two models are never mixed.
 
-    def vectors_after(self, seq: int, model: str) -> VectorPage | None:
-        query = (
-            "SELECT v.seq, v.passage, v.vector FROM vectors v NOT INDEXED CROSS JOIN passages p ON p.id = v.passage"
-            " WHERE v.seq > ? AND v.model = ? AND p.scope IN (?, ?) ORDER BY v.seq LIMIT ?"
+    def vectors_after(self, seq: int, model: str, *, from_passage: int) -> VectorPage | None:
+        """One page of the vectors that were added after `seq`, in the order of their passages."""
+        select = (
+            f"SELECT p.id, v.vector FROM {_BY_SCOPE} CROSS JOIN vectors v ON v.passage = p.id AND v.model = :model"
+            " WHERE p.id >= :id AND +v.seq > :seq"
         )
-        rows = self.db.rows(query, seq, model, *self.scopes, _PAGE)
-        if not rows:
-            return None
-        seqs, ids, vectors = zip(*rows, strict=True)
-        return VectorPage(seqs[-1], ids, vectors)
+        rows = self._page_of_both_scopes(select, id=from_passage, seq=seq, model=model, limit=_PAGE)
+        return VectorPage(*zip(*rows, strict=True)) if rows else None
 
     def count_without_vector(self, model: str) -> int:
-        return int(self.db.value(f"SELECT count(*) FROM passages p WHERE {_LACKS_VECTOR}", *self.scopes, model))
+        query = f"SELECT count(*) FROM passages p WHERE p.scope IN (:own, :global) AND {_LACKS_VECTOR}"
+        return int(self.named_rows(query, model=model)[0][0])
 
     def texts_without_vector(self, model: str, *, after: int, limit: int) -> dict[int, str]:
         """By passage id, in order."""
-        query = (
-            f"SELECT p.id, {_TEXT} FROM passages p NOT INDEXED CROSS JOIN records r ON r.seq = p.record"
-            f" WHERE p.id > ? AND {_LACKS_VECTOR} ORDER BY p.id LIMIT ?"
+        select = (
+            f"SELECT p.id, {_TEXT} FROM {_BY_SCOPE} CROSS JOIN records r ON r.seq = p.record"
+            f" WHERE p.id > :id AND {_LACKS_VECTOR}"
         )
-        return dict(self.db.rows(query, after, *self.scopes, model, limit))
+        return {row[0]: row[1] for row in self._page_of_both_scopes(select, id=after, model=model, limit=limit)}
 
     def add_vector(self, passage: int, model: str, vector: bytes, token_signs: bytes) -> None:
         """This does nothing if the passage was forgotten while it was being embedded."""
@@ -187,3 +194,8 @@ class Passages(Tables):
             " WHERE r.scope IN (?, ?) AND r.kind = 'note' AND p.start = 0 AND v.model = ?"
         )
         return dict(self.db.rows(query, *self.scopes, model))
+
+    def _page_of_both_scopes(self, select: str, **parameters: object) -> list[sqlite3.Row]:
+        """In order of id. SQLite merges two walks of the index, where `scope IN` would sort every row for each page."""
+        query = f"{select} AND p.scope = :own UNION ALL {select} AND p.scope = :global ORDER BY 1 LIMIT :limit"
+        return self.named_rows(query, **parameters)

@@ -175,10 +175,6 @@ class Records(Tables):
     def forgotten(self) -> set[str]:
         return {row[0] for row in self.db.rows("SELECT id FROM forgotten WHERE scope = ?", self.scope)}
 
-    def count_forgotten(self) -> int:
-        """Over all projects, since a global note may be forgotten from any of them."""
-        return int(self.db.value("SELECT count(*) FROM forgotten"))
-
     def is_forgotten(self, id: str) -> bool:
         return bool(self.db.value("SELECT 1 FROM forgotten WHERE scope = ? AND id = ?", self.scope, id))
 

@@ -2,8 +2,9 @@
 
 import logging
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,7 +35,8 @@ class MemoryFiles:
     def __init__(self, store: Store, context: BackendContext) -> None:
         project, home = store.project, context.home
         self._settings: LocalSettings = context.settings
-        self.folder = (home / "users" / project.user_key if project.user else home) / "memories" / project.key
+        self._user_folder = home / "users" / project.user_key if project.user else None
+        self.folder = (self._user_folder or home) / "memories" / project.key
         self.summary_path, self._path = self.folder / "memory_summary.md", self.folder / "MEMORY.md"
         self._unread_path = self.folder / "MEMORY.unread.txt"
         self.digests = Digests(store, self.folder / "rollout_summaries", self._settings)
@@ -80,6 +82,16 @@ class MemoryFiles:
             self._write()
             self._remove_old_copies()
         return ids
+
+    def erase_user(self) -> None:
+        """The locks keep a file that is being written from outlasting the rows that it is made from."""
+        assert self._user_folder
+        with ExitStack() as locks:
+            for project in self._store.user.projects():
+                locks.enter_context(self.of_project(project)._locked())
+            self._store.user.delete()
+            with storage_errors(self._user_folder), suppress(FileNotFoundError):
+                shutil.rmtree(self._user_folder)
 
     def rewrite(self) -> None:
         """Like `publish`, after text was removed from the store. No earlier copy of a file is left."""

@@ -64,8 +64,8 @@ class ModelRun:
         self._profile, self._model = PROFILES[settings.profile], model
         self._mapped_by = mapper_name(model, self._profile)
         self._budget = BudgetedModel(model, store.usage, run, settings)
-        forgotten = store.records.count_forgotten()
-        self.is_outdated = self._budget.is_outdated = lambda: store.records.count_forgotten() != forgotten
+        version = store.user.forget_version()
+        self.is_outdated = self._budget.is_outdated = lambda: store.user.forget_version() != version
         self._token = os.urandom(8).hex()
         # A long backlog leaves calls and time for the reduce, so that the newest sessions reach the briefing.
         self._spare_calls = _REDUCE_CALLS if self._budget.calls_left >= 5 * _REDUCE_CALLS else 0

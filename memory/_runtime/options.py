@@ -1,0 +1,20 @@
+"""The checked arguments of `Memory.open` that hold for all its users."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from afterword._settings.load import ConfigFile
+from afterword._system.async_calls import ModelFunction
+from afterword._types import Event, Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    config: ConfigFile
+    cwd: Path
+    model_spec: str | None
+    model_function: ModelFunction | None
+    background: bool
+    progress: Progress
+    on_event: Callable[[Event], None] | None
