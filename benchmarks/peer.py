@@ -31,7 +31,7 @@ def bm25(stop_words: list[str]) -> tuple[Callable[[Texts], None], Search]:
     return lambda texts: db.executemany("INSERT INTO turns VALUES (?)", zip(texts, strict=True)).close(), search
 
 
-def mem0() -> tuple[Callable[[Texts], None], Search]:
+def mem0_memory() -> Any:
     """No LLM, its default Qdrant store, and the same quantized MiniLM with the same threads as Afterword's."""
     import numpy as np
     import onnxruntime
@@ -61,6 +61,11 @@ def mem0() -> tuple[Callable[[Texts], None], Search]:
         {"vector_store": store, "llm": unused, "embedder": unused, "history_db_path": f"{folder}/h.db"}
     )
     memory.embedding_model = Embedder()
+    return memory
+
+
+def mem0() -> tuple[Callable[[Texts], None], Search]:
+    memory = mem0_memory()
 
     def add(texts: Texts) -> None:
         memory.add([{"role": "user", "content": text} for text in texts], user_id="u", infer=False)

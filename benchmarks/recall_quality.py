@@ -88,15 +88,16 @@ def peers(data: Path) -> None:
         report(name, f"{_halves(conversations, refs)}; coding {mean(found):.2f}")
 
 
+def peer_python() -> Path:
+    packages = "mem0ai==2.2.1", "mempalace==3.11.*", "tokenizers<1", "onnxruntime", "fastapi", "uvicorn"
+    return separate_environment(CACHE / "peers-2", *packages) / "python"
+
+
 def run_peer(name: str, stores: Sequence[dict[str, list[str]]]) -> Any:
-    programs = separate_environment(
-        CACHE / "peers", "mem0ai==2.2.1", "mempalace==3.11.*", "tokenizers<1", "onnxruntime"
-    )
+    python = peer_python()
     with scratch() as root:
         (root / "job.json").write_text(json.dumps({"stores": stores, "stop_words": sorted(STOP_WORDS)}))
-        subprocess.run(
-            [programs / "python", "-P", Path(__file__).parent / "peer.py", name, root / "job.json"], check=True
-        )
+        subprocess.run([python, "-P", Path(__file__).parent / "peer.py", name, root / "job.json"], check=True)
         return json.loads((root / "job.json").read_bytes())
 
 

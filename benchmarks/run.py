@@ -11,6 +11,7 @@ import lifecycle
 import recall_quality
 import recall_speed
 import redaction
+import service
 import summaries
 
 BENCHMARKS = {
@@ -31,6 +32,8 @@ BENCHMARKS = {
     "hindsight": lifecycle.hindsight,
     "import": lifecycle.importing,
     "hooks": lifecycle.hooks,
+    "service": service.local,
+    "service-on-hindsight": service.hindsight,
 }
 
 if __name__ == "__main__":

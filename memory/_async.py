@@ -23,6 +23,7 @@ T = TypeVar("T")
 # recall from a server that hangs.
 _Pool = Literal["turn-recall", "turn-write", "direct"]
 _THREADS = 64
+_IDLE_SECONDS = 5  # Starting a thread holds up the event loop, so a busy service keeps them.
 
 
 def _threaded(
@@ -50,7 +51,7 @@ async def _on_thread(target: Memory | Session, pool: _Pool, call: Callable[[], T
         except BaseException as error:  # noqa: BLE001 - raised again in the task
             outcome.set_exception(error)
 
-    ThreadPool.shared(f"afterword-{pool}", _THREADS, target._runtime.home).schedule(run)
+    ThreadPool.shared(f"afterword-{pool}", _THREADS, target._runtime.home, idle_seconds=_IDLE_SECONDS).schedule(run)
     return await asyncio.wrap_future(outcome)
 
 

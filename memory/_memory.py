@@ -409,7 +409,8 @@ class Memory:
         if retry:
             runtime.outbox.retry_refused(runtime.scope)
             runtime.outbox.release(runtime.scope)
-        if runtime.outbox.has_backlog():  # Other projects' writes go too, though this does not wait for them.
+        # Other projects' writes go too, though this does not wait for them.
+        if not self._root and runtime.outbox.has_backlog():
             runtime.delivery.wake()
             runtime.delivery.wake_for_leftovers()
         runtime.delivery.drain(handle, timeout, all_forgets=retry)
@@ -421,7 +422,8 @@ class Memory:
         """Whether some process should call `maintain`, if this one was opened with `background=False`."""
         if not self._runtime.live_handle().is_on:
             return False
-        due_times = [max(backlog.held_until, backlog.retry_at) for backlog in self._runtime.outbox.backlogs()]
+        backlogs = self._runtime.outbox.backlogs(self.scope if self._root else None)
+        due_times = [max(backlog.held_until, backlog.retry_at) for backlog in backlogs]
         return self._runtime.maintenance.is_requested or any(due <= time.time() for due in due_times)
 
     def maintain(self) -> None:

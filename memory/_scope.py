@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from afterword._text.secrets import redact
@@ -87,6 +88,7 @@ def find_repository(folder: Path) -> tuple[Path, Path | None]:
     return folder, None
 
 
+@lru_cache(maxsize=4096)  # A scope's id is asked for many times in each turn, and redacting is slow.
 def _key(name: str, identity: str) -> str:
     return f"{slug(redact(name))}-{fingerprint(identity, length=10)}"
 

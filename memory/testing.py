@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pytest
 
@@ -42,10 +42,19 @@ class BackendConformance:
         path.write_text(config, encoding="utf-8")
         with ExitStack() as stack:
 
-            def open_memory(project: str = "one/api", user: str | None = None) -> Memory:
-                (tmp_path / project / ".git").mkdir(parents=True, exist_ok=True)
+            def open_memory(
+                project: str = "one/api", user: str | None = None, *, name: str | None = None, **options: Any
+            ) -> Memory:
+                folder = tmp_path / project
+                (folder / ".git").mkdir(parents=True, exist_ok=True)
                 memory = Memory.open(
-                    home=tmp_path / "home", config=path, cwd=tmp_path / project, user=user, backend=self.backend
+                    home=tmp_path / "home",
+                    config=path,
+                    cwd=folder,
+                    project=name,
+                    user=user,
+                    backend=self.backend,
+                    **options,
                 )
                 return stack.enter_context(memory)
 
@@ -139,6 +148,41 @@ class BackendConformance:
         memories[0].forget(project=True)
         found = [[hit.text for hit in memory.recall("Who keeps the vault code?")] for memory in memories]
         assert found == [[], *([f"The vault code is kept by keeper{number}."] for number in (1, 2, 3))]
+
+    def test_a_named_project_is_the_same_in_any_folder(self, opener: Opener) -> None:
+        _with(opener("releases/1", name="shop"), Item("We deploy with Nomad."))
+        assert [entry.text for entry in opener("releases/2", name="shop").list()] == ["We deploy with Nomad."]
+        assert opener("releases/1", name="blog").list() == []
+        assert opener("releases/1").list() == []
+
+    def test_settings_can_be_given_in_code(self, opener: Opener) -> None:
+        memory = opener(settings={"memory": {"autoRetain": False}})
+        with memory.session() as session:
+            session.after_turn("Invoices must be rounded half to even.", "Understood.")
+        assert memory.list() == []
+
+    def test_for_user_is_that_user_s_memory_and_no_one_else_s(self, opener: Opener) -> None:
+        memory = opener()
+        for user in ("ana", "ben"):
+            memory.for_user(user).retain(f"The vault code is kept by {user}.")
+        memory.flush()
+        hits = opener(user="ana").recall("Who keeps the vault code?")
+        assert [hit.text for hit in hits] == ["The vault code is kept by ana."]
+        assert [entry.text for entry in memory.for_user("ben").list()] == ["The vault code is kept by ben."]
+        assert memory.list() == []
+
+    def test_erase_removes_one_user_from_every_project(self, opener: Opener) -> None:
+        api, web = opener("one/api"), opener("two/web")
+        for memory in (api, api.for_user("ana"), web.for_user("ana"), api.for_user("ben")):
+            memory.retain("I prefer small commits.", everywhere=True)
+            _with(memory, Item("I adopted a greyhound.", "Ana", _THEN, "a"))
+        api.for_user("ana").session("b").after_turn("This turn is still held.", "Yes.")
+        api.for_user("ana").erase()
+        assert api.for_user("ana").list() == []
+        assert web.for_user("ana").recall("greyhound") == []
+        assert len(api.for_user("ben").list()) == 2
+        assert len(api.list()) == 2
+        assert len(_with(api.for_user("ana"), Item("I adopted a greyhound.", "Ana", _THEN, "a")).list()) == 1
 
     def test_a_global_note_reaches_every_project_and_survives_a_clear(self, opener: Opener) -> None:
         first = opener("one/api")
@@ -239,6 +283,7 @@ class BackendConformance:
         memory.flush()
         turn = memory.session().before_turn("How are invoices rounded?")
         assert "half to even" in turn.system_prompt
+        assert any("half to even" in hit.text for hit in turn.hits)
         assert [tool.name for tool in turn.tools] == ["retain", "recall", "reflect"]
 
 

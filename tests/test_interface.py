@@ -18,7 +18,7 @@ from support.helpers import python
 
 PUBLIC_MODULES = [
     "afterword.testing",
-    *(f"afterword.integrations.{name}" for name in ("pydantic_ai", "openai_agents", "langchain")),
+    *(f"afterword.integrations.{name}" for name in ("pydantic_ai", "openai_agents", "langchain", "opentelemetry")),
 ]
 
 

@@ -35,11 +35,13 @@ def erase(runtime: Runtime) -> None:
 def _erase_from(runtime: Runtime, destination: Destination) -> str | None:
     """Returns why it failed, if it did."""
     try:
-        handle = runtime.reopen(destination)
+        live = runtime.handle
+        handle = live if live.destination.key == destination.key else runtime.reopen(destination)
         try:
             runtime.delivery.finish_forgets(handle, WAIT_SECONDS)
         finally:
-            handle.close_when_idle()
+            if handle is not live:
+                handle.close_when_idle()
     except AfterwordError as error:
         cause = runtime.handle.explain(error)
         runtime.outbox.back_off(destination, cause, retry_after=getattr(error, "retry_after", None), needs_fix=False)

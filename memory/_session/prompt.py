@@ -2,13 +2,15 @@
 
 import time
 from collections import deque
+from contextlib import suppress
 
 from afterword._backend.handle import BackendHandle
+from afterword._errors import StorageError
 from afterword._outbox.state import SessionState
 from afterword._runtime.runtime import Runtime
 from afterword._session.capture import TurnCapture
 from afterword._session.recall import AutoRecall, Recalled, compose_query
-from afterword._system import limits
+from afterword._system import deadline, limits
 from afterword._text.injected import is_own_request, typed_by_user
 from afterword._text.render import bullets, fenced
 from afterword._text.strings import one_line, shorten_middle
@@ -108,7 +110,8 @@ class SessionPrompt:
 
     def _first_turn(self, handle: BackendHandle, state: SessionState) -> Turn:
         runtime, turn_number = self._runtime, self._turn_number
-        with runtime.catch_faults(within=_OPTIONAL_WRITE_SECONDS):
+        # If the queue is busy, a later turn does this. A disk that has failed shows in the writes that follow.
+        with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS):
             # A session that was killed, or is open elsewhere, may hold just the turns that this one needs.
             if runtime.outbox.release(handle.scope, except_sessions=[self._session]):
                 runtime.wake_delivery()

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import logging
 import os
 import threading
 import time
@@ -12,23 +13,23 @@ Job = Callable[[], None]
 
 
 class ThreadPool:
-    """Runs jobs, now or later, on at most `size` daemon threads. It has no thread while it has no job.
+    """Runs jobs, now or later, on at most `size` daemon threads. A thread ends after `idle_seconds` without a job.
 
     The standard library's executor has no timers, keeps idle threads, delays the exit, and does not survive a fork.
     """
 
-    def __init__(self, name: str, size: int) -> None:
-        self._name, self._size = name, size
+    def __init__(self, name: str, size: int, idle_seconds: float = 0) -> None:
+        self._name, self._size, self._idle_seconds = name, size, idle_seconds
         self._start_empty()
         _pools.add(self)
 
     @classmethod
-    def shared(cls, name: str, size: int, key: Hashable) -> "ThreadPool":
+    def shared(cls, name: str, size: int, key: Hashable, *, idle_seconds: float = 0) -> "ThreadPool":
         """The same pool for all who ask with this name and key."""
-        return _shared_pools.get((name, key)) or _shared_pools.setdefault((name, key), cls(name, size))
+        return _shared_pools.get((name, key)) or _shared_pools.setdefault((name, key), cls(name, size, idle_seconds))
 
     def schedule(self, job: Job, delay: float = 0) -> None:
-        """A job that is already waiting runs once, at the earlier of its two times. It must not raise."""
+        """A job that is already waiting runs once, at the earlier of its two times."""
         due = time.monotonic() + delay
         with self._changed:
             if job in self._tickets:
@@ -45,7 +46,7 @@ class ThreadPool:
         with self._changed:
             if job in self._tickets:
                 del self._jobs[self._tickets.pop(job)[1]]
-                self._changed.notify()
+                self._changed.notify_all()
 
     def join_if_idle(self, timeout: float) -> None:
         """If no job is left, wait for the threads to end."""
@@ -77,6 +78,8 @@ class ThreadPool:
         while job := self._next_job():
             try:
                 job()
+            except Exception as error:  # noqa: BLE001 - the other jobs still need this thread
+                logging.getLogger("afterword").warning("A job of %s failed: %s.", self._name, type(error).__name__)
             finally:
                 with self._changed:
                     self._running_jobs -= 1
@@ -84,6 +87,7 @@ class ThreadPool:
     def _next_job(self) -> Job | None:
         """None ends the thread. One thread is enough to wait for the jobs that are not due yet."""
         with self._changed:
+            self._changed.wait_for(lambda: self._jobs, self._idle_seconds)
             while self._jobs:
                 due, ticket = self._queue[0]
                 if ticket not in self._jobs:
@@ -97,7 +101,6 @@ class ThreadPool:
                     self._changed.wait(due - time.monotonic())
             if not self._jobs:
                 self._queue.clear()
-                self._changed.notify()
             self._thread_count -= 1
             return None
 
@@ -108,7 +111,7 @@ class ThreadPool:
         if self._jobs:
             self._find_a_thread()
         else:
-            self._changed.notify()
+            self._queue.clear()
         return job
 
 

@@ -17,6 +17,7 @@ from afterword.migrations.runner import Migration, migrate, refuse_newer
 
 _BUSY_SECONDS = 0.05  # SQLite itself waits only this long, so that other threads get a turn between tries.
 _FREE_SHARE_TO_COMPACT = 0.25
+_QUICK_TO_REWRITE_BYTES = 100_000_000
 
 
 class Database:
@@ -94,11 +95,17 @@ class Database:
                 refuse_newer(connection, self.migrations, self.path)
 
     def scrub(self, *, is_thorough: bool = False) -> None:
-        """Remove the bytes of deleted rows from the write-ahead log, and shrink the file if much of it is free.
+        """Remove the bytes of deleted rows from the file and its write-ahead log.
 
-        If it `is_thorough`, it raises when another process keeps it from emptying the log.
+        SQLite overwrites a deleted row, but not a copy that it left behind when it moved the row between pages. Only
+        writing the file anew removes those, and that keeps all others waiting, so a large file is usually spared.
+        If it `is_thorough`, no file is spared, and a step that fails raises.
         """
-        if self.value("PRAGMA freelist_count") > _FREE_SHARE_TO_COMPACT * self.value("PRAGMA page_count"):
+        pages, free_pages = self.value("PRAGMA page_count"), self.value("PRAGMA freelist_count")
+        is_small = pages * self.value("PRAGMA page_size") <= _QUICK_TO_REWRITE_BYTES
+        if is_thorough:
+            self.rows("VACUUM")
+        elif is_small or free_pages > _FREE_SHARE_TO_COMPACT * pages:
             with suppress(StorageError):  # It needs room for a copy, and a forget must work on a full disk too.
                 self.rows("VACUUM")
         give_up = time.monotonic() + deadline.time_left(self._lock_timeout)

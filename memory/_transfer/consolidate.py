@@ -165,8 +165,10 @@ class _Consolidation:
 
     def _store(self, file: Path, signature: str, transcript: Transcript) -> SessionResult:
         runtime = self._runtime
-        folder = runtime.cwd if self._one_project else folder_of(transcript, file, runtime.cwd)
-        handle = self._handle_for(scope_of(folder, runtime.scope.user))
+        scope = runtime.scope
+        if not self._one_project:
+            scope = scope_of(folder_of(transcript, file, runtime.cwd), scope.user)
+        handle = self._handle_for(scope)
         if transcript.unknown:
             shapes = {handle.sanitizer.clean(shape): count for shape, count in transcript.unknown.items()}
             runtime.shared.set_unknown_shapes(file, transcript.format, shapes, READER_VERSION)

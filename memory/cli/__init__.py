@@ -3,7 +3,7 @@
 import os
 import sys
 
-_GLOBAL_OPTIONS = ("--config", "--backend", "--project")
+_GLOBAL_OPTIONS = ("--config", "--backend", "--project", "--project-name", "--user")
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def _split(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
     for argument in rest:
         name, equals, value = argument.partition("=")
         if name in _GLOBAL_OPTIONS:
-            options[name[2:]] = value if equals else next(rest, "")
+            options[name[2:].replace("-", "_")] = value if equals else next(rest, "")
         elif not argument.startswith("-"):
             words.append(argument)
     return options, words

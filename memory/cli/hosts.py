@@ -23,6 +23,8 @@ def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: b
     """Install the hooks and the MCP entry in a host."""
     from afterword.integrations._hooks import install
 
+    if invocation.user is not None or invocation.project_name is not None:
+        raise click.UsageError("setup takes no --user or --project-name. Add them to the hooks' commands afterwards.")
     changes = install.plan(host, remove=remove, config=invocation.config.absolute() if invocation.config else None)
     diffs = {str(change.path): change.diff() for change in changes}
     if invocation.json:
@@ -95,7 +97,7 @@ def hook(invocation: Invocation, host: str) -> None:
     """
     from afterword.integrations._hooks.events import run
 
-    run(host, {name: str(value) for name, value in vars(invocation).items() if value})
+    run(host, {name: str(value) for name, value in vars(invocation).items() if value is not None})
 
 
 @command("mcp")

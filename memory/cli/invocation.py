@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import click
 
@@ -22,6 +22,8 @@ class Invocation:
     config: Path | None = None
     backend: str | None = None
     project: Path | None = None
+    project_name: str | None = None
+    user: str | None = None
     json: bool = False
     has_delivered: bool = False
 
@@ -67,6 +69,8 @@ class Invocation:
         return Memory.open(
             config=self.config,
             cwd=self.project,
+            project=self.project_name,
+            user=self.user,
             backend=backend or self.backend,
             model=model,
             background=background,
@@ -74,20 +78,28 @@ class Invocation:
         )
 
 
+class _ProjectFolder(click.Path):
+    def fail(self, message: str, param: click.Parameter | None = None, ctx: click.Context | None = None) -> NoReturn:
+        super().fail(f"{message} For a project that a program opened by name, use --project-name.", param, ctx)
+
+
 def _store_option(context: click.Context, option: click.Parameter, value: object) -> None:
-    if value:
+    # An empty user is kept, and is an error later. Ignoring it would run the command on another memory.
+    if value or (value == "" and option.name in ("user", "project_name")):
         setattr(context.ensure_object(Invocation), option.name or "", value)
 
 
 def global_options(function: F) -> F:
     """These options are accepted both before the command's name and after it."""
     shared: dict[str, Any] = {"expose_value": False, "callback": _store_option}
-    folder = click.Path(file_okay=False, exists=True, path_type=Path)
+    folder = _ProjectFolder(file_okay=False, exists=True, path_type=Path)
     for option in (
         click.option("--json", is_flag=True, help="Print the result as JSON.", **shared),
         click.option(
             "--project", type=folder, metavar="DIR", help="The project, if not the current folder's.", **shared
         ),
+        click.option("--project-name", metavar="NAME", help="A project that a program opened by name.", **shared),
+        click.option("--user", metavar="ID", help="Whose memory, if it belongs to a user of a service.", **shared),
         click.option("--backend", metavar="NAME", help="Use this backend for this command only.", **shared),
         click.option(
             "--config",

@@ -1,4 +1,4 @@
-"""The everyday commands: show, list, retain, recall, reflect and forget."""
+"""The everyday commands: show, list, retain, recall, reflect, forget and erase."""
 
 import sys
 from collections.abc import Sequence
@@ -42,16 +42,21 @@ def show(invocation: Invocation) -> None:
         )
 
 
-@command("list", "list --session 5b613073", name="list")
+@command("list", "list --session 5b613073", "--user ana list --limit 20 --offset 20", name="list")
 @click.option("--session", metavar="ID", help="Only this session; the start of its id will do.")
 @click.option("--limit", type=click.IntRange(1), help="Only this many of the newest.")
-def list_memories(invocation: Invocation, session: str | None, limit: int | None) -> None:
+@click.option("--offset", type=click.IntRange(0), default=0, help="Skip this many of the newest, for the next page.")
+def list_memories(invocation: Invocation, session: str | None, limit: int | None, offset: int) -> None:
     """List what is stored, and where it came from."""
     with invocation.memory() as memory:
-        entries = [entry for entry in memory.list() if (entry.session or "").startswith(session or "")]
-    entries = entries[-limit:] if limit else entries
+        if session:
+            entries = [entry for entry in memory.list(newest_first=True) if (entry.session or "").startswith(session)]
+            entries = entries[offset:][:limit]
+        else:
+            entries = memory.list(newest_first=True, offset=offset, limit=limit)
+    entries.reverse()
     if invocation.json:
-        fields = ("kind", "id", "text", "ref", "speaker", "at", "session", "superseded")
+        fields = ("kind", "id", "text", "ref", "speaker", "at", "session", "superseded", "metadata")
         output.as_json([{name: getattr(entry, name) for name in fields} for entry in entries])
     elif entries:
         rows = [
@@ -59,7 +64,7 @@ def list_memories(invocation: Invocation, session: str | None, limit: int | None
         ]
         output.table(("Id", "Date", "Kind", "Source", "Text"), rows, unbroken=3)
     else:
-        output.remark("Nothing is stored.")
+        output.remark("There is nothing more." if offset else "Nothing is stored.")
 
 
 @command('retain "We deploy with Nomad."', 'retain --global "I prefer small commits."', "retain - < note.txt")
@@ -144,6 +149,21 @@ def forget(invocation: Invocation, ids: Sequence[str], session: str | None, ever
         raise AfterwordError(f"Nothing is stored from session {session}. `afterword list` shows sessions.")
     if missing:
         raise AfterwordError(f"No memory has the id {', '.join(missing)}. `afterword list` shows ids.")
+
+
+@command("--user ana erase")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+def erase(invocation: Invocation, yes: bool) -> None:
+    """Remove all of one user for good, in every project."""
+    if invocation.user is None:
+        raise click.UsageError("Say whom to erase, with --user ID. To clear a project, use `afterword forget --all`.")
+    with invocation.open() as memory:
+        confirm(f"Erase all of user {memory.scope.user}, in every project?", yes=yes)
+        memory.erase()
+    if invocation.json:
+        output.as_json({"erased": memory.scope.user})
+    else:
+        output.remark(f"Nothing is kept of user {memory.scope.user} now.")
 
 
 def _whole_session_id(memory: Memory, start: str) -> str:

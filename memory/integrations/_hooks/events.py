@@ -28,7 +28,7 @@ _SESSION_END_SECONDS = 0.9  # Both hosts give this event little time, and one gi
 
 
 def run(host: str, options: Mapping[str, str]) -> None:
-    """`options` are the CLI's `config`, `backend` and `project`."""
+    """`options` are the CLI's `config`, `backend`, `project`, `project_name` and `user`."""
     if os.environ.get(WORKER_VARIABLE):
         return
     watchdogs = [_exit_after(_LONGEST_SECONDS)]
@@ -82,7 +82,8 @@ def _handle(event: Event, options: Mapping[str, str]) -> str:
         return ""
     cwd = Path(options.get("project") or event.get("cwd") or Path.cwd())
     config, backend = options.get("config"), options.get("backend")
-    with Memory.open(config=config, cwd=cwd, backend=backend, background=False) as memory:
+    project, user = options.get("project_name"), options.get("user")
+    with Memory.open(config=config, cwd=cwd, project=project, user=user, backend=backend, background=False) as memory:
         session = memory.session(event["session_id"])
         if not memory.is_on:
             if name in ("UserPromptSubmit", "Stop"):  # Only the time is kept, so that this turn is never stored later.

@@ -35,7 +35,12 @@ def request(memory: Memory, cwd: Path, options: Mapping[str, str], session: str,
         "config": str(config.path),
         "backend": memory.backend if is_overridden else "",
     }
-    name = memory.scope.key
+    scope = memory.scope
+    name = scope.key
+    if scope.is_named:
+        wanted["project"] = scope.name
+    if scope.user:  # `erase` finds the user's requests by the start of their names.
+        wanted["user"], name = scope.user, f"{scope.user_key}+{name}"
     if transcript:
         wanted |= {"session": session, "transcript": str(Path(transcript).expanduser().absolute())}
         name += f"-{fingerprint(session)}"
@@ -57,10 +62,25 @@ def serve(home: Path) -> None:
                     _work(home, **json.loads(content))
 
 
-def _work(home: Path, cwd: str, config: str, backend: str, session: str = "", transcript: str = "") -> None:
+def _work(
+    home: Path,
+    cwd: str,
+    config: str,
+    backend: str,
+    project: str | None = None,
+    user: str | None = None,
+    session: str = "",
+    transcript: str = "",
+) -> None:
     is_default_config = Path(config) == home / "config.yml"  # Unlike any other, this one need not exist.
     with Memory.open(
-        home=home, config=None if is_default_config else config, cwd=cwd, backend=backend, background=False
+        home=home,
+        config=None if is_default_config else config,
+        cwd=cwd,
+        project=project,
+        user=user,
+        backend=backend,
+        background=False,
     ) as memory:
         if transcript:
             memory.session(session).read_tool_calls(transcript)

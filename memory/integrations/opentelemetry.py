@@ -1,0 +1,46 @@
+"""Report memory's work to OpenTelemetry: `Memory.open(on_event=OpenTelemetryEvents())`."""
+
+from opentelemetry import metrics, trace
+
+from afterword import Event
+
+__all__ = ["OpenTelemetryEvents"]
+
+_NANOSECONDS = 1e9
+_BUCKET_SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+class OpenTelemetryEvents:
+    """Makes a span of each event, and adds it to the histogram `afterword.duration`. It leaves out the user's id.
+
+    Without arguments it uses the global providers. The span of a call that you made is a child of your current span.
+    """
+
+    def __init__(
+        self, tracer_provider: trace.TracerProvider | None = None, meter_provider: metrics.MeterProvider | None = None
+    ) -> None:
+        self._tracer = trace.get_tracer("afterword", tracer_provider=tracer_provider)
+        self._duration = metrics.get_meter("afterword", meter_provider=meter_provider).create_histogram(
+            "afterword.duration",
+            unit="s",
+            description="How long each operation of memory took",
+            explicit_bucket_boundaries_advisory=_BUCKET_SECONDS,
+        )
+
+    def __call__(self, event: Event) -> None:
+        attributes: dict[str, str | bool | int] = {
+            "afterword.operation": event.name,
+            "afterword.backend": event.backend,
+            "afterword.project": event.project,
+            "afterword.automatic": event.automatic,
+        }
+        if event.error:
+            attributes["error.type"] = event.error
+        self._duration.record(event.seconds, attributes)
+
+        start = int(event.started_at.timestamp() * _NANOSECONDS)
+        attributes = attributes | {"afterword.count": event.count}
+        span = self._tracer.start_span(f"afterword {event.name}", start_time=start, attributes=attributes)
+        if event.error:
+            span.set_status(trace.StatusCode.ERROR)
+        span.end(start + int(event.seconds * _NANOSECONDS))
