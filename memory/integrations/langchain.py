@@ -1,75 +1,136 @@
 """Memory for a LangChain or LangGraph agent: `create_agent(model, middleware=[MemoryMiddleware(memory)])`."""
 
-from asyncio import to_thread
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
+import json
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
-from langchain_core.tools import StructuredTool
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.config import get_config
+from langgraph.runtime import Runtime, get_runtime
 
-from afterword import Session, Tool, Turn
-from afterword._text.tool_schemas import memory_tools
-from afterword.integrations._sessions import Sessions, Source, begin_turn
+from afterword import AsyncSession, Session, Tool, Turn
+from afterword.integrations._langchain_runs import Run, Runs
+from afterword.integrations._outputs import reply_text
+from afterword.integrations._sessions import Id, RunOwner, Sessions, Source, abegin_turn, begin_turn
+from afterword.integrations._tools import MemoryTools, ToolNames
 
 __all__ = ["MemoryMiddleware"]
 
-_RUNS_KEPT = 1024  # A run that fails never reaches `after_agent`, so old entries must be dropped.
-
 
 class MemoryMiddleware(AgentMiddleware[Any, Any]):
-    """Give it a `Session`, or a `Memory` to have one session for each `thread_id`."""
+    """Give it a `Session`, or a `Memory` to have one session for each `thread_id`.
 
-    def __init__(self, memory: Source) -> None:
-        self._sessions = Sessions(memory)
-        self._runs: OrderedDict[str | None, tuple[Session, Turn]] = OrderedDict()
-        self.tools = [self._tool(tool) for tool in memory_tools()]
+    `user` and `session` are functions from the `Runtime` to an id, and may call `get_config()`. A run whose user is
+    not known has no memory.
+    `tools` maps a memory tool's name to a new name, or to None to leave it out. False leaves out all three.
+    """
+
+    def __init__(
+        self,
+        memory: Source,
+        *,
+        user: Callable[[Runtime[Any]], Id] | None = None,
+        session: Callable[[Runtime[Any]], Id] | None = None,
+        tools: ToolNames = True,
+    ) -> None:
+        self._sessions = Sessions(memory, user=user, session=session)
+        self._runs = Runs(self._sessions)
+        self._memory_tools = MemoryTools(tools)
+        self.tools = [self._tool(tool) for tool in self._memory_tools.definitions()]
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
-        return handler(self._with_memory(request))
+        run = self._run(request.state, request.runtime)
+        if run and _needs_turn(run, request):
+            run.turn, run.control = begin_turn(run.session, _new_prompt(run)), request.runtime.control
+        return handler(self._with_memory(request, run))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
     ) -> Any:
-        return await handler(await to_thread(self._with_memory, request))
+        run = self._run(request.state, request.runtime)
+        if run and _needs_turn(run, request):
+            run.turn, run.control = await abegin_turn(run.session, _new_prompt(run)), request.runtime.control
+        return await handler(self._with_memory(request, run))
 
     def after_agent(self, state: Any, runtime: Any) -> None:
-        prompt, last = _last_prompt(state["messages"]), state["messages"][-1]
-        session, _ = self._runs.pop(prompt.id, None) or (self._session(), None)
-        session.after_turn(str(prompt.text), str(last.text) if isinstance(last, AIMessage) else "")
+        if run := self._run(state, runtime):
+            self._runs.end(run)
+            run.session.after_turn(run.key.prompt, _reply(state, run))
 
     async def aafter_agent(self, state: Any, runtime: Any) -> None:
-        await to_thread(self.after_agent, state, runtime)
+        if run := self._run(state, runtime):
+            self._runs.end(run)
+            await AsyncSession(run.session).after_turn(run.key.prompt, _reply(state, run))
 
-    def _with_memory(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        """A turn may call the model many times, but memory is asked only once."""
-        prompt = _last_prompt(request.state["messages"])
-        if not (run := self._runs.get(prompt.id)):
-            session = self._session()
-            run = self._runs[prompt.id] = session, begin_turn(session, str(prompt.text))
-            if len(self._runs) > _RUNS_KEPT:
-                self._runs.popitem(last=False)
-        turn = run[1]
+    def _with_memory(self, request: ModelRequest[Any], run: Run | None) -> ModelRequest[Any]:
+        turn = run.turn if run and run.turn else Turn()
+        others = [tool for tool in request.tools if not any(tool is own for own in self.tools)]
+        self._memory_tools.check_clashes(tool.name for tool in others if isinstance(tool, BaseTool))
+        if run:
+            run.return_direct_tools = {
+                tool.name for tool in others if isinstance(tool, BaseTool) and tool.return_direct
+            }
         return request.override(
             system_message=_extended(request.system_message, turn.system_prompt),
             messages=[*request.messages, *([HumanMessage(turn.context)] if turn.context else [])],
-            tools=[tool for tool in request.tools if turn.tools or not any(tool is own for own in self.tools)],
+            tools=request.tools if turn.tools else others,
         )
 
-    def _session(self) -> Session:
-        return self._sessions.get(get_config().get("configurable", {}).get("thread_id"))
+    def _owner(self, runtime: Runtime[Any]) -> RunOwner | None:
+        return self._sessions.owner(runtime, get_config().get("configurable", {}).get("thread_id"))
+
+    def _run(self, state: Any, runtime: Runtime[Any]) -> Run | None:
+        owner = self._owner(runtime)
+        return self._runs.get(owner, state["messages"]) if owner else None
 
     def _tool(self, tool: Tool) -> StructuredTool:
+        def session() -> Session | None:
+            owner = self._owner(get_runtime())
+            return self._runs.session_for_tool(owner) if owner else None
+
         def call(**arguments: Any) -> str:
-            return self._session().call_tool(tool.name, arguments)
+            return self._memory_tools.call(session(), tool.name, arguments)
 
-        return StructuredTool(name=tool.name, description=tool.description, args_schema=tool.parameters, func=call)
+        async def acall(**arguments: Any) -> str:
+            return await self._memory_tools.acall(session(), tool.name, arguments)
+
+        return StructuredTool(
+            name=tool.name, description=tool.description, args_schema=tool.parameters, func=call, coroutine=acall
+        )
 
 
-def _last_prompt(messages: Sequence[BaseMessage]) -> BaseMessage:
-    return next((message for message in reversed(messages) if isinstance(message, HumanMessage)), HumanMessage(""))
+def _needs_turn(run: Run, request: ModelRequest[Any]) -> bool:
+    """Memory is asked once for all of a run's model calls, and again after a pause, in which it may have changed."""
+    return run.turn is None or run.control is not request.runtime.control
+
+
+def _new_prompt(run: Run) -> str:
+    """A resumed run's prompt is not new. If it was said while memory was off, it must stay so marked."""
+    return "" if run.turn else run.key.prompt
+
+
+def _reply(state: Any, run: Run) -> str:
+    """What the caller gets. Middleware may have replaced a structured response with a plain message."""
+    last = state["messages"][-1] if state["messages"] else None
+    structured = state.get("structured_response")
+    if isinstance(last, AIMessage):
+        return reply_text(structured) if structured is not None and _is_json(last.text) else str(last.text)
+    if isinstance(last, ToolMessage):
+        if structured is not None:
+            return reply_text(structured)
+        if last.name in run.return_direct_tools:
+            return str(last.text)
+    return ""
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _extended(system: SystemMessage | None, text: str) -> SystemMessage | None:

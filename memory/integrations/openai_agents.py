@@ -1,14 +1,25 @@
 """Memory for an agent of the OpenAI Agents SDK: `agent = with_memory(agent, memory)`."""
 
+import asyncio
 import weakref
-from asyncio import to_thread
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from agents import Agent, AgentHooks, FunctionTool, RunContextWrapper
+from agents.tool_context import ToolContext
 
-from afterword import Tool, Turn
-from afterword._text.tool_schemas import memory_tools
-from afterword.integrations._sessions import Sessions, Source, begin_turn
+from afterword import AsyncSession, Session, Tool, Turn
+from afterword._types import Origin
+from afterword.integrations._openai_guardrails import (
+    Verdicts,
+    WatchedInputGuardrail,
+    all_passed,
+    watch_output_guardrails,
+)
+from afterword.integrations._outputs import reply_text
+from afterword.integrations._sessions import Id, RunOwner, Sessions, Source, abegin_turn
+from afterword.integrations._tools import MemoryTools, ToolNames
 from afterword.transcripts.model import text_of
 
 __all__ = ["with_memory"]
@@ -17,59 +28,178 @@ T = TypeVar("T")
 Context = RunContextWrapper[Any]
 
 
-def with_memory(agent: Agent[T], memory: Source) -> Agent[T]:
-    """A copy of the agent that remembers. Its own instructions, tools and hooks are kept.
+def with_memory(
+    agent: Agent[T],
+    memory: Source,
+    *,
+    user: Callable[[RunContextWrapper[T]], Id] | None = None,
+    session: Callable[[RunContextWrapper[T]], Id] | None = None,
+    tools: ToolNames = True,
+) -> Agent[T]:
+    """A copy of the agent that remembers. Its own instructions, tools, guardrails and hooks are kept.
 
-    Give it a `Session` for each conversation; a `Memory` counts as one conversation.
+    `user` and `session` are functions from the run's context to an id. A run whose user is not known has no memory.
+    With neither, all runs are one conversation.
+    `tools` maps a memory tool's name to a new name, or to None to leave it out. False leaves out all three.
     """
-    hooks = _Hooks(agent, memory)
+    memory_tools = MemoryTools(tools)
+    taken = {tool.name for tool in agent.tools}
+    memory_tools.check_clashes(taken)
+    hooks = _Hooks(agent, Sessions(memory, user=user, session=session), memory_tools)
     return agent.clone(
-        instructions=hooks.instructions, tools=[*agent.tools, *map(hooks.tool, memory_tools())], hooks=hooks
+        instructions=hooks.instructions,
+        tools=[*agent.tools, *(hooks.tool(tool) for tool in memory_tools.definitions() if tool.name not in taken)],
+        input_guardrails=[WatchedInputGuardrail(each, hooks.input_verdicts) for each in agent.input_guardrails],
+        hooks=hooks,
     )
 
 
+@dataclass
+class _Run:
+    prompt: str
+    owner: RunOwner | None
+    session: Session | None
+    turn: Turn | None = None  # None until `on_start`, which comes after the approved tool calls of a resumed run.
+    reply: str = ""
+    output_verdicts_due: int = 0
+    write: asyncio.Task[None] | None = None
+
+
+@dataclass
+class _Runs:
+    """The runs that share a usage counter: one, or several if the agent is another agent's tool."""
+
+    by_key: dict[tuple[int, str], _Run] = field(default_factory=dict)
+    input_verdicts: dict[str, Verdicts] = field(default_factory=dict)  # by prompt
+    handed_over: _Run | None = None
+    origin: Origin = "user"
+
+
 class _Hooks(AgentHooks[Any]):
-    def __init__(self, agent: Agent[Any], memory: Source) -> None:
-        self._agent, self._inner, self._session = agent, agent.hooks or AgentHooks(), Sessions(memory).get()
-        self._runs: dict[int, tuple[str, Turn]] = {}
+    def __init__(self, agent: Agent[Any], sessions: Sessions, tools: MemoryTools) -> None:
+        self._agent, self._inner = agent, agent.hooks or AgentHooks()
+        self._sessions, self._tools = sessions, tools
+        self._runs_by_usage: dict[int, _Runs] = {}
         for name in dir(AgentHooks):
             if name.startswith("on_") and name not in vars(_Hooks):
                 setattr(self, name, getattr(self._inner, name))
 
     async def on_start(self, context: Any, agent: Agent[Any]) -> None:
-        prompts = [item for item in context.turn_input if item.get("role") == "user"]
-        prompt = text_of(prompts[-1].get("content")) if prompts else ""
-        # The SDK hands each hook its own context object. The usage counter is what they share within a run.
-        self._runs[id(context.usage)] = prompt, await to_thread(begin_turn, self._session, prompt)
-        weakref.finalize(context.usage, self._runs.pop, id(context.usage), None)
+        runs = self._runs(context)
+        earlier = runs.by_key.pop(_key(context), None)
+        run = self._run(context)
+        handed_over, runs.handed_over = runs.handed_over, None
+        if handed_over and handed_over.owner == run.owner:  # A handoff's input filter may have rewritten the prompt.
+            run.prompt = handed_over.prompt
+        run.turn = await self._begin(run, is_resumed=earlier is not None and earlier.turn is None)
         await self._inner.on_start(context, agent)
+
+    async def on_tool_start(self, context: Context, agent: Agent[Any], tool: Any) -> None:
+        self._run(context)  # If this comes before `on_start`, that is how it knows a resumed run.
+        await self._inner.on_tool_start(context, agent, tool)
 
     async def on_llm_start(
         self, context: Context, agent: Agent[Any], system_prompt: str | None, input_items: list[Any]
     ) -> None:
-        if recalled := self._run(context)[1].context:
-            input_items.append({"role": "user", "content": recalled})
+        run = self._run(context)
+        if isinstance(context, ToolContext):  # The agent is another agent's tool, so a model wrote its prompt.
+            self._runs(context).origin = "agent"
+        if run.turn and run.turn.context:
+            input_items.append({"role": "user", "content": run.turn.context})
         await self._inner.on_llm_start(context, agent, system_prompt, input_items)
 
+    async def on_handoff(self, context: Context, agent: Agent[Any], source: Agent[Any]) -> None:
+        if isinstance(agent.hooks, _Hooks):
+            agent.hooks.take_over(context, self._run(context))
+        await self._inner.on_handoff(context, agent, source)
+
     async def on_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
-        await to_thread(self._session.after_turn, self._run(context)[0], str(output))
+        """The SDK calls this before the output guardrails, and perhaps before the input guardrails have finished."""
+        run = self._run(context)
+        if not await all_passed(self._runs(context).input_verdicts.pop(_prompt(context.turn_input), {})):
+            run.session = None
+        run.reply, run.output_verdicts_due = reply_text(output), len(agent.output_guardrails)
+        # This is not done in `with_memory`, so that it covers guardrails that were added to the copy.
+        watch_output_guardrails(agent, self._add_output_verdict)
+        if not run.output_verdicts_due:
+            await self._store(context, run.reply)
         await self._inner.on_end(context, agent, output)
 
     async def instructions(self, context: Context, agent: Agent[Any]) -> str:
-        parts = [await self._agent.get_system_prompt(context), self._run(context)[1].system_prompt]
-        return "\n\n".join(filter(None, parts))
+        turn = self._run(context).turn or Turn()
+        return "\n\n".join(filter(None, [await self._agent.get_system_prompt(context), turn.system_prompt]))
 
     def tool(self, tool: Tool) -> FunctionTool:
         async def call(context: Context, arguments: str) -> str:
-            return await to_thread(self._session.call_tool, tool.name, arguments)
+            return await self._tools.acall(self._run(context).session, tool.name, arguments)
 
-        def is_enabled(context: Context, agent: object) -> bool:
-            return bool(self._run(context)[1].tools)
+        async def is_enabled(context: Context, agent: object) -> bool:
+            run = self._run(context)
+            if run.turn:
+                return bool(run.turn.tools)
+            return bool(run.session and await AsyncSession(run.session).tools())
 
         return FunctionTool(
             tool.name, tool.description, tool.parameters, call, strict_json_schema=False, is_enabled=is_enabled
         )
 
-    def _run(self, context: Context) -> tuple[str, Turn]:
-        """The prompt and the turn. `on_start` is not called for a run that resumes after an approval."""
-        return self._runs.get(id(context.usage)) or ("", Turn(tools=self._session.tools()))
+    def take_over(self, context: Context, run: _Run) -> None:
+        """Another agent with memory hands its run to ours."""
+        self._runs(context).handed_over = run
+
+    def input_verdicts(self, context: Context, input: Any) -> Verdicts:
+        return self._runs(context).input_verdicts.setdefault(_prompt(input), {})
+
+    async def _begin(self, run: _Run, *, is_resumed: bool) -> Turn:
+        if not (run.owner and run.session):
+            return Turn()
+        # A resumed run's session has seen the prompt. If memory was off then, asking again would let it be stored.
+        is_seen = is_resumed and not self._sessions.is_new_each_run(run.owner)
+        return await abegin_turn(run.session, "" if is_seen else run.prompt)
+
+    async def _add_output_verdict(self, context: Context, passed: bool) -> None:
+        run = self._runs(context).by_key.get(_key(context))
+        if not run:  # Another guardrail has blocked the reply already.
+            return
+        run.output_verdicts_due -= 1
+        if not passed:
+            await self._store(context, "")
+        elif not run.output_verdicts_due:
+            await self._store(context, run.reply)
+
+    async def _store(self, context: Context, reply: str) -> None:
+        """Several guardrails may block at once. They all wait for one write, so that it is done when the run ends."""
+        runs, run = self._runs(context), self._run(context)
+        if run.session:
+            session = AsyncSession(run.session)
+            run.write = run.write or asyncio.create_task(session.after_turn(run.prompt, reply, origin=runs.origin))
+            await asyncio.shield(run.write)
+        runs.by_key.pop(_key(context), None)
+
+    def _run(self, context: Context) -> _Run:
+        runs, key = self._runs(context).by_key, _key(context)
+        if key not in runs:
+            owner = self._sessions.owner(context)
+            session = self._sessions.open(owner) if owner else None
+            runs[key] = _Run(_prompt(context.turn_input), owner, session)
+        return runs[key]
+
+    def _runs(self, context: Context) -> _Runs:
+        """The SDK hands each hook its own context object. The usage counter is what they share within a run."""
+        usage = id(context.usage)
+        if usage not in self._runs_by_usage:
+            self._runs_by_usage[usage] = _Runs()
+            weakref.finalize(context.usage, self._runs_by_usage.pop, usage, None)
+        return self._runs_by_usage[usage]
+
+
+def _key(context: Context) -> tuple[int, str]:
+    """Runs of two users may share a usage counter, but then the application's context objects differ."""
+    return id(context.context), _prompt(context.turn_input)
+
+
+def _prompt(input: str | list[Any]) -> str:
+    if isinstance(input, str):
+        return text_of(input)
+    prompts = [item for item in input if item.get("role") == "user"]
+    return text_of(prompts[-1].get("content")) if prompts else ""
