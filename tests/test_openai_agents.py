@@ -14,6 +14,7 @@ from afterword import Item
 from afterword.integrations.openai_agents import with_memory
 
 from support.frameworks import Caller, said
+from support.helpers import eventually
 
 TURN = ["user: Hello", "assistant: Reply"]
 
@@ -278,6 +279,9 @@ def test_a_run_that_never_ends_does_not_keep_its_session_alive(opened):
     agent = with_memory(agent, memory, session=lambda context: "s")
     asyncio.run(plain(agent, "Hello"))
     session = weakref.ref(session)
-    gc.collect()
-    gc.collect()
-    assert session() is None
+
+    def is_released():
+        gc.collect()
+        return session() is None
+
+    eventually(is_released)  # The thread that began the turn holds the session until it has ended.

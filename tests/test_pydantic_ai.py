@@ -131,7 +131,7 @@ def test_a_stream_that_is_cut_short_keeps_the_prompt(opened, how):
         await asyncio.wait([asyncio.create_task(read())])
 
     asyncio.run(main())
-    assert eventually(lambda: said(memory), 10) == ["user: Tell me a story."]
+    assert eventually(lambda: said(memory)) == ["user: Tell me a story."]
 
 
 @pytest.mark.parametrize(
