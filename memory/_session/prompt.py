@@ -110,11 +110,11 @@ class SessionPrompt:
 
     def _first_turn(self, handle: BackendHandle, state: SessionState) -> Turn:
         runtime, turn_number = self._runtime, self._turn_number
-        # If the queue is busy, a later turn does this. A disk that has failed shows in the writes that follow.
-        with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS):
+        with runtime.catch_faults(within=deadline.time_left() / 2):  # The other half is for the recall.
             # A session that was killed, or is open elsewhere, may hold just the turns that this one needs.
             if runtime.outbox.release(handle.scope, except_sessions=[self._session]):
                 runtime.wake_delivery()
+        with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS):  # A later turn can do this.
             runtime.shared.drop_prompts(idle_for=_LIFETIME_SECONDS)
         self._first_prompt = self._current_prompt
         recalled = self._fetch_first(handle, self._first_prompt, state)

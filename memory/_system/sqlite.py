@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -47,9 +47,9 @@ class Database:
         if not self._holders:
             self.close()
 
-    def rows(self, sql: str, *parameters: object) -> list[Any]:
+    def rows(self, sql: str, /, *parameters: object, **named: object) -> list[Any]:
         with storage_errors(self.path):
-            cursor = self._lock_and_execute(sql, parameters)
+            cursor = self._lock_and_execute(sql, named or parameters)
             try:
                 return cursor.fetchall()
             finally:
@@ -123,7 +123,7 @@ class Database:
                 self._connection.close()
                 self._connection = None
 
-    def _lock_and_execute(self, sql: str, parameters: Sequence[object]) -> sqlite3.Cursor:
+    def _lock_and_execute(self, sql: str, parameters: Sequence[object] | Mapping[str, object]) -> sqlite3.Cursor:
         """Wait for other processes' locks, and return with this object's lock held."""
         give_up = time.monotonic() + deadline.time_left(self._lock_timeout)
         while True:

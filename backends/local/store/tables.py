@@ -42,8 +42,7 @@ class Tables:
 
     def named_rows(self, query: str, **parameters: object) -> list[sqlite3.Row]:
         """Run a statement with named parameters. `:own` and `:global` are the two scopes."""
-        with self.db.transaction(write=not query.startswith("SELECT")) as db:
-            return db.execute(query, {"own": self.scope, "global": self.global_scope, **parameters}).fetchall()
+        return self.db.rows(query, **{"own": self.scope, "global": self.global_scope}, **parameters)
 
 
 def metadata_in(row: sqlite3.Row) -> Metadata:
