@@ -15,6 +15,12 @@ Model = str | Callable[[str], str] | Callable[[str], Awaitable[str]]
 
 def checked_user(user: object) -> str:
     """An empty id must not fall back to the memory that belongs to no user, where all such callers would meet."""
+    if isinstance(user, bool):
+        raise InputError("user must be a string, a number or a UUID, not a boolean.")
+    if not isinstance(user, str):
+        from uuid import UUID
+
+        user = str(user) if isinstance(user, UUID) else user
     label = Sanitizer().label(user, "user")
     if not (label and str(user).strip()):
         raise InputError("user is empty. Pass the id of the user, as a string.")

@@ -28,12 +28,12 @@ from afterword._arguments import (
 from afterword._backend.arguments import MaintenanceRun
 from afterword._backend.handle import BackendHandle
 from afterword._backend.open_backends import MOST_OPEN
-from afterword._errors import InputError, UnavailableError
+from afterword._errors import InputError
 from afterword._records import Listing, Query, Selector
 from afterword._runtime.notes import mark_replaced, save_note
 from afterword._runtime.options import Options
 from afterword._runtime.root import RootRuntime
-from afterword._runtime.runtime import WAIT_SECONDS, Runtime, log
+from afterword._runtime.runtime import Runtime, log
 from afterword._scope import Scope, named_scope, scope_of
 from afterword._session.recall import AutoRecall
 from afterword._session.session import Session
@@ -68,7 +68,7 @@ class Memory:
 
     def __init__(self, runtime: Runtime, root: Memory | None = None) -> None:
         self._runtime, self._root = runtime, root
-        self._auto_recall = AutoRecall(runtime)
+        self._auto_recall: AutoRecall = AutoRecall(runtime, root._auto_recall if root else None)
         self._turn_writer: TurnWriter = TurnWriter(runtime, root._turn_writer if root else None)
         self._sessions: weakref.WeakValueDictionary[tuple[str, bool], Session] = weakref.WeakValueDictionary()
         self._users: weakref.WeakValueDictionary[Runtime, Memory] = weakref.WeakValueDictionary()
@@ -213,11 +213,11 @@ class Memory:
             outcome.count = forget(runtime, handle, selector)
         return outcome.count
 
-    def erase(self) -> None:
+    def erase(self) -> bool:
         """Remove all of this user, for good: every project, global notes, queued writes, and their id.
 
         It covers every backend that they have used, and works while memory is off. If one cannot be reached, the rest
-        is erased, that part is queued, and `UnavailableError` is raised.
+        is erased, that part is queued, and `UnavailableError` is raised. Returns whether this agent dir knew them.
         """
         from afterword._runtime.erase import erase
 
@@ -227,7 +227,7 @@ class Memory:
             )
         self._runtime.live_handle()
         self._turn_writer.write_waiting()
-        erase(self._runtime)
+        return erase(self._runtime)
 
     # Reading
 
@@ -384,7 +384,7 @@ class Memory:
     def flush(self, timeout: float = 60) -> None:
         """Return once every write is searchable, or was refused and shows in `status().set_aside`.
 
-        That includes writes made through `for_user`. Raises `UnavailableError` if it takes over `timeout` seconds. The
+        That includes its users' writes. Raises `UnavailableError` if it takes over `timeout` seconds. The
         writes stay queued.
         """
         if self._runtime.live_handle().is_on:
@@ -424,17 +424,15 @@ class Memory:
             return False
         backlogs = self._runtime.outbox.backlogs(self.scope if self._root else None)
         due_times = [max(backlog.held_until, backlog.retry_at) for backlog in backlogs]
-        return self._runtime.maintenance.is_requested or any(due <= time.time() for due in due_times)
+        runtimes = [self._runtime, *(self._runtime.users() if isinstance(self._runtime, RootRuntime) else ())]
+        return any(each.maintenance.is_requested for each in runtimes) or any(due <= time.time() for due in due_times)
 
     def maintain(self) -> None:
         """Do now what background threads would: deliver, update the briefing, and embed. Faults go to `status`."""
-        runtime, handle = self._runtime, self._runtime.live_handle()
-        if not handle.is_on:
-            return
-        with runtime.catch_faults():
-            with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
-                self.deliver(2 * WAIT_SECONDS)
-            runtime.maintenance.run(handle)
+        if self._runtime.live_handle().is_on:
+            with self._runtime.catch_faults():
+                self._turn_writer.write_waiting()
+                self._runtime.maintain()
 
     def status(self) -> Status:
         """The state of the backend and of the queue, and the last fault. This never raises."""

@@ -87,6 +87,7 @@ def outbox_002_forgets_and_pauses(connection: sqlite3.Connection) -> None:
             destination TEXT NOT NULL REFERENCES destinations, forget INTEGER NOT NULL REFERENCES forgets,
             PRIMARY KEY (destination, forget)
         );
+        CREATE TABLE erased_sessions (hash TEXT PRIMARY KEY, until REAL NOT NULL) WITHOUT ROWID;
         ALTER TABLE forgotten ADD COLUMN forget INTEGER;
         -- Where each message of a transcript was first seen, since a resumed session's transcript repeats it.
         CREATE TABLE originals (

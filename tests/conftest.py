@@ -1,4 +1,5 @@
 import os
+import threading
 import uuid
 from contextlib import ExitStack
 
@@ -73,6 +74,15 @@ def fake(monkeypatch):
         router.route(host="127.0.0.1").mock(side_effect=server)
         router.route().pass_through()
         yield server
+
+
+@pytest.fixture
+def hung(fake):
+    """The fake server takes each request, and does not answer until the test has ended."""
+    ended = threading.Event()
+    fake.fault = lambda request: ended.wait(60) and None
+    yield fake
+    ended.set()
 
 
 @pytest.fixture(scope="session")

@@ -4,22 +4,11 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from afterword import AsyncMemory, _async
 
 from support.helpers import eventually, stored
 
 FACT = "We chose Nomad because it is one binary."
-
-
-@pytest.fixture
-def hung(fake):
-    """The server takes each request, and does not answer until the test has ended."""
-    ended = threading.Event()
-    fake.fault = lambda request: ended.wait(60) and None
-    yield fake
-    ended.set()
 
 
 class NoExecutor(ThreadPoolExecutor):
@@ -114,3 +103,24 @@ def test_an_async_model_s_error_is_reported_by_name(opened):
     memory = opened(model=model)
     memory.retain(FACT)
     assert "ConnectionError: no route" in asyncio.run(AsyncMemory(memory).reflect("Why Nomad?")).text
+
+
+def test_closing_cancels_a_model_call_that_is_still_running():
+    asked, cancelled = asyncio.Event(), asyncio.Event()
+
+    async def model(prompt):
+        asked.set()
+        try:
+            await asyncio.sleep(3600)
+        finally:
+            cancelled.set()
+
+    async def main():
+        async with asyncio.timeout(60):
+            async with AsyncMemory.open(backend="local", model=model, settings={"memory.closeDeadlineMs": 0}) as memory:
+                async with memory.session() as session:
+                    await session.after_turn(FACT, "I see.")
+                await asked.wait()
+            await cancelled.wait()
+
+    asyncio.run(main())

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from afterword import InputError, StorageError, UnavailableError
+from afterword import InputError, Memory, StorageError, UnavailableError
 from afterword._settings import load
 from afterword._system.sqlite import Database
 
@@ -81,6 +81,55 @@ def test_an_open_session_in_another_process_forgets_too_and_its_turn_is_dropped(
     session.after_turn("How is my pet?", f"Your {WORD} is ill.")
     assert traces(home) == []
     assert session.before_turn("And now?").system_prompt == ""
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda session: session.call_tool("retain", {"text": SAID}),
+        lambda session: session.after_turn(SAID, "I will."),
+        lambda session: session.after_turn("", f"Your {WORD} is ill."),
+    ],
+    ids=["tool", "turn", "reply"],
+)
+def test_the_rest_of_a_turn_is_dropped_wherever_it_arrives_and_the_next_turn_is_stored(opened, home, finish):
+    here, elsewhere = opened().for_user(USER), opened().for_user(USER)
+    here.session("c").before_turn(SAID)
+    here.erase()
+    finish(elsewhere.session("c"))
+    elsewhere.flush()
+    assert traces(home) == []
+    here.session("c").before_turn("I am back.")
+    elsewhere.session("c").after_turn("I am back.", "")
+    elsewhere.session("c").after_turn("", "Welcome.")
+    assert [entry.text for entry in here.list()] == ["I am back.", "Welcome."]
+
+
+def test_of_two_turns_that_overlap_only_the_one_from_before_the_erase_is_dropped(opened):
+    user = opened().for_user(USER)
+    session = user.session()
+    session.before_turn(SAID)
+    user.erase()
+    session.before_turn("I am back.")
+    session.after_turn(f"{SAID}\n", "I will.")
+    session.after_turn("I am back.", "Welcome.")
+    assert [entry.text for entry in user.list()] == ["I am back.", "Welcome."]
+
+
+def test_the_local_store_is_erased_though_the_record_of_its_use_was_lost(opened, home):
+    with Memory.open(backend="local", user=USER) as user:
+        user.retain(SAID)
+        user.flush()
+    (home / "outbox.db").unlink()
+    opened("off").for_user(USER).erase()
+    assert traces(home) == []
+
+
+def test_erase_says_whether_the_user_was_known(opened):
+    user = opened().for_user(USER)
+    user.retain(SAID)
+    assert user.erase()
+    assert not user.erase()
 
 
 def test_an_erased_session_does_not_return_from_its_transcript(opened, session_file):

@@ -4,11 +4,12 @@ import gc
 import logging
 import os
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from afterword import ConfigError, InputError, Item, Memory
+from afterword import ConfigError, InputError, Item, Memory, UnavailableError
 from afterword._backend import open_backends
 from afterword._backend.handle import BackendHandle
 from afterword._outbox import queue
@@ -17,6 +18,7 @@ from afterword.backends.local import LocalBackend
 from afterword.backends.local.models import embedder, embedder_loader
 
 from support.helpers import cli, cli_json, eventually, found, stored
+from support.scripted_model import ScriptedModel
 
 KEYWORDS_ONLY = {"memories": {"embeddingModel": "none"}}
 
@@ -150,6 +152,48 @@ def test_the_next_process_delivers_what_users_had_queued(fake, opened):
     eventually(lambda: fake.texts("afterword::ana") == ["I like tea."])
 
 
+def test_flush_and_status_cover_what_users_queued_in_another_process(fake, opened):
+    fake.go_down()
+    with Memory.open(backend="hindsight", project="shop", background=False) as first:
+        first.for_user("ana").retain("I like tea.")
+        first.for_user("ben").retain("I like cake.")
+    memory = opened("hindsight", project="shop", settings={"memory": {"closeDeadlineMs": 0}})
+    with pytest.raises(UnavailableError, match="Still queued"):
+        memory.flush(0.2)
+    assert "2 of their writes undelivered" in opened(project="shop").status().details["users"]
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_the_next_process_summarises_what_users_had_queued(opened, background):
+    with Memory.open(backend="local", project="shop", background=False) as first:
+        session = first.for_user("ana").session()
+        session.after_turn("Why is the export slow?", "It builds one giant query.")
+        session.close()
+    model = ScriptedModel()
+    memory = opened(project="shop", model=model, background=background, settings=KEYWORDS_ONLY)
+    if not background:
+        memory.maintain()
+    eventually(lambda: model.asked("map"))
+
+
+def test_once_several_users_recalls_are_stuck_no_user_starts_another(hung, opened):
+    memory = opened("hindsight", settings={"memory": {"recallDeadlineMs": 1, "closeDeadlineMs": 0}})
+    for number in range(40):
+        assert memory.for_user(number).session().before_turn("Hello there").degraded
+    assert len({request.url.path.split("/")[4] for request in hung.requests}) <= 8
+
+
+def test_a_server_that_hangs_does_not_hold_up_local_after_a_swap(hung, opened):
+    memory = opened("hindsight", settings=KEYWORDS_ONLY | {"memory": {"closeDeadlineMs": 0}})
+    for number in range(40):
+        memory.for_user(number).retain("I like tea.")
+    memory.switch("local")
+    ana = memory.for_user("ana")
+    ana.retain("I like cake.")
+    ana.flush(20)
+    assert stored(ana) == ["I like cake."]
+
+
 def test_closing_the_memory_delivers_its_users_turns_and_closes_them(fake):
     with Memory.open(backend="hindsight", settings={"memory": {"closeDeadlineMs": 60_000}}) as memory:
         ana = memory.for_user("ana")
@@ -225,10 +269,15 @@ def test_users_survive_a_fork(opened):
     assert stored(ana) == ["Before the fork.", "In the child."]
 
 
-@pytest.mark.parametrize("user", [None, "", "  ", object()], ids=["none", "empty", "blank", "object"])
+@pytest.mark.parametrize("user", [None, "", "  ", False, object()], ids=["none", "empty", "blank", "bool", "object"])
 def test_a_missing_user_is_an_error_and_not_the_shared_memory(opened, user):
     with pytest.raises(InputError, match="user"):
         opened().for_user(user)
+
+
+def test_a_uuid_is_the_same_user_as_its_text(opened):
+    memory, id = opened(), uuid.uuid4()
+    assert memory.for_user(id) is memory.for_user(str(id))
 
 
 def test_a_turn_s_hits_are_those_that_were_recalled_for_it(opened):

@@ -73,8 +73,9 @@ class LocalBackend(Backend):
         return ids
 
     def erase_user(self) -> None:
-        self._files.erase_user()
-        self._store.passages.scrub(is_thorough=True)
+        if self._db.path.exists() or self._files.folder.exists():
+            self._files.erase_user()
+            self._store.passages.scrub(is_thorough=True)
 
     def export(self) -> Iterator[Record]:
         from afterword.backends.local.store.export import export

@@ -10,12 +10,13 @@ from afterword._backend.handle import BackendHandle, Destination
 from afterword._errors import AfterwordError, RejectedError, StorageError, UnavailableError
 from afterword._outbox.forgets import Forget, Forgets
 from afterword._outbox.queue import Backlog, Outbox, Queued
+from afterword._scope import Scope
 from afterword._system.locks import file_lock
 from afterword._system.pool import ThreadPool, Worker
 from afterword._text.strings import plural
 
 _IN_PROCESS_BATCH, _REMOTE_BATCH = 1000, 50
-_THREADS = 32  # for all the users of an agent dir. A thread mostly waits for its server.
+_IN_PROCESS_THREADS, _REMOTE_THREADS = 4, 32  # for all the users of an agent dir
 _POLL_SECONDS = 0.01
 _RETRY_SECONDS_WHILE_WAITING = 0.5
 _LONGEST_SLEEP_SECONDS = 60  # Timers stop while a laptop sleeps, so a long one would end much too late.
@@ -25,8 +26,9 @@ class Delivery:
     """`live` gives the live handle. While it gives None, memory is off or closed, and nothing is sent.
 
     `reopen` opens the backend of a destination that is not the live one, such as the one before a swap.
-    One worker delivers for this project and user. Another delivers the leftovers: what others had queued by the time
-    that it was woken.
+    Two workers deliver for this project and user: one to the live backend if it is in-process, and one to all others.
+    They use separate threads, so that a server that hangs cannot hold up the first. A third worker delivers the
+    leftovers: what others had queued by the time that it was woken.
     """
 
     def __init__(
@@ -37,32 +39,33 @@ class Delivery:
         *,
         live: Callable[[], BackendHandle | None],
         reopen: Callable[[Destination], BackendHandle],
-        on_delivery: Callable[[], None],
+        on_delivery: Callable[[Scope], None],
         on_fault: Callable[[Exception], None],
     ) -> None:
         self._home, self._outbox, self._forgets = home, outbox, forgets
         self._live, self._reopen, self._on_delivery, self._on_fault = live, reopen, on_delivery, on_fault
-        pool = ThreadPool.shared("afterword-outbox", _THREADS, home)
-        self._worker = Worker(pool, lambda: self._step(self._own_backlogs))
+        in_process_pool = ThreadPool.shared("afterword-store", _IN_PROCESS_THREADS, home)
+        pool = ThreadPool.shared("afterword-outbox", _REMOTE_THREADS, home)
+        self._in_process_worker = Worker(in_process_pool, lambda: self._step(self._in_process_backlogs))
+        self._remote_worker = Worker(pool, lambda: self._step(self._remote_backlogs))
         self._leftovers_worker = Worker(pool, lambda: self._step(self._leftover_backlogs))
         self._leftovers: set[str] | None = None  # the keys of their destinations, once they have been looked up
         self._retry_requested_at = 0.0  # A destination that failed before this is tried again without its backoff.
         self._backing_off: tuple[BackendHandle | None, float] = (None, 0)
 
     def wake(self, after: float = 0) -> None:
-        handle, until = self._backing_off
-        backoff = (
-            until - time.time() if handle is self._live() else 0
-        )  # Waking sooner would only take the agent's time.
-        self._worker.wake(max(after, min(backoff, _LONGEST_SLEEP_SECONDS)))
+        if live := self._live():
+            handle, until = self._backing_off
+            backoff = until - time.time() if handle is live else 0  # Waking sooner would only take the agent's time.
+            self._worker_for(live).wake(max(after, min(backoff, _LONGEST_SLEEP_SECONDS)))
 
     def wake_for_leftovers(self) -> None:
         self._leftovers = None
         self._leftovers_worker.wake()
 
     def finish(self, timeout: float) -> None:
-        self._leftovers_worker.finish(timeout)
-        self._worker.finish(timeout)
+        for worker in (self._in_process_worker, self._leftovers_worker, self._remote_worker):
+            worker.finish(timeout)
 
     def lock(self, destination: Destination, wait: float) -> AbstractContextManager[bool]:
         """Only its holder may change a destination. That keeps writes in order, and stops one from undoing a forget."""
@@ -103,7 +106,7 @@ class Delivery:
 
         if keep_trying:  # What is not waited for also gets a try, without its backoff.
             self._retry_requested_at = started
-            self._worker.wake()
+            self._worker_for(handle).wake()
         next_retry = 0.0
         while waiting := list(filter(is_awaited, self._outbox.backlogs(handle.scope))):
             if all(map(is_stuck, waiting)) or time.monotonic() >= deadline or not self._live():
@@ -112,7 +115,7 @@ class Delivery:
             if time.time() >= next_retry:
                 self._retry_requested_at = time.time()
                 next_retry = time.time() + _RETRY_SECONDS_WHILE_WAITING
-                self._worker.wake()
+                self._worker_for(handle).wake()
             time.sleep(_POLL_SECONDS)
 
     def _undelivered(self, handle: BackendHandle, backlog: Backlog, timeout: float) -> UnavailableError:
@@ -139,6 +142,22 @@ class Delivery:
         except Exception as error:  # noqa: BLE001 - the worker must outlive any fault, which shows in `status`
             self._on_fault(error)
             return _LONGEST_SLEEP_SECONDS if self._live() else None
+
+    def _worker_for(self, live: BackendHandle) -> Worker:
+        return self._in_process_worker if _is_in_process(live) else self._remote_worker
+
+    def _in_process_backlogs(self, live: BackendHandle) -> list[Backlog]:
+        backlogs = self._own_backlogs(live)
+        chosen = [each for each in backlogs if _is_in_process(live) and each.destination.key == live.destination.key]
+        if len(chosen) < len(backlogs):
+            self._remote_worker.wake()
+        return chosen
+
+    def _remote_backlogs(self, live: BackendHandle) -> list[Backlog]:
+        backlogs = self._own_backlogs(live)
+        return [
+            each for each in backlogs if not (_is_in_process(live) and each.destination.key == live.destination.key)
+        ]
 
     def _own_backlogs(self, live: BackendHandle) -> list[Backlog]:
         backlogs, live_key = self._outbox.backlogs(live.scope), live.destination.key
@@ -226,8 +245,14 @@ class Delivery:
                 self._send(handle, batch[: len(batch) // 2])
                 self._send(handle, batch[len(batch) // 2 :])
         else:
-            self._on_delivery()  # This comes first, so that whoever waits for an empty queue knows of the new work.
+            # This comes first, so that whoever waits for an empty queue knows of the new work.
+            self._on_delivery(handle.scope)
             self._outbox.delivered(handle.destination, batch)
+
+
+def _is_in_process(handle: BackendHandle) -> bool:
+    """This asks the class, since asking an idle user's backend would open it."""
+    return handle.settings.backend_class.runs_in_process
 
 
 def _carry_out(forget: Forget, backend: Backend) -> list[str]:

@@ -121,6 +121,18 @@ class Outbox:
         )
         return [Destination.from_json(description) for (description,) in self._db.rows(query)]
 
+    def knows_user(self, scope: Scope) -> bool:
+        return bool(self._db.value(f"SELECT 1 FROM destinations WHERE {of_user(scope)} LIMIT 1"))
+
+    def count_users(self, project: Scope) -> tuple[int, int]:
+        """How many users the project has, and how many of their writes and forgets wait or were set aside."""
+        query = (
+            "SELECT count(DISTINCT scope), total((SELECT count(*) FROM outbox WHERE destination = key)"
+            " + (SELECT count(*) FROM pending_forgets WHERE destination = key)) FROM destinations WHERE scope GLOB ?"
+        )
+        users, waiting = self._db.rows(query, f"*/{project.key}")[0]
+        return users, int(waiting)
+
     def set_aside(self, destination: Destination, queued: Queued, reason: str) -> None:
         with self._db.transaction() as db:
             db.execute("UPDATE outbox SET refusal = ? WHERE seq = ?", (reason, queued.seq))

@@ -33,6 +33,11 @@ def status(runtime: Runtime) -> Status:
             faults += [(backlog.last_error_at, backlog.last_error) for backlog in outbox.backlogs(scope)]
             with handle.use() as backend:
                 details = {label: handle.sanitizer.clean(str(value)) for label, value in backend.status().items()}
+            users, waiting = (0, 0) if scope.user else outbox.count_users(scope)
+            if users:
+                details["users"] = (
+                    f"{users:,}, each with a memory of their own; {waiting:,} of their writes undelivered"
+                )
     except AfterwordError as fault:
         healthy = False
         faults.append((time.time(), handle.explain(fault)))

@@ -29,6 +29,8 @@ class RootRuntime(Runtime):
         self._users: weakref.WeakValueDictionary[str, UserRuntime] = weakref.WeakValueDictionary()
         self._backend_argument = backend
         self._switched_to: str | None = None
+        # Only then do `flush` and `maintain` take on the work that the project's users left in other processes.
+        self._serves_users = scope.is_named and not scope.user
 
         had_file = self.config.version() is not None
         self._configured = self.load_settings()  # what the settings would be without any `switch`
@@ -49,7 +51,7 @@ class RootRuntime(Runtime):
         with self._users_lock:
             if not (runtime := self._users.get(user)):
                 runtime = self._users[user] = UserRuntime(self, replace(self.scope, user=user))
-            runtime.closed = self.closed
+            runtime.closed, self._serves_users = self.closed, True
         return runtime
 
     def users(self) -> list[UserRuntime]:
@@ -57,15 +59,21 @@ class RootRuntime(Runtime):
             return list(self._users.values())
 
     def flush(self, timeout: float) -> None:
-        """This covers the writes that were made through `for_user` too."""
         until = time.monotonic() + timeout
-        busy = self._users_with_work()
+        busy = self._users_with_work(in_any_process=self._serves_users)
         for user in busy:  # First, so that they are delivered side by side.
             user.release_held_turns(user.current_handle())
             user.wake_delivery()
         super().flush(timeout)
         for user in busy:
             user.flush(max(until - time.monotonic(), 0))
+
+    def maintain(self) -> None:
+        for user in self._users_with_work(in_any_process=self._serves_users):
+            user.maintain()
+        if self.outbox.has_backlog():  # Other projects' writes go too, though this does not wait for them.
+            self.delivery.wake_for_leftovers()
+        super().maintain()
 
     def switch(self, backend: str, *, save: bool) -> None:
         """Raise, and change nothing, if the new backend's settings are wrong."""
@@ -101,6 +109,8 @@ class RootRuntime(Runtime):
             self.closed = True
             for user in self.users():
                 user.closed = True
+            if self.options.model_function:
+                self.options.model_function.cancel_calls()
             self._stop_all_workers(self.handle, until)
 
     def restart_after_fork(self) -> None:
@@ -118,6 +128,11 @@ class RootRuntime(Runtime):
         self.open_backends = OpenBackends()
         self._users_lock = threading.RLock()
         self._is_following = False
+
+    def _after_delivery(self, scope: Scope) -> None:
+        if self._serves_users and scope.user and scope.key == self.scope.key and scope.id != self.scope.id:
+            self.for_user(scope.user).maintenance.request()
+        super()._after_delivery(scope)
 
     def _follow_config(self) -> None:
         """This costs one `stat` if the file is unchanged. A bad edit changes nothing, and shows in `status`."""
@@ -186,16 +201,20 @@ class RootRuntime(Runtime):
                 with self.catch_faults():
                     listener(new.name)
 
-    def _users_with_work(self) -> list[UserRuntime]:
-        if not (users := self.users()) or not self.handle.is_on:
+    def _users_with_work(self, *, in_any_process: bool) -> list[UserRuntime]:
+        users = self.users()
+        if not (self.handle.is_on and (users or in_any_process)):
             return []
-        waiting = {backlog.destination.scope.id for backlog in self.outbox.backlogs()}
-        return [user for user in users if user.scope.id in waiting or user.maintenance.has_work]
+        scopes = (backlog.destination.scope for backlog in self.outbox.backlogs())
+        waiting = {scope.user for scope in scopes if scope.user and scope.key == self.scope.key}
+        if in_any_process:
+            users = list({*users, *map(self.for_user, waiting)})
+        return [user for user in users if user.scope.user in waiting or user.maintenance.has_work]
 
     def _finish_all_work(self, until: float) -> None:
         self.finish_work(until)
         with self.catch_faults():
-            for user in self._users_with_work():
+            for user in self._users_with_work(in_any_process=False):
                 if time.monotonic() < until:
                     user.finish_work(until)
 

@@ -17,6 +17,7 @@ from afterword._backend.open_backends import OpenBackends
 from afterword._errors import AfterwordError, InputError, UnavailableError
 from afterword._maintenance import Maintenance
 from afterword._outbox.delivery import Delivery
+from afterword._outbox.erased_sessions import ErasedSessions
 from afterword._outbox.forgets import Forgets
 from afterword._outbox.queue import Outbox
 from afterword._outbox.state import SharedState
@@ -52,6 +53,7 @@ class Runtime(ABC):
 
         database = self.database = Database.shared(self.home / "outbox.db", OUTBOX_MIGRATIONS, lock_timeout=5)
         self.outbox, self.forgets, self.shared = Outbox(database), Forgets(database), SharedState(database)
+        self.erased_sessions = ErasedSessions(database)
         self.off = OffTracker(self.config, database, scope)
         self._make_locks_and_workers()
 
@@ -165,6 +167,14 @@ class Runtime(ABC):
             self.delivery.drain(handle, timeout, keep_trying=True)
             self.maintenance.flush(handle, max(until - time.monotonic(), 0.1))
 
+    def maintain(self) -> None:
+        """Do on this thread what the workers would."""
+        handle = self.live_handle()
+        with self.catch_faults():
+            with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
+                self.delivery.drain(handle, 2 * WAIT_SECONDS)
+            self.maintenance.run(handle)
+
     @contextmanager
     def catch_faults(self, within: float = math.inf) -> Iterator[None]:
         """Memory must never break or stall the agent.
@@ -218,6 +228,10 @@ class Runtime(ABC):
         if has_moved:
             self.release_held_turns(old)
 
+    def _after_delivery(self, scope: Scope) -> None:
+        if scope.id == self.scope.id:
+            self.maintenance.request()
+
     def _enqueue_if_live(self, handle: BackendHandle, records: Sequence[Record]) -> bool:
         with self._write_lock, self.database.transaction():
             if handle is not self.handle:
@@ -239,6 +253,6 @@ class Runtime(ABC):
             self.forgets,
             live=self.handle_if_on,
             reopen=self.reopen,
-            on_delivery=self.maintenance.request,
+            on_delivery=self._after_delivery,
             on_fault=self.record_fault,
         )

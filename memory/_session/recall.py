@@ -1,7 +1,7 @@
 """Automatic recall, which a turn waits for.
 
 It has a deadline. While a call that missed its deadline is still running no other is started, and after a server has
-failed it is left alone for a minute.
+failed it is left alone for a minute. Both hold for one user. If several users' calls are stuck, no user starts another.
 """
 
 import time
@@ -20,6 +20,7 @@ from afterword._text.strings import shorten_middle
 from afterword._types import Hit
 
 _PAUSE_SECONDS = 60
+_MOST_STUCK = 8
 _HITS = 8
 _CANDIDATES = 24  # More than are shown, because the session's own turns are dropped afterwards.
 
@@ -62,9 +63,10 @@ class _Fetch:
 
 
 class AutoRecall:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, root: "AutoRecall | None" = None) -> None:
         self._runtime = runtime
         self._overdue: _Fetch | None = None
+        self._late_of_all_users: set[_Fetch] = root._late_of_all_users if root else set()
 
     def fetch(
         self, handle: BackendHandle, query: str, *, briefing: bool, wanted: Callable[[Hit], bool], key: object = None
@@ -91,9 +93,15 @@ class AutoRecall:
             return overdue
         if not deadline.time_left():  # The turn spent it all waiting for a thread, which is not the backend's fault.
             return None
-        if not handle.backend.runs_in_process and self._runtime.outbox.is_recall_paused(handle.destination):
+        if not handle.backend.runs_in_process and self._is_server_failing(handle):
             return None
         return _Fetch(self._runtime, handle, query, briefing, key)
+
+    def _is_server_failing(self, handle: BackendHandle) -> bool:
+        late = self._late_of_all_users
+        late -= {fetch for fetch in late.copy() if not fetch.is_running}
+        stuck = [fetch for fetch in late.copy() if fetch.handle.settings is handle.settings]
+        return len(stuck) >= _MOST_STUCK or self._runtime.outbox.is_recall_paused(handle.destination)
 
     def _wait_for(self, fetch: _Fetch) -> str | None:
         """Returns the name of the error, if there was one."""
@@ -105,6 +113,8 @@ class AutoRecall:
                 call.result(until - time.monotonic())
             except TimeoutError:
                 self._overdue, failure = fetch, TimeoutError.__name__
+                if not handle.backend.runs_in_process:
+                    self._late_of_all_users.add(fetch)
                 cause = f"Recall from {handle.name} took over {seconds:g} s, so a turn went without it"
                 self._record_failure(handle, UnavailableError(f"{cause} (memory.recallDeadlineMs)."))
             except AfterwordError as error:

@@ -30,7 +30,7 @@ from afterword._system import limits
 from afterword._text.injected import origin_of, typed_by_user
 from afterword._text.render import OFF_NOTICE
 from afterword._text.sanitize import now
-from afterword._text.strings import fingerprint, shorten_middle
+from afterword._text.strings import fingerprint, one_line, shorten_middle
 from afterword._text.tool_schemas import memory_tools
 from afterword._types import Metadata, Origin, Tool, Turn
 
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from afterword._memory import Memory
 
 _MOST_OFF_PROMPTS = 100
+_MOST_TURNS_AT_ONCE = 16
 _SHORTEST_WRITE_SECONDS = 0.5  # However short a deadline is set, a write may wait this long for another's to end.
 
 
@@ -52,7 +53,7 @@ class Session:
         self._capture = TurnCapture(runtime, writer, id)
         self._prompt = SessionPrompt(runtime, recall, self._capture, id)
         self._asked_while_off: deque[str] = deque(maxlen=_MOST_OFF_PROMPTS)  # hashes of prompts
-        self._prompt_times: dict[str, float] = {}  # when the prompt that awaits its reply came, by its hash
+        self._prompt_times: dict[str, float] = {}  # when the prompts that await their replies came, by their hashes
         self._closed = False
 
     def before_turn(self, prompt: str) -> Turn:
@@ -64,10 +65,12 @@ class Session:
                 self._said_while_off(prompt, awaits_reply=True)
                 return Turn()
             self._asked_while_off.clear()
-            self._prompt_times = {fingerprint(prompt): time.time()}
+            self._await_reply(prompt)
             if self._subagent:
                 return Turn(tools=memory_tools())
             self._runtime.open_sessions.add(self.id)
+            if prompt:
+                self._runtime.erased_sessions.begin_turn(self._runtime.scope, self.id)
             state = self._capture.state()
             if prompt and state.off_since:
                 self._capture.mark_on(handle)
@@ -102,7 +105,7 @@ class Session:
             if origin not in get_args(Origin):
                 self._runtime.record_fault(InputError(f"origin must be one of: {', '.join(get_args(Origin))}."))
                 origin = "script"
-            began_at = self._prompt_times.pop(fingerprint(prompt), time.time())
+            began_at = self._prompt_times.pop(fingerprint(one_line(prompt)), time.time())
             prompt, reply = handle.sanitizer.message(typed_by_user(prompt)), handle.sanitizer.message(reply)
             speaker = origin_of(prompt) if origin == "user" else origin
             self._runtime.open_sessions.add(self.id)
@@ -120,6 +123,8 @@ class Session:
         if not handle.is_on:
             return OFF_NOTICE
         try:
+            if self._runtime.erased_sessions.has(self._runtime.scope, self.id):
+                return "Error: the user's memory was erased during this turn, so go on without it."
             return run_tool(self._memory, self._runtime, name, arguments, session=self.id)
         except InputError as error:
             return f"Error: {handle.explain(error)}"
@@ -208,6 +213,11 @@ class Session:
 
     def _is_live(self, handle: BackendHandle) -> bool:
         return handle.generation == self._runtime.current_handle().generation
+
+    def _await_reply(self, prompt: str) -> None:
+        key = fingerprint(one_line(prompt))
+        earlier = [item for item in self._prompt_times.copy().items() if item[0] != key]
+        self._prompt_times = dict([*earlier, (key, time.time())][-_MOST_TURNS_AT_ONCE:])
 
     def _said_while_off(self, prompt: str, *, awaits_reply: bool) -> None:
         if awaits_reply:

@@ -105,6 +105,10 @@ class TurnWriter:
             is_repeat = has_waited and runtime.shared.count_occurrence(scope, turn.name) > 1
             if is_repeat or turn.began_at <= runtime.forgets.until(scope, turn.session):
                 return
+            if turn.prompt and not turn.reply:  # This is how a host with hooks begins a turn.
+                runtime.erased_sessions.begin_turn(scope, turn.session)
+            if runtime.erased_sessions.has(scope, turn.session):
+                return
             state = runtime.shared.session(scope, turn.session)
             is_released = self._is_storable(turn, state) and self._add_records(turn, state)
             runtime.shared.save_session(scope, turn.session, state)

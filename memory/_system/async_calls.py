@@ -9,6 +9,7 @@ from afterword._system.threads import BackgroundCall
 
 if TYPE_CHECKING:
     import asyncio
+    from concurrent.futures import Future
 
 _POLL_SECONDS = 0.1
 
@@ -22,10 +23,16 @@ class ModelFunction:
     def __init__(self, function: Callable[[str], str | Awaitable[str]]) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._function = function
+        self._calls: set[Future[str]] = set()
 
     def __call__(self, prompt: str) -> str:
         reply = self._function(prompt)
         return self._wait_for(reply) if isinstance(reply, Awaitable) else reply
+
+    def cancel_calls(self) -> None:
+        """Cancel the tasks that are on the program's loop."""
+        for call in self._calls.copy():
+            call.cancel()
 
     def _wait_for(self, reply: Awaitable[str]) -> str:
         import asyncio
@@ -41,8 +48,12 @@ class ModelFunction:
         if not (loop and loop.is_running()):
             return BackgroundCall(run_alone).result(None)  # This thread may be running a loop of its own.
         future = asyncio.run_coroutine_threadsafe(get(), loop)
-        while not wait([future], _POLL_SECONDS).done:
-            if future.cancelled() or not loop.is_running():
-                future.cancel()
-                raise RuntimeError("its event loop stopped")
+        self._calls.add(future)
+        try:
+            while loop.is_running() and not future.done():
+                wait([future], _POLL_SECONDS)
+        finally:
+            self._calls.discard(future)
+        if future.cancel():  # This fails only if the call has finished.
+            raise RuntimeError("memory was closed, or its event loop stopped")
         return future.result()

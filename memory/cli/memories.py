@@ -159,11 +159,14 @@ def erase(invocation: Invocation, yes: bool) -> None:
         raise click.UsageError("Say whom to erase, with --user ID. To clear a project, use `afterword forget --all`.")
     with invocation.open() as memory:
         confirm(f"Erase all of user {memory.scope.user}, in every project?", yes=yes)
-        memory.erase()
+        was_known = memory.erase()
     if invocation.json:
-        output.as_json({"erased": memory.scope.user})
+        output.as_json({"user": memory.scope.user, "was_known": was_known})
+    elif was_known:
+        output.remark(f"Erased user {memory.scope.user}.")
     else:
-        output.remark(f"Nothing is kept of user {memory.scope.user} now.")
+        home = invocation.config_file().home
+        output.remark(f"Done, but {home} had no record of user {memory.scope.user}. Check the id and AFTERWORD_HOME.")
 
 
 def _whole_session_id(memory: Memory, start: str) -> str:
