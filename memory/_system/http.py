@@ -13,15 +13,16 @@ from afterword._system.threads import BackgroundCall
 _CONNECT_SECONDS = 5
 
 
-def new_client(url: str, token: str | None) -> httpx.Client:
+def new_client(url: str, token: str | None, *, connections: int = 100) -> httpx.Client:
     """Redirects are never followed, and a proxy is never used for this machine's own servers."""
     parts = urlsplit(url)
     is_loopback = parts.hostname in ("localhost", "::1") or (parts.hostname or "").startswith("127.")
     # Compression is refused because a small reply could unpack to any size.
     headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
     plain_loopback = is_loopback and parts.scheme == "http"  # No certificates to load, which saves a hook 100 ms.
+    pool = httpx.Limits(max_connections=connections, max_keepalive_connections=connections)
     return httpx.Client(
-        headers=headers, follow_redirects=False, trust_env=not plain_loopback, verify=not plain_loopback
+        headers=headers, limits=pool, follow_redirects=False, trust_env=not plain_loopback, verify=not plain_loopback
     )
 
 
