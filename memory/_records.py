@@ -15,6 +15,10 @@ Kind = Literal["note", "turn", "tool", "reset", "session"]
 # even by a backend that drops `details`.
 SUMMARISER = "summariser"
 
+# How a hit's id starts if the hit was made from several messages. Forgetting that id forgets them all.
+# `Backend.forget` returns it whenever one of them goes, so that prompts which hold the hit are renewed.
+GROUP_PREFIX = "turns-"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Record:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from afterword._backend.handle import BackendHandle, Destination
 from afterword._errors import AfterwordError, UnavailableError
 from afterword._outbox.state import SavedPrompt
-from afterword._records import Selector
+from afterword._records import GROUP_PREFIX, Selector
 from afterword._runtime.cut_messages import CutMessages
 from afterword._runtime.runtime import WAIT_SECONDS, Runtime, log
 
@@ -49,7 +49,7 @@ def forget(runtime: Runtime, handle: BackendHandle, selector: Selector) -> int:
             )
         finally:
             runtime.database.scrub()
-    return len(ids)
+    return len([id for id in ids if not id.startswith(GROUP_PREFIX)] or ids)
 
 
 def _other_destinations(runtime: Runtime, live: Destination, *, of_every_project: bool) -> list[Destination]:
