@@ -62,6 +62,7 @@ def test_a_boolean_variable_accepts_the_usual_spellings(monkeypatch, text, value
 
 
 def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("AFTERWORD_BACKEND", "hindsight")
     monkeypatch.setenv("HINDSIGHT_AUTO_RETAIN", "maybe")
     with pytest.raises(ConfigError, match=r"HINDSIGHT_AUTO_RETAIN: .* true or false, not 'maybe'"):
         load()
@@ -75,9 +76,9 @@ def test_a_bad_variable_is_named(monkeypatch):
         ("memory:\n\tbackend: local", r"config.yml:2: not valid YAML.*spaces, not tabs"),
         ("memory: local", "is a section"),
         ("- one", "expected one mapping"),
-        ("hindsight.apiUrl: localhost:8888", "must be a URL"),
-        ("hindsight.apiUrl: http://me:pw@host", "must not hold credentials"),
-        ("hindsight.apiToken: tökén", "HTTP header"),
+        ("memory.backend: hindsight\nhindsight.apiUrl: localhost:8888", "must be a URL"),
+        ("memory.backend: hindsight\nhindsight.apiUrl: http://me:pw@host", "must not hold credentials"),
+        ("memory.backend: hindsight\nhindsight.apiToken: tökén", "HTTP header"),
         ("a: " + "[" * 5000, "nests deeper"),
         ("a: &a {b: *a}", "refers to itself"),
         ("a: &a 1\nb: [" + "*a," * 300 + "]", "aliases"),

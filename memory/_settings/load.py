@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +13,14 @@ from afterword._backend.contract import Backend
 from afterword._backend.registry import installed_backends, is_built_in, load_backends
 from afterword._errors import ConfigError, StorageError
 from afterword._settings.cache import SettingsCache
+from afterword._settings.omp import OMP_BACKENDS, as_omp_reads
 from afterword._settings.schema import BACKEND, BACKEND_VARIABLE, Key, Schema, Settings
 from afterword._settings.written import WrittenValues, read_config
 from afterword.migrations.settings import LEGACY_SWITCH, legacy_backend, migrated_text
 
 StrPath = str | os.PathLike[str]
+
+_OWN_FILE = "To use both, give Afterword a config.yml of its own."
 
 
 @dataclass
@@ -29,6 +33,12 @@ class _Layer:
     def add(self, name: str, value: object, origin: str) -> None:
         if value not in (None, ""):
             self.values[name], self.origins[name] = value, origin
+
+    def add_as_omp_reads(self, key: Key, value: object, origin: str, warnings: list[str]) -> None:
+        value, remark = as_omp_reads(key, value, is_variable=origin == key.rules.get("env"))
+        self.add(key.name, value, origin)
+        if remark:
+            warnings.append(f"{origin}: {key.name} {remark}.")
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,14 @@ class ConfigFile:
         """Whether this file names the backend, and nothing overrides it."""
         return settings.origins.get(BACKEND, "").startswith(str(self.path))
 
+    def omp_backend(self) -> str | None:
+        """The backend that the file chooses, if only omp has it."""
+        from afterword._settings.yaml_file import Document
+
+        entry = Document.read(self.path).values.get(BACKEND)
+        name = str(entry.value).strip().lower() if entry else ""
+        return name if _is_only_in_omp(name) else None
+
     def save(self, name: str, value: str) -> None:
         from afterword._settings.yaml_edit import edit_file, with_setting
 
@@ -87,43 +105,43 @@ class ConfigFile:
         if written is None:
             written = self._parse_and_migrate(text, warnings)
         chosen = _choose_backend(backend, written)
+        if self._is_omp_choice(chosen):
+            name, origin = chosen.values[BACKEND], chosen.origins[BACKEND]
+            warnings.append(f"{origin}: {name} is one of omp's own backends, so Afterword's memory is off. {_OWN_FILE}")
+            chosen.values[BACKEND] = "off"
         name = chosen.values.get(BACKEND, "off")
         backends = _load_backends(name, chosen.origins.get(BACKEND, "default"), cache)
         schema = Schema(backends)
-
-        environment = _Layer()
+        live_sections = ("memory", backends[name].settings_section or name)
         for key in schema.keys.values():
             if key.attribute == "model":
                 chosen.add(key.name, model, "the model argument")
-            if variable := key.rules.get("env"):
-                environment.add(key.name, _variable(variable), variable)
         layers = [
             chosen,
             _argument_layer(self.overrides, schema, cache),
-            environment,
-            _file_layer(written, schema, warnings),
+            _environment_layer(schema, warnings),
+            _file_layer(written, schema, live_sections, warnings),
         ]
-        raw = {name: value for layer in reversed(layers) for name, value in layer.values.items()}
         origins = {name: origin for layer in reversed(layers) for name, origin in layer.origins.items()}
-
-        values = cache.checked_values(raw, schema) if raw else {}
-        if values is None:
-            from afterword._settings.validate import validate
-
-            values = validate([layer.values for layer in layers], schema, origins)
-            cache.set_checked_values(raw, values, schema)
+        values = _checked_values(layers, schema, origins, live_sections, cache, warnings)
         if not warnings and text == read_config(self.path):  # A migration may have rewritten it.
             cache.set_written_values(self.path, text, written, schema)
-        if raw and (backends[name].stores_memories or cache.path.exists()):  # While memory is off, no file is created.
+        if origins and (
+            backends[name].stores_memories or cache.path.exists()
+        ):  # While memory is off, no file is created.
             cache.save()
         return Settings(
             backend_class=backends[name],
             sections=_sections(values, schema),
             other_sections=_other_sections({**written, **self.overrides}, schema),
             keys=schema.keys,
-            origins=origins,
+            origins={name: origin for name, origin in origins.items() if name in values},
             warnings=tuple(warnings),
         )
+
+    def _is_omp_choice(self, chosen: _Layer) -> bool:
+        """omp shares only the file, so the same name in an argument or a variable is a mistake."""
+        return chosen.origins.get(BACKEND, "").startswith(str(self.path)) and _is_only_in_omp(chosen.values[BACKEND])
 
     def _parse_and_migrate(self, text: str, warnings: list[str]) -> WrittenValues:
         from afterword._settings.yaml_edit import edit_file
@@ -170,6 +188,10 @@ def _choose_backend(argument: str | None, written: WrittenValues) -> _Layer:
     return layer
 
 
+def _is_only_in_omp(name: str) -> bool:
+    return name in OMP_BACKENDS and name not in installed_backends()
+
+
 def _load_backends(name: str, origin: str, cache: SettingsCache) -> dict[str, type[Backend]]:
     if name in cache.backend_locations:
         with suppress(ConfigError):  # A backend may have moved since it was cached.
@@ -181,13 +203,49 @@ def _load_backends(name: str, origin: str, cache: SettingsCache) -> dict[str, ty
     return load_backends(installed, name)
 
 
-def _file_layer(written: WrittenValues, schema: Schema, warnings: list[str]) -> _Layer:
+def _checked_values(
+    layers: Sequence[_Layer],
+    schema: Schema,
+    origins: Mapping[str, str],
+    live_sections: Collection[str],
+    cache: SettingsCache,
+    warnings: list[str],
+) -> dict[str, Any]:
+    """A bad setting of a backend that is not live is only warned of. It keeps its default, unless it is a secret."""
+    raw = {name: value for layer in reversed(layers) for name, value in layer.values.items()}
+    values = cache.checked_values(raw, schema) if raw else {}
+    if values is not None:
+        return values
+    from afterword._settings.validate import validate
+
+    values, faults = validate([layer.values for layer in layers], schema, origins)
+    if fatal := [fault for name, fault in faults.items() if name.partition(".")[0] in live_sections]:
+        raise ConfigError("\n".join(fatal))
+    if not faults:
+        cache.set_checked_values(raw, values, schema)
+    warnings += (f"{fault} It is ignored while that backend is not in use." for fault in faults.values())
+    secrets = (name for name in faults if name in raw and schema.keys[name].rules.get("secret"))
+    return values | {name: str(raw[name]) for name in secrets}
+
+
+def _environment_layer(schema: Schema, warnings: list[str]) -> _Layer:
+    layer = _Layer()
+    for key in schema.keys.values():
+        if variable := key.rules.get("env"):
+            layer.add_as_omp_reads(key, _variable(variable), variable, warnings)
+    return layer
+
+
+def _file_layer(written: WrittenValues, schema: Schema, live_sections: Collection[str], warnings: list[str]) -> _Layer:
     layer = _Layer()
     for name, entry in written.items():
         if name in schema.classes and entry.value not in (None, {}):
-            raise ConfigError(f"{entry.origin}: `{name}` is a section. Put `key: value` lines under it, indented.")
-        if name in schema.keys:
-            layer.add(name, _expanded(entry.value), entry.origin)
+            fault = f"{entry.origin}: `{name}` is a section. Put `key: value` lines under it, indented."
+            if name in live_sections:
+                raise ConfigError(fault)
+            warnings.append(fault)
+        elif name in schema.keys:
+            layer.add_as_omp_reads(schema.keys[name], _expanded(entry.value), entry.origin, warnings)
         elif advice := _advice_on_unknown_key(name, schema):
             warnings.append(f"{entry.origin}: {name} is not a setting, and is ignored. {advice}")
     return layer

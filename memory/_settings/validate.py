@@ -7,15 +7,41 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError, create_model
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource
 
-from afterword._errors import ConfigError
 from afterword._settings.schema import Schema
 from afterword._text.secrets import redact
 from afterword._text.strings import shorten
 
 
-def validate(layers: Sequence[Mapping[str, Any]], schema: Schema, origins: Mapping[str, str]) -> dict[str, Any]:
-    """The typed value of every setting that some layer gives. The first layer overrides the others."""
+def validate(
+    layers: Sequence[Mapping[str, Any]], schema: Schema, origins: Mapping[str, str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The typed value of every good setting that some layer gives, and what is wrong with each of the others.
 
+    Both are by name. The first layer overrides the others.
+    """
+    faults: dict[str, str] = {}
+    while True:
+        usable = [{name: value for name, value in layer.items() if name not in faults} for layer in layers]
+        try:
+            sections = _merged(usable, schema)
+            break
+        except ValidationError as error:  # Its own text is not shown, because it quotes the input.
+            found = dict(_explain(fault, schema, origins) for fault in error.errors())
+        if found.keys() <= faults.keys():  # Leaving values out did not help, as when a required one is missing.
+            return {}, faults
+        faults = found | faults
+    values = {}
+    for name in [name for name in origins if name not in faults]:
+        key = schema.keys[name]
+        value = getattr(getattr(sections, key.section), key.attribute)
+        if problem := _problem(str(value), key.rules):
+            faults[name] = f"{origins[name]}: {name} {problem}."
+        else:
+            values[name] = value
+    return values, faults
+
+
+def _merged(layers: Sequence[Mapping[str, Any]], schema: Schema) -> BaseSettings:
     class Layered(BaseSettings):
         @classmethod
         def settings_customise_sources(
@@ -24,18 +50,7 @@ def validate(layers: Sequence[Mapping[str, Any]], schema: Schema, origins: Mappi
             return tuple(InitSettingsSource(settings_cls, _by_section(layer, schema)) for layer in layers)
 
     section_fields: dict[str, Any] = dict(schema.classes)
-    try:
-        sections = create_model("Sections", __base__=Layered, **section_fields)()
-    except ValidationError as error:
-        # The cause is dropped because pydantic's own text quotes the input, which may be a secret.
-        raise ConfigError("\n".join(_explain(fault, schema, origins) for fault in error.errors())) from None
-    values = {}
-    for name, origin in origins.items():
-        key = schema.keys[name]
-        values[name] = getattr(getattr(sections, key.section), key.attribute)
-        if problem := _problem(str(values[name]), key.rules):
-            raise ConfigError(f"{origin}: {name} {problem}.")
-    return values
+    return create_model("Sections", __base__=Layered, **section_fields)()
 
 
 def _by_section(layer: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
@@ -82,14 +97,15 @@ def _problem(value: str, rules: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _explain(fault: Mapping[str, Any], schema: Schema, origins: Mapping[str, str]) -> str:
+def _explain(fault: Mapping[str, Any], schema: Schema, origins: Mapping[str, str]) -> tuple[str, str]:
+    """The name of the setting or the section at fault, and what is wrong with it."""
     place = tuple(fault["loc"][:2])
     key = next((key for key in schema.keys.values() if (key.section, key.attribute) == place), None)
     if not key:  # The settings class raised an error about its section as a whole.
-        return f"The section `{place[0]}` is not valid: {redact(fault['msg'])}"
+        return place[0], f"The section `{place[0]}` is not valid: {redact(fault['msg'])}"
     if key.name not in origins:
-        return f"{key.name} is required. Set it in config.yml."
+        return key.name, f"{key.name} is required. Set it in config.yml."
     wanted = fault["msg"].removeprefix("Input ").partition(", unable")[0]
     wanted = wanted.replace("a valid boolean", "true or false").replace("a valid integer", "a whole number")
     given = "" if key.rules.get("secret") else f", not {shorten(redact(repr(fault['input'])), 60)}"
-    return f"{origins[key.name]}: {key.name} {wanted}{given}."
+    return key.name, f"{origins[key.name]}: {key.name} {wanted}{given}."

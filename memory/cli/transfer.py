@@ -29,7 +29,8 @@ def _backend_names(context: click.Context, parameter: click.Parameter, start: st
 @click.argument("name", metavar="BACKEND", shell_complete=_backend_names)
 @click.option("--carry", is_flag=True, help="Copy this project's memories to the new backend.")
 @models.model_option
-def use(invocation: Invocation, name: str, carry: bool, model: str | None) -> None:
+@click.option("--yes", "-y", is_flag=True, help="Replace a backend that omp chose in the file, without asking.")
+def use(invocation: Invocation, name: str, carry: bool, model: str | None, yes: bool) -> None:
     """Choose the backend, and the model that writes the briefing, in config.yml.
 
     Running agents follow at their next turn.
@@ -37,12 +38,13 @@ def use(invocation: Invocation, name: str, carry: bool, model: str | None) -> No
     config = invocation.config_file(must_exist=False)
     if not config.path.exists() and config.path != config.home / "config.yml":
         write_atomically(config.path, "")  # Memory does not open with a named config file that is missing.
+    _confirm_replacing_omp_choice(invocation, yes=yes)
     estimate = None
     if model is not None:
         model = models.with_absolute_path(model.strip())
         estimate = models.check_model(invocation, name, model)
         models.save_model(invocation, name, model)
-    name, carried = choose_backend(invocation, name, carry=carry)
+    name, carried = _switch(invocation, name, carry=carry)
     if invocation.json:
         output.as_json({"backend": name, "carried": carried})
     else:
@@ -51,8 +53,25 @@ def use(invocation: Invocation, name: str, carry: bool, model: str | None) -> No
         models.describe_choice(estimate)
 
 
-def choose_backend(invocation: Invocation, name: str, *, carry: bool = False) -> tuple[str, int]:
+def choose_backend(invocation: Invocation, name: str) -> tuple[str, int]:
     """Returns the backend's name, and how many items were carried."""
+    _confirm_replacing_omp_choice(invocation, yes=False)
+    return _switch(invocation, name, carry=False)
+
+
+def _confirm_replacing_omp_choice(invocation: Invocation, *, yes: bool) -> None:
+    config = invocation.config_file(must_exist=False)
+    if yes or not (theirs := config.omp_backend()):
+        return
+    situation = f"{config.path} chooses omp's {theirs} backend, which omp would stop using."
+    if not output.is_interactive():
+        raise click.UsageError(
+            f"{situation} Give Afterword a config.yml of its own, or replace it with `afterword use BACKEND --yes`."
+        )
+    click.confirm(f"{situation} Replace it?", abort=True, err=True)
+
+
+def _switch(invocation: Invocation, name: str, *, carry: bool) -> tuple[str, int]:
     with ExitStack() as stack:
         try:
             memory = stack.enter_context(invocation.memory() if carry else invocation.open())
