@@ -43,9 +43,11 @@ hindsight:
   dynamicBankId: false        # name the bank AGENT::PROJECT instead [HINDSIGHT_DYNAMIC_BANK_ID]
   agentName: afterword        # [HINDSIGHT_AGENT_NAME]
   scoping: per-project-tagged # (or tagged), per-project, or global [HINDSIGHT_SCOPING]
+  shareWith:                  # omp, claude-code, codex, opencode or coding-agent: use its bank and tags
   bankMission:                # steers reflect; unset leaves the bank's own alone [HINDSIGHT_BANK_MISSION]
   retainMission:              # steers the server's extraction
   retainMode: full-session    # or last-turn (or chunked) [HINDSIGHT_RETAIN_MODE]
+  retainOverlapTurns: 2       # with last-turn, how many earlier turns the server's extractor is shown
   retainContext: afterword    # tells the server where an item came from
   recallTypes: [world, experience]  # and observation; empty for all
   mentalModelsEnabled: true   # show the bank's mental models in the briefing

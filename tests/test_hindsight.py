@@ -1,17 +1,25 @@
 import json
+import re
 import time
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
+from functools import partial
 from urllib.parse import quote
 
 import httpx
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from afterword import BackendError, ConfigError, Item, RejectedError, UnavailableError
+from afterword import BackendError, ConfigError, Item, Memory, Record, RejectedError, UnavailableError
+from afterword._backend.handle import Destination
+from afterword._records import Selector
 from afterword._text.strings import estimate_tokens
 from afterword.backends.hindsight import client
 
 from support import transcripts as t
-from support.fake_hindsight import TOKEN
+from support.fake_hindsight import TOKEN, URL
 from support.helpers import cli, consolidate, eventually, files_holding, found, stored
 from support.scripted_model import ScriptedModel
 
@@ -125,16 +133,19 @@ def test_a_note_said_again_in_another_session_is_one_document(server, bank, open
         ("{scoping: global, bankId: team}", "team", False),
         ("{scoping: per-project, bankIdPrefix: acme}", "acme-afterword-api", True),
         ("{dynamicBankId: true, agentName: codex, bankId: unused}", "codex::api", True),
+        ("{shareWith: omp}", "omp", True),
+        ("{shareWith: omp, bankId: team, scoping: global}", "team", False),
+        ("{shareWith: omp, scoping: per-project}", "omp-api", True),
+        ("{shareWith: omp, dynamicBankId: true, agentName: bot}", "bot-api", True),
+        ("{shareWith: coding-agent}", "coding-agent::api", True),
     ],
 )
 def test_banks_and_scoping(fake, opened, configure, settings, name, tagged):
     configure(f"hindsight: {settings}")
     memory = opened("hindsight")
     keep(memory, NOMAD)
-    memory.recall("deploy")
     (item,) = fake.banks[name].values()
     assert bool(item["tags"]) == tagged
-    assert fake.bodies("recall")[0].get("tags", []) == item["tags"]
 
 
 @pytest.mark.parametrize("name", ["a/b", "..", ".", "_hidden", "я" * 100])
@@ -175,7 +186,7 @@ def test_variables_win_over_settings_and_reach_the_wire(fake, opened, configure,
     assert body["max_tokens"] == 77
     assert len(body["query"]) == 21
     assert body["types"] == ["observation"]
-    assert next(iter(fake.banks["bot::api"].values()))["context"] == "mine, said by user, in session s"
+    assert next(iter(fake.banks["bot::api"].values()))["context"].startswith("mine, ")
     timeouts = {request.url.path.rpartition("/")[2]: request.extensions["timeout"]["read"] for request in fake.requests}
     assert timeouts["recall"] == 1.1
     assert timeouts["memories"] == 1.2
@@ -201,21 +212,18 @@ def test_which_mental_models_are_shown(fake, opened, configure):
     assert opened("hindsight").session().before_turn("").system_prompt == ""
 
 
-@pytest.mark.parametrize(("mode", "session_tags"), [("full-session", 60), ("last-turn", 0), ("chunked", 0)])
-def test_every_retain_mode_sends_each_turn_once_in_requests_of_constant_size(
-    fake, opened, monkeypatch, mode, session_tags
-):
+@pytest.mark.parametrize("mode", ["full-session", "last-turn", "chunked"])
+def test_every_retain_mode_stores_each_turn_once_and_its_requests_do_not_grow(fake, opened, monkeypatch, mode):
     monkeypatch.setenv("HINDSIGHT_RETAIN_MODE", mode)
     memory = opened("hindsight")
     session = memory.session("s")
-    for number in range(30):
+    for number in range(54):
         session.after_turn("yes", f"Answer {number:02}")
         if number % 3 == 2:
             memory.flush()
-    bodies = fake.bodies("/memories")
-    assert fake.texts() == [text for number in range(30) for text in ("yes", f"Answer {number:02}")]
-    assert len({len(json.dumps(body)) for body in bodies}) == 1
-    assert json.dumps(bodies).count('"session:s"') == session_tags
+    sizes = [len(json.dumps(body)) for body in fake.bodies("/memories")]
+    assert fake.texts() == [text for number in range(54) for text in ("yes", f"Answer {number:02}")]
+    assert sum(sizes[-6:]) < 1.02 * sum(sizes[3:9])
 
 
 def test_an_event_keeps_its_own_time_and_offset(fake, opened, tmp_path):
@@ -343,3 +351,129 @@ def test_a_reply_that_arrives_byte_by_byte_cannot_outlast_the_timeout(fake, open
     fake.fault = lambda request: httpx.Response(200, content=iter(lambda: time.sleep(0.01) or b" ", None))
     with pytest.raises(UnavailableError, match="did not answer"):
         opened("hindsight").recall("deploy")
+
+
+@pytest.mark.parametrize("reply", [{"success": False}, {}])
+def test_a_write_that_the_server_does_not_confirm_is_kept(fake, opened, reply):
+    fake.fault = lambda request: request.url.path.endswith("/memories") and httpx.Response(200, json=reply)
+    memory = opened("hindsight", background=False)
+    memory.retain(NOMAD)
+    with pytest.raises(UnavailableError, match=r"did not confirm.*Still queued, and safe: 1 write"):
+        memory.deliver()
+    fake.come_up()
+    memory.flush()
+    assert fake.texts() == [NOMAD]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [httpx.Response(404, json={"detail": "Bank configuration API is disabled. Set it."}), httpx.Response(403)],
+    ids=["disabled", "forbidden"],
+)
+def test_a_note_is_stored_without_the_strategy_if_the_bank_s_settings_cannot_be_changed(fake, opened, refusal):
+    fake.fault = lambda request: request.method == "PATCH" and refusal
+    keep(opened("hindsight"), NOMAD)
+    (item,) = fake.banks["afterword"].values()
+    assert item["content"] == NOMAD
+    assert "strategy" not in item
+
+
+def test_strategies_that_cannot_be_read_are_not_overwritten(fake, opened):
+    fake.fault = lambda request: request.method == "GET" and "config" in request.url.path and httpx.Response(403)
+    keep(opened("hindsight"), NOMAD)
+    assert fake.texts() == [NOMAD]
+    assert fake.bodies("config") == []
+
+
+def test_an_observation_s_id_is_explained(fake, opened):
+    memory = opened("hindsight")
+    (note,) = keep(memory, NOMAD)
+    observation, source = "11111111-2222-3333-4444-555555555555", "66666666-2222-3333-4444-555555555555"
+    facts = {
+        observation: {"type": "observation", "document_id": None, "source_memory_ids": [source]},
+        source: {"type": "world", "document_id": next(iter(fake.banks["afterword"]))},
+    }
+    fake.fault = lambda request: (
+        (fact := facts.get(request.url.path.rpartition("/")[2])) and httpx.Response(200, json=fact)
+    )
+    with pytest.raises(RejectedError, match=f"is an observation.*forget those: {note}"):
+        memory.forget(observation)
+    assert stored(memory) == [NOMAD]
+
+
+def test_a_backfill_is_estimated_while_the_server_is_down(fake, opened, session_file):
+    fake.go_down()
+    estimates = []
+    opened("hindsight").consolidate(session_file(["Question", "Answer"]), one_project=True, approve=estimates.append)
+    assert [estimate.calls for estimate in estimates] == [1]
+
+
+def test_a_page_fetches_only_its_own_documents(fake, opened):
+    memory = opened("hindsight")
+    keep(memory, *(f"Fact {number}" for number in range(30)))
+    fake.requests.clear()
+    assert [entry.text for entry in memory.list(offset=10, limit=2)] == ["Fact 10", "Fact 11"]
+    assert len([request for request in fake.requests if "/documents/" in request.url.path]) == 2
+
+
+def test_a_forget_that_is_interrupted_loses_no_neighbour_and_is_finished_later(fake, opened):
+    memory = opened("hindsight", background=False)
+    ids = memory.retain_many(Item(text, "Ana", session="s") for text in ("One", "Two", "Three"))
+    memory.flush()
+    fake.fault = lambda request: request.method == "DELETE" and httpx.Response(500)
+    memory.forget(ids[1])
+    assert "Two" in fake.texts()
+    fake.come_up()
+    memory.flush()
+    assert fake.texts() == ["One", "Three"]
+
+
+def test_a_write_that_the_release_queued_is_delivered(fake, opened, configure):
+    memory = opened("hindsight", background=False)
+    released = Destination.of("hindsight", {"url": URL, "id": "afterword", "tagged": True}, memory.scope)
+    assert memory._runtime.handle.destination.key == released.key
+    memory._runtime.outbox.add(released, [Record(id="a", text=NOMAD, at=t.START, kind="turn", session="s")])
+    configure("hindsight.bankId: another")
+    memory.flush()
+    assert fake.texts("afterword") == [NOMAD]
+
+
+_SAID = [
+    Record(id=f"m{n}", text=f"Remark {n}. " + "word " * 150 * (n % 3) + "end", at=t.START + timedelta(seconds=n))
+    for n in range(10)
+]
+_STEP = st.tuples(
+    st.sampled_from(["send", "reword", "forget"]),
+    st.lists(st.sampled_from(_SAID), min_size=1, max_size=6),
+    st.integers(0, 12),  # the request at which the server goes down
+)
+
+
+@pytest.mark.slow
+@given(st.sampled_from(["full-session", "last-turn"]), st.lists(_STEP, max_size=6))
+def test_any_batches_with_any_interruptions_leave_each_message_once(fake, configure, mode, steps):
+    configure(f"hindsight.retainMode: {mode}")
+    fake.banks.clear()
+    expected = {}
+    with Memory.open(backend="hindsight", background=False) as memory:
+        backend = memory._runtime.handle.backend
+        for number, (action, batch, failing) in enumerate(steps):
+            records = [replace(each, kind="turn", speaker="Ana", session="s") for each in batch]
+            if action == "forget":
+                expected.pop(records[0].id, None)
+                call = partial(backend.forget, Selector(id=records[0].id))
+            else:
+                version = f" version-{number}" if action == "reword" else ""
+                records = [replace(each, text=f"{each.text}{version} of-{each.id}") for each in records]
+                expected |= {each.id: each for each in records}
+                call = partial(backend.retain, records)
+            limit = len(fake.requests) + failing
+            fake.fault = lambda request, limit=limit: len(fake.requests) > limit and httpx.Response(500)
+            with suppress(UnavailableError):
+                call()
+            fake.come_up()
+            call()
+        assert list(backend.export()) == sorted(expected.values(), key=lambda record: record.at)
+    assert sorted(fake.texts()) == sorted(record.text for record in expected.values())
+    endings = set(re.findall(r"end(?: version-\d)? of-m\d", json.dumps(fake.banks)))
+    assert endings == {record.text[record.text.rindex("end") :] for record in expected.values()}

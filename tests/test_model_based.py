@@ -192,8 +192,7 @@ class Machine(RuleBasedStateMachine):
             actual = [[(record.text, record.session) for record in local._runtime.handle.backend.export()]]
             eventually(lambda: local.status().queued == 0)  # A flush does not wait for another server's forgets.
         for bank in ("one", "two"):
-            items = self.fake.banks[bank].values()
-            actual.append([(item["content"], item["metadata"].get("session_id")) for item in items])
+            actual.append(self.fake.messages(bank))
         expected = [[entry[:2] for entry in self.expected[place]] for place in PLACES[1:]]
         assert list(map(by_session, actual)) == list(map(by_session, expected))
 

@@ -18,9 +18,11 @@ class HindsightSettings:
     scoping: Literal["global", "per-project", "per-project-tagged", "tagged"] = setting(
         "per-project-tagged", "HINDSIGHT_SCOPING"
     )
+    share_with: Literal["omp", "claude-code", "codex", "opencode", "coding-agent"] | None = None
     bank_mission: str | None = setting(None, "HINDSIGHT_BANK_MISSION")
     retain_mission: str | None = None
     retain_mode: Literal["full-session", "last-turn", "chunked"] = setting("full-session", "HINDSIGHT_RETAIN_MODE")
+    retain_overlap_turns: int = setting(2, ge=0, le=100)
     retain_context: str = "afterword"
     recall_types: tuple[Literal["world", "experience", "observation"], ...] = ("world", "experience")
     mental_models_enabled: bool = True
@@ -42,7 +44,6 @@ class HindsightSettings:
     # These settings belong to the omp agent and have no effect here. They are listed so that an omp config.yml loads
     # without warnings.
     ignored_keys: ClassVar = (
-        "retainOverlapTurns",
         "mentalModelAutoSeed",
         "mentalModelRefreshIntervalMs",
         "globalScope",

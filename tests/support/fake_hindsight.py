@@ -1,12 +1,16 @@
 """A stand-in for Hindsight behind respx, for faults that a real server cannot be made to produce on demand."""
 
+import hashlib
 import json
 import re
 import threading
+import time
 from collections import defaultdict
 from urllib.parse import unquote
 
 import httpx
+
+from support.hindsight_documents import messages_in
 
 URL = "http://127.0.0.1:9"
 TOKEN = "fake-token-5d41402abc4b"
@@ -19,11 +23,22 @@ class FakeHindsight:
         self.banks = defaultdict(dict)
         self.requests = []
         self.mental_models = []
+        self.config = {"retain_strategies": None}
         self.fault = lambda request: None
         self._lock = threading.Lock()
 
     def texts(self, bank="afterword"):
-        return [item["content"] for item in self.banks[bank].values()]
+        return [text for text, _ in self.messages(bank)]
+
+    def messages(self, bank="afterword"):
+        """The text and the session of each message and note."""
+        with self._lock:
+            items = list(self.banks[bank].values())
+        return [
+            (text, item["metadata"].get("session_id"))
+            for item in items
+            for text in messages_in(item["document_id"], item["content"])
+        ]
 
     def bodies(self, suffix):
         return [
@@ -45,16 +60,21 @@ class FakeHindsight:
         self.requests.append(request)
         if response := self.fault(request):
             return response
+        if request.url.path == "/v1/default/banks":
+            return httpx.Response(200, json={"banks": [{"bank_id": name} for name in list(self.banks)]})
         bank, _, route = (
             request.url.raw_path.decode().partition("?")[0].removeprefix("/v1/default/banks/").partition("/")
         )
         with self._lock:
+            if request.method == "DELETE" and not route:
+                self.banks.pop(unquote(bank), None)
+                return httpx.Response(200, json={"success": True})
             return self._answer(request, self.banks[unquote(bank)], unquote(route))
 
     def _answer(self, request, bank, route):
         body = json.loads(request.content or "{}")
         if route == "memories":
-            bank.update((item["document_id"], item) for item in body["items"])
+            _store(bank, body["items"])
             reply = {"success": True, "operation_id": "op"}
         elif route == "memories/recall":
             words = set(re.findall(r"\w{4,}", body["query"].lower()))
@@ -66,11 +86,27 @@ class FakeHindsight:
             reply = {"items": listed[start : start + size], "total": len(listed)}
         elif route.startswith("documents/"):
             name = route.removeprefix("documents/")
+            if name not in bank:
+                return httpx.Response(404, json={"detail": "Document not found"})
             reply = _document(bank.pop(name) if request.method == "DELETE" else bank[name])
+        elif route == "config":
+            self.config |= body.get("updates", {})
+            reply = {"config": self.config}
         else:
             replies = {"operations/op": {"status": "completed"}, "mental-models": {"items": self.mental_models}}
-            reply = replies.get(route, {"operations": [], "text": "A reflection."})
+            reply = replies.get(route, {"operations": [], "items": [], "text": "A reflection."})
         return httpx.Response(200, json=reply)
+
+
+def _store(bank, items):
+    """A part that is rewritten under a new id takes the old one's place in the order of `texts`."""
+    bank.update((item["document_id"], item) for item in items)
+    stems = [re.sub(r"(:g\w+)-\w+$", r"\1", name) for name in bank]
+    ordered = sorted(zip(stems, bank.items(), strict=True), key=lambda pair: stems.index(pair[0]))
+    bank.clear()
+    bank.update(pair for _, pair in ordered)
+    for item in items:
+        item["updated_at"] = f"{time.monotonic_ns():020}"
 
 
 def _document(item):
@@ -79,4 +115,7 @@ def _document(item):
         "tags": item["tags"],
         "document_metadata": item["metadata"],
         "original_text": item["content"],
+        "content_hash": hashlib.sha256(item["content"].encode()).hexdigest(),
+        "retain_params": {"context": item.get("context")},
+        "updated_at": item.get("updated_at"),
     }

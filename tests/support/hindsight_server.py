@@ -1,4 +1,7 @@
-"""A real Hindsight server on loopback, with embedded Postgres, an API key, and no LLM."""
+"""A real Hindsight server on loopback, with embedded Postgres and an API key.
+
+Its banks store text as it is sent. After `extract_facts`, a bank runs the real extraction against a stand-in model.
+"""
 
 import os
 import shutil
@@ -7,12 +10,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 from huggingface_hub import hf_hub_download
 
 from support import CACHE
+from support.endpoint import endpoint
+from support.hindsight_documents import extracted_facts, messages_in
 
 VERSION = "1.2.0"
 _ENVIRONMENT = CACHE / f"hindsight-{VERSION}"
@@ -52,6 +59,8 @@ class HindsightServer:
         self._as_user = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
         if self._as_user:
             shutil.chown(self._folder, "nobody")
+        self._stack = ExitStack()
+        self.model = self._stack.enter_context(endpoint(extracted_facts))
         try:
             login = ["-u", "hindsight", "-P", "hindsight", "-n", "hindsight", "--port", str(self._database_port)]
             self._postgres("start", *login, "-c", "listen_addresses=127.0.0.1", "-c", "fsync=off").check_returncode()
@@ -64,6 +73,7 @@ class HindsightServer:
     def __exit__(self, *exception):
         self.stop()
         self._postgres("stop")
+        self._stack.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def start(self):
@@ -101,10 +111,27 @@ class HindsightServer:
         url = f"{self.url}/v1/default/banks/{path}"
         return httpx.request(method, url, headers=headers, timeout=60, trust_env=False, **options).json()
 
-    def texts(self, bank):
+    def extract_facts(self, bank):
+        """Have this bank call the model, as the banks of a server with default settings do."""
+        self.request("PATCH", f"{bank}/config", json={"updates": {"retain_extraction_mode": "concise"}})
+
+    def banks(self):
+        url, headers = f"{self.url}/v1/default/banks", {"Authorization": f"Bearer {self.token}"}
+        listing = httpx.get(url, headers=headers, params={"limit": 100_000}, timeout=60, trust_env=False).json()
+        return [each["bank_id"] for each in listing["banks"]]
+
+    def documents(self, bank):
         """What the bank holds, asked for without Afterword's client."""
-        documents = self.request("GET", f"{bank}/documents", params={"limit": 100_000}).get("items", [])
-        return sorted(self.request("GET", f"{bank}/documents/{each['id']}")["original_text"] for each in documents)
+        listed = self.request("GET", f"{bank}/documents", params={"limit": 100_000}).get("items", [])
+        found = [self.request("GET", f"{bank}/documents/{quote(each['id'], safe='')}") for each in listed]
+        return [each for each in found if "id" in each]
+
+    def texts(self, bank):
+        """The text of each message and note."""
+        return sorted(text for each in self.documents(bank) for text in messages_in(each["id"], each["original_text"]))
+
+    def facts(self, bank):
+        return self.request("GET", f"{bank}/memories/list", params={"limit": 100_000}).get("items", [])
 
     def _postgres(self, verb, *options):
         with (self._folder / "postgres.log").open("ab") as output:
@@ -122,6 +149,12 @@ class HindsightServer:
             # With no LLM, text is stored as it was sent, and reflect answers with a stock phrase and real sources.
             "LLM_PROVIDER": "mock",
             "RETAIN_EXTRACTION_MODE": "chunks",
+            "RETAIN_LLM_PROVIDER": "openai",
+            "RETAIN_LLM_BASE_URL": self.model.url,
+            "RETAIN_LLM_MODEL": "stand-in",
+            "RETAIN_LLM_API_KEY": "stand-in-key",
+            "SKIP_LLM_VERIFICATION": "true",
+            "WORKER_TASK_RETRY_BACKOFF_SECONDS": "0",
             "ENABLE_OBSERVATIONS": "false",
             "RERANKER_PROVIDER": "rrf",
             "EMBEDDINGS_PROVIDER": "onnx",

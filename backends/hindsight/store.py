@@ -1,0 +1,143 @@
+"""Lists, reads and deletes the documents of one bank."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from afterword._records import Record
+from afterword._text.secrets import redact
+from afterword.backends.hindsight import documents
+from afterword.backends.hindsight.client import Client
+from afterword.backends.hindsight.documents import Document
+from afterword.backends.hindsight.drafts import Draft
+from afterword.backends.hindsight.framing import speakers_in, unframe
+from afterword.backends.hindsight.tags import Tagging
+
+log = logging.getLogger("afterword.hindsight")
+
+_DOCUMENTS_KEPT_WHILE_READING = 256
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A record without its text, and the document that has the text."""
+
+    record: Record
+    document: Document
+
+
+class Store:
+    def __init__(self, client: Client, tagging: Tagging) -> None:
+        self._client, self._tagging = client, tagging
+        self._has_warned_of_missing_text = False
+
+    def visible(self, containing: str = "", timeout_ms: float | None = None) -> list[Document]:
+        """The documents that this project sees, or only those whose id has `containing` in it."""
+        listed = self._list(containing, self._tagging.listing_filter(), timeout_ms)
+        return [document for document in listed if self._tagging.is_visible(document.tags.names)]
+
+    def of_session(self, session: str | None) -> list[Document]:
+        """The visible documents in which Afterword keeps the session's messages."""
+        return [document for document in self.visible(documents.session_segment(session)) if document.is_ours]
+
+    def find(self, id: str) -> Document | None:
+        found = self._client.request_if_found("GET", "documents", id)
+        return documents.from_listing(found) if found else None
+
+    def is_own(self, document: Document) -> bool:
+        """Whether Afterword wrote it for this project."""
+        has_own_tag = bool(set(document.tags.names) & set(self._tagging.own))
+        is_this_project = has_own_tag or document.id.startswith(documents.owners(self._tagging.scope))
+        return is_this_project and document.is_ours and not document.is_global
+
+    def load(self, document: Document) -> Draft | None:
+        """The document as it was sent, so that it can be changed. None if its messages cannot be recovered."""
+        whole = self._client.request_if_found("GET", "documents", document.id)
+        return _as_draft(whole) if whole else None
+
+    def read(self, wanted: Iterable[Stored]) -> Iterator[Record]:
+        """The records with their texts. A listing leaves those out, so each document takes a request of its own."""
+        texts: Callable[[str], dict[str, Record]] = lru_cache(_DOCUMENTS_KEPT_WHILE_READING)(self._records_in)
+        for stored in wanted:
+            record = texts(stored.document.id).get(stored.record.id)
+            if record and (text := redact(record.text).strip()):  # Other clients may not redact.
+                yield replace(record, text=text)
+
+    def export(self) -> Iterator[Record]:
+        return self.read(in_order(self.visible()))
+
+    def delete(self, document: Document) -> bool:
+        return bool(self._client.request_if_found("DELETE", "documents", document.id))
+
+    def _list(self, containing: str, params: dict[str, Any], timeout_ms: float | None) -> list[Document]:
+        params = params | {"q": containing} if containing else params
+        listed = self._client.pages("documents", params=params, timeout_ms=timeout_ms)
+        # The server also searches the documents' texts, and a write between two pages repeats a document.
+        return list({each["id"]: documents.from_listing(each) for each in listed if containing in each["id"]}.values())
+
+    def _records_in(self, id: str) -> dict[str, Record]:
+        whole = self._client.request_if_found("GET", "documents", id)
+        if not whole:
+            return {}
+        if draft := _as_draft(whole):
+            return {record.id: record for record in draft.records}
+        document = documents.from_listing(whole)
+        first, text = document.records[0], whole.get("original_text") or self._facts_of(document)
+        if len(document.records) == 1:
+            return {first.id: replace(first, text=text)}
+        return {first.id: replace(as_one_record(document), text=text)}
+
+    def _facts_of(self, document: Document) -> str:
+        if not self._has_warned_of_missing_text:
+            self._has_warned_of_missing_text = True
+            log.warning(
+                "The bank %s keeps no original text (store_document_text), so the facts that Hindsight extracted are "
+                "given instead. A message that had none is left out.",
+                self._client.bank.id,
+            )
+        facts = self._client.pages("memories", "list", params={"document_id": document.id})
+        return "\n".join(fact["text"] for fact in sorted(facts, key=lambda fact: fact.get("mentioned_at") or ""))
+
+
+def in_order(listed: Iterable[Document]) -> list[Stored]:
+    """Each record once, oldest first. An interrupted rewrite leaves two copies, of which the newer counts."""
+    by_id = {}
+    for document in sorted(listed, key=lambda document: document.updated_at):
+        for position, record in enumerate(document.records):
+            by_id[record.id] = (record.at, document.number, position, document.created_at), Stored(record, document)
+    return [stored for _, stored in sorted(by_id.values(), key=lambda pair: pair[0])]
+
+
+def as_one_record(part: Document) -> Record:
+    """Stands for all the messages of a part. It has the latest time, so that it counts as recent while any is."""
+    speakers = " and ".join(dict.fromkeys(record.speaker or "unknown" for record in part.records))
+    last = max(part.records, key=lambda record: record.at)
+    details = {"metadata": last.metadata} if last.metadata else {}
+    return replace(last, id=part.group_id or part.id, speaker=speakers, ref=None, details=details)
+
+
+def _as_draft(whole: dict[str, Any]) -> Draft | None:
+    document, text = documents.from_listing(whole), whole.get("original_text")
+    if not text:
+        return None
+    texts = unframe(text) if document.number else [text]
+    if len(texts) != len(document.records):
+        return None
+    quoted: tuple[Record, ...] = ()
+    context = (whole.get("retain_params") or {}).get("context") or ""
+    with suppress(ValueError):  # A quotation that does not match its ids is dropped.
+        quoted = tuple(
+            replace(document.records[0], id=id, speaker=speaker, text=quote)
+            for id, speaker, quote in zip(document.quoted, speakers_in(context), unframe(context), strict=True)
+        )
+    return Draft(
+        id=document.id,
+        records=tuple(replace(record, text=text) for record, text in zip(document.records, texts, strict=True)),
+        tags=document.tags,
+        user_mark=document.user_mark,
+        number=document.number,
+        quoted=quoted,
+    )
