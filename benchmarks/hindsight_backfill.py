@@ -1,0 +1,93 @@
+"""What a real Hindsight server sends its language model, for a backfill and for a live session.
+
+The server runs its own extraction. The model is a stand-in on loopback, so only the requests are real.
+"""
+
+import argparse
+import json
+import tarfile
+from pathlib import Path
+from typing import Any
+
+from harness import report, scratch
+
+from afterword import CostEstimate, Entry, Memory
+
+from support.hindsight_documents import extracted_facts
+from support.hindsight_server import HindsightServer
+
+_HISTORY = "git-sync"
+_LIVE_TURNS = 90
+_FACTS_PER_CALL = 2  # The server embeds each fact, which is most of the time that this takes.
+
+
+def measure(data: Path) -> None:
+    with HindsightServer() as server:
+        server.model.answer = _few_facts
+        messages = _backfill(server, data)
+        for mode in ("full-session", "last-turn"):
+            _live(server, mode, messages)
+
+
+def _backfill(server: HindsightServer, data: Path) -> list[Entry]:
+    estimates: list[CostEstimate] = []
+
+    def approve(estimate: CostEstimate) -> bool:
+        estimates.append(estimate)
+        return True
+
+    server.extract_facts("backfill")
+    with (
+        scratch(server.config("backfill", retainTimeoutMs=600_000)) as root,
+        tarfile.open(data / "histories" / f"{_HISTORY}.tar.xz") as archive,
+        Memory.open(backend="hindsight") as memory,
+    ):
+        archive.extractall(root, filter="data")
+        for label in (f"Backfill of {_HISTORY}", "The same backfill again"):
+            server.model.requests.clear()
+            memory.consolidate(root / _HISTORY, one_project=True, approve=approve)
+            report(label, _cost(server, estimates[-1]))
+        messages = memory.list()
+    stored = f"{len(messages):,} messages, {sum(len(each.text) for each in messages):,} characters"
+    report("Stored", f"{stored}, in {len(server.documents('backfill')):,} documents")
+    return messages
+
+
+def _live(server: HindsightServer, mode: str, messages: list[Entry]) -> None:
+    """The history's prompts and final replies, as one session that is delivered every three turns."""
+    turns: list[list[str]] = []
+    for message in messages:
+        if message.speaker == "user":
+            turns.append([message.text, ""])
+        elif turns:
+            turns[-1][1] = message.text
+    server.extract_facts(mode)
+    server.model.requests.clear()
+    with scratch(server.config(mode, retainMode=mode)), Memory.open(backend="hindsight") as memory:
+        session = memory.session("live")
+        for number, (prompt, reply) in enumerate([turn for turn in turns if turn[1]][:_LIVE_TURNS], 1):
+            session.after_turn(prompt, reply)
+            if number % 3 == 0:
+                memory.flush(600)
+    calls, characters = len(server.model.requests) / _LIVE_TURNS, _characters(server) / _LIVE_TURNS
+    report(f"A live turn, {mode}", f"{calls:.2f} calls, {characters:,.0f} characters")
+
+
+def _cost(server: HindsightServer, estimate: CostEstimate) -> str:
+    return f"{len(server.model.requests):,} calls (estimated: {estimate.calls:,}), {_characters(server):,} characters"
+
+
+def _characters(server: HindsightServer) -> int:
+    """All that the model was given to read, with the server's own instructions."""
+    return sum(len(message["content"]) for _, _, body in server.model.requests for message in body["messages"])
+
+
+def _few_facts(prompt: str) -> str:
+    facts: list[Any] = json.loads(extracted_facts(prompt))["facts"]
+    return json.dumps({"facts": facts[:_FACTS_PER_CALL]})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/benchmarks.md describes")
+    measure(parser.parse_args().data.resolve())
