@@ -477,3 +477,18 @@ def test_any_batches_with_any_interruptions_leave_each_message_once(fake, config
     assert sorted(fake.texts()) == sorted(record.text for record in expected.values())
     endings = set(re.findall(r"end(?: version-\d)? of-m\d", json.dumps(fake.banks)))
     assert endings == {record.text[record.text.rindex("end") :] for record in expected.values()}
+
+
+def test_what_another_machine_adds_to_a_part_during_a_forget_is_not_lost(fake, opened, tmp_path):
+    one, two, three = (replace(each, text=each.id, kind="turn", speaker="Ana", session="s") for each in _SAID[:3])
+    writer, forgetter = (opened("hindsight", home=tmp_path / name)._runtime.handle.backend for name in "ab")
+    writer.retain([one, two])
+
+    def add_meanwhile(request):
+        if request.method == "POST":
+            fake.come_up()
+            writer.retain([three])
+
+    fake.fault = add_meanwhile
+    forgetter.forget(Selector(id=one.id))
+    assert fake.texts() == [two.text, three.text]

@@ -282,7 +282,15 @@ def test_writes_wait_for_a_broken_model_key_to_be_mended(memory, model):
 
 def test_a_document_that_was_only_partly_extracted_is_sent_again(server, bank, backend, model):
     said = messages("Plain words. " * 230 + "\n\nThe quokka guards the vault. " + "More. " * 99 + "End")
-    model.answer = lambda prompt: refusal(401, "No") if "quokka" in prompt else extracted_facts(prompt)
+    server.request("PATCH", f"{bank}/config", json={"updates": {"retain_chunk_batch_size": 1}})
+
+    def fail_once_the_first_chunk_is_stored(prompt):
+        if "quokka" not in prompt:
+            return extracted_facts(prompt)
+        eventually(lambda: server.facts(bank))
+        return refusal(401, "No")
+
+    model.answer = fail_once_the_first_chunk_is_stored
     with pytest.raises(UnavailableError):
         backend.retain(said)
     model.answer = extracted_facts

@@ -137,7 +137,7 @@ def _messages(outcome: dict[str, Any]) -> str:
 
 
 def _cause(outcome: dict[str, Any]) -> str:
-    return shorten(one_line(redact(_messages(outcome))), 300)
+    return shorten(one_line(redact(_messages(outcome))), 200)
 
 
 def _failure(outcome: dict[str, Any]) -> Exception:
