@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from afterword import InputError, Item, UnavailableError
+from afterword import InputError, Item, Record, UnavailableError
 from afterword.backends.hindsight import pool
 
 from support.helpers import files_holding, found
-from support.hindsight_documents import extracted_facts, omp_item
+from support.hindsight_documents import extracted_facts, omp_item, released_item
+from support.transcripts import START
 
 NOMAD, THEIRS = "We deploy with Nomad.", "We deploy on Fridays."
 
@@ -211,6 +212,15 @@ def test_a_project_s_bank_with_the_same_name_as_the_user_s_loses_only_the_user_s
     set_up()
     erase(keep(opened("hindsight", user="alice"), NOMAD))
     assert server.texts(f"{bank}-afterword::alice") == [THEIRS]
+
+
+@pytest.mark.parametrize(("project", "left"), [("alice", ["afterword::alice"]), ("shop", [])])
+def test_a_released_bank_is_erased_unless_it_is_a_project_s(server, bank, set_up, opened, project, left):
+    item = released_item(Record(id="n", text=NOMAD, at=START), opened("off", project=project).scope)
+    server.request("POST", f"{bank}-afterword::alice/memories", json={"items": [item]})
+    set_up()
+    erase(opened("hindsight", user="alice"))
+    assert banks_of(server, bank) == left
 
 
 def test_a_bank_that_is_no_user_s_is_not_erased(server, bank, set_up, opened):

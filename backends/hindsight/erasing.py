@@ -31,7 +31,7 @@ def erase_user(client: Client, operations: Operations, scope: Scope, naming: Nam
         held = [documents.from_listing(each) for each in client.pages("documents", bank=bank)]
         if project and not _is_bank_of(project, held):
             continue
-        if not any(document.operation and document.user_mark != mark for document in held):
+        if not any(_is_someone_else_s(document, scope, bank) for document in held):
             client.request_if_found("DELETE", bank=bank)
             continue
         log.warning("A bank with the user's name also holds others' memories. It is kept, without the user's own.")
@@ -40,11 +40,24 @@ def erase_user(client: Client, operations: Operations, scope: Scope, naming: Nam
                 client.request_if_found("DELETE", "documents", document.id, bank=bank)
 
 
+def _is_someone_else_s(document: Document, scope: Scope, bank: str) -> bool:
+    if document.operation:
+        return document.user_mark != documents.user_mark(scope)
+    # The first release left no mark. `a::b` with documents of a project named b is taken for that project's bank.
+    projects = _project_names([document]) if document.is_ours and bank.count("::") == 1 else set()
+    return slug(scope.user or "") in projects - {slug(scope.name)}
+
+
+def _project_names(held: Sequence[Document]) -> set[str]:
+    tags = (tag for document in held for tag in document.tags.names if tag.startswith("project:"))
+    return {tag.removeprefix("project:").rpartition("-")[0] for tag in tags}
+
+
 def _is_bank_of(project: str, held: Sequence[Document]) -> bool:
     """Whether Afterword made the bank for this project, and not for another program with a similar `bankId`."""
     ours = [document for document in held if document.is_ours]
     if held and not ours:
         return False
-    tags = {tag for document in ours for tag in document.tags.names if tag.startswith("project:")}
+    names = _project_names(ours)
     is_hashed = re.search(r"-[0-9a-f]{16}$", project)  # The project's name could not be part of a bank's id.
-    return bool(is_hashed) or not tags or any(tag.rpartition("-")[0] == f"project:{slug(project)}" for tag in tags)
+    return bool(is_hashed) or not names or slug(project) in names
