@@ -386,8 +386,9 @@ def test_strategies_that_cannot_be_read_are_not_overwritten(fake, opened):
 
 
 def test_an_observation_s_id_is_explained(fake, opened):
-    memory = opened("hindsight")
-    (note,) = keep(memory, NOMAD)
+    with opened("hindsight") as writer:  # Its worker could take up the forget, and put the error in `status`.
+        (note,) = keep(writer, NOMAD)
+    memory = opened("hindsight", background=False)
     observation, source = "11111111-2222-3333-4444-555555555555", "66666666-2222-3333-4444-555555555555"
     facts = {
         observation: {"type": "observation", "document_id": None, "source_memory_ids": [source]},
