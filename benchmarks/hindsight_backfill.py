@@ -3,7 +3,6 @@
 The server runs its own extraction. The model is a stand-in on loopback, so only the requests are real.
 """
 
-import argparse
 import json
 import tarfile
 from pathlib import Path
@@ -85,9 +84,3 @@ def _characters(server: HindsightServer) -> int:
 def _few_facts(prompt: str) -> str:
     facts: list[Any] = json.loads(extracted_facts(prompt))["facts"]
     return json.dumps({"facts": facts[:_FACTS_PER_CALL]})
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/benchmarks.md describes")
-    measure(parser.parse_args().data.resolve())

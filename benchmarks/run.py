@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ablation
 import briefing
+import hindsight_backfill
 import lifecycle
 import recall_quality
 import recall_speed
@@ -30,6 +31,7 @@ BENCHMARKS = {
     "scale": recall_speed.at_scale,
     "turns": lifecycle.turns,
     "hindsight": lifecycle.hindsight,
+    "hindsight-backfill": hindsight_backfill.measure,
     "import": lifecycle.importing,
     "hooks": lifecycle.hooks,
     "service": service.local,

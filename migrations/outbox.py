@@ -79,7 +79,7 @@ def outbox_002_forgets_and_pauses(connection: sqlite3.Connection) -> None:
         -- An erase has an empty `scope`, so that nothing of the user's id is left but `user_hash`.
         CREATE TABLE forgets (
             seq INTEGER PRIMARY KEY AUTOINCREMENT, scope TEXT NOT NULL, at REAL NOT NULL,
-            id TEXT, session TEXT, project INTEGER NOT NULL, user_hash TEXT NOT NULL
+            id TEXT, session TEXT, project INTEGER NOT NULL, user_hash TEXT NOT NULL, refusal TEXT
         );
         CREATE INDEX forgets_scope ON forgets (scope, session);
         CREATE INDEX forgets_user ON forgets (user_hash);

@@ -110,6 +110,7 @@ def test_a_pipe_gets_plain_results_whatever_the_locale():
         "session",
         "score",
         "superseded",
+        "metadata",
     }
     assert cli_json("recall", "deploys", "--until", "2020-01-01") == []
     assert cli("recall", "tungsten").stdout == ""

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from afterword import BackendError, ConfigError, Item, Memory, Record, RejectedError, UnavailableError
 from afterword._backend.handle import Destination
+from afterword._outbox.delivery import Delivery
 from afterword._records import Selector
 from afterword._text.strings import estimate_tokens
 from afterword.backends.hindsight import client
@@ -385,10 +386,19 @@ def test_strategies_that_cannot_be_read_are_not_overwritten(fake, opened):
     assert fake.bodies("config") == []
 
 
-def test_an_observation_s_id_is_explained(fake, opened):
-    with opened("hindsight") as writer:  # Its worker could take up the forget, and put the error in `status`.
-        (note,) = keep(writer, NOMAD)
-    memory = opened("hindsight", background=False)
+@pytest.mark.parametrize("by_the_worker", [False, True])
+def test_an_observation_s_id_is_explained(fake, opened, monkeypatch, by_the_worker):
+    memory = opened("hindsight")
+    (note,) = keep(memory, NOMAD)
+    finish_forgets = Delivery.finish_forgets
+
+    def after_the_worker(delivery, handle, wait):
+        delivery.wake()
+        eventually(lambda: not memory.status().queued)
+        finish_forgets(delivery, handle, wait)
+
+    if by_the_worker:
+        monkeypatch.setattr(Delivery, "finish_forgets", after_the_worker)
     observation, source = "11111111-2222-3333-4444-555555555555", "66666666-2222-3333-4444-555555555555"
     facts = {
         observation: {"type": "observation", "document_id": None, "source_memory_ids": [source]},
@@ -493,3 +503,16 @@ def test_what_another_machine_adds_to_a_part_during_a_forget_is_not_lost(fake, o
     fake.fault = add_meanwhile
     forgetter.forget(Selector(id=one.id))
     assert fake.texts() == [two.text, three.text]
+
+
+def test_forgetting_a_fact_s_part_reaches_the_copies_of_its_messages_in_local(fake, opened):
+    memory = opened()
+    memory.session("s").after_turn("Shall we use Nomad?", "Yes.")
+    memory.session("t").after_turn("Another session.", "")
+    memory.switch("hindsight", carry=True)
+    memory.flush()
+    (part,) = {
+        each.group_id for each in memory._runtime.handle.backend._connection.store.visible() if each.session == "s"
+    }
+    assert memory.forget(part) == 2
+    assert stored(opened()) == ["Another session."]

@@ -225,8 +225,10 @@ class Delivery:
             try:
                 with handle.use() as backend:
                     ids = _carry_out(forget, backend)
-            except RejectedError:  # It will never work, and must not block the writes behind it.
-                self._forgets.finish(forget, handle.destination, [])
+            except RejectedError as error:
+                # It will never work, and must not block the writes behind it. But an erase is never given up unasked.
+                if not forget.is_erase:
+                    self._forgets.refuse(forget, handle.destination, handle.explain(error))
                 raise
             self._forgets.finish(forget, handle.destination, ids)
         return bool(pending)

@@ -82,6 +82,16 @@ class Forgets:
         if forget.is_erase:
             self._db.scrub()
 
+    def refuse(self, forget: Forget, destination: Destination, reason: str) -> None:
+        """The reason is kept for the caller, since a worker may have been the one to ask the backend."""
+        with self._db.transaction() as db:
+            self.finish(forget, destination, [])
+            db.execute("UPDATE forgets SET refusal = ? WHERE seq = ?", (reason, forget.seq))
+
+    def refusal(self, forget: Forget) -> str | None:
+        reason: str | None = self._db.value("SELECT refusal FROM forgets WHERE seq = ?", forget.seq)
+        return reason
+
     def add_ids(self, forget: Forget, scope: Scope, ids: Iterable[str]) -> None:
         by_name = not forget.selector.project
         with self._db.transaction() as db:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from afterword._backend.handle import BackendHandle, Destination
-from afterword._errors import AfterwordError, UnavailableError
+from afterword._errors import AfterwordError, RejectedError, UnavailableError
 from afterword._outbox.state import SavedPrompt
 from afterword._records import GROUP_PREFIX, Selector
 from afterword._runtime.cut_messages import CutMessages
@@ -38,6 +38,8 @@ def forget(runtime: Runtime, handle: BackendHandle, selector: Selector) -> int:
         try:
             if not _carry_out(runtime, handle) and selector.id:
                 runtime.forgets.add_ids(request, runtime.scope, [selector.id])
+            if not others and (reason := runtime.forgets.refusal(request)):
+                raise RejectedError(reason)
             for other_handle in other_handles:
                 with _warning_if_not_reached(runtime, other_handle.destination):
                     _carry_out(runtime, other_handle)
@@ -49,7 +51,11 @@ def forget(runtime: Runtime, handle: BackendHandle, selector: Selector) -> int:
             )
         finally:
             runtime.database.scrub()
-    return len([id for id in ids if not id.startswith(GROUP_PREFIX)] or ids)
+    records = [id for id in ids if not id.startswith(GROUP_PREFIX)]
+    if others and selector.id and selector.id.startswith(GROUP_PREFIX):  # The others know only its messages.
+        for id in records:
+            forget(runtime, handle, Selector(id=id))
+    return len(records or ids)
 
 
 def _other_destinations(runtime: Runtime, live: Destination, *, of_every_project: bool) -> list[Destination]:
