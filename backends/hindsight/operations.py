@@ -26,6 +26,7 @@ from afterword.backends.hindsight.client import Client, ForbiddenError
 
 _WRITER_DIGITS = 12
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.03, 1.0
+_PAUSE_PER_REPLY_TIME, _LONGEST_POLL_UNDER_LOAD_SECONDS = 8, 5.0
 _RUNNING = ("pending", "processing")
 # The server reports only the text of a failure. These are its model's or its database's faults, and not the content's.
 _NEEDS_A_FIX = re.compile(r"\b40[1-4]\b|authenticat|api[ _-]?key|permission|credential|quota|billing|credit", re.I)
@@ -107,11 +108,18 @@ class Operations:
         return outcome
 
     def _polls(self) -> Iterator[bool]:
-        """Pauses before each value, and ends when the time is up."""
+        """Pauses before each value, and ends when the time is up.
+
+        A server that is slow to answer is asked less often, or many users' polls would crowd out their recalls.
+        """
         deadline, pause = time.monotonic() + self._timeout_ms / 1000, _FIRST_POLL_SECONDS
-        while time.monotonic() < deadline and not self._interrupted.wait(pause):
-            pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
+        while (time_left := deadline - time.monotonic()) > 0 and not self._interrupted.wait(min(pause, time_left)):
+            asked_at = time.monotonic()
             yield True
+            pause_for_load = min(
+                _PAUSE_PER_REPLY_TIME * (time.monotonic() - asked_at), _LONGEST_POLL_UNDER_LOAD_SECONDS
+            )
+            pause = max(min(pause * 1.3, _LONGEST_POLL_SECONDS), pause_for_load)
 
 
 def writer_of(operation: str) -> str:

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from afterword._scope import Scope
@@ -13,7 +12,6 @@ from afterword._types import Event, EventName
 log = logging.getLogger("afterword.events")
 
 
-@dataclass
 class Outcome:
     """The code that is being timed fills this in."""
 
@@ -21,11 +19,9 @@ class Outcome:
     error: str | None = None
 
 
-@dataclass(frozen=True)
 class Events:
-    backend: str
-    scope: Scope
-    on_event: Callable[[Event], None] | None
+    def __init__(self, backend: str, scope: Scope, on_event: Callable[[Event], None] | None) -> None:
+        self.backend, self.scope, self.on_event = backend, scope, on_event
 
     @contextmanager
     def timed(self, name: EventName, *, automatic: bool = False) -> Iterator[Outcome]:

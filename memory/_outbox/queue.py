@@ -1,7 +1,6 @@
 """The queue of writes. A write is acknowledged once it is here, and leaves only when its backend has stored it."""
 
 import json
-import random
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -139,6 +138,8 @@ class Outbox:
             self.record_error(destination, reason)
 
     def back_off(self, destination: Destination, reason: str, *, retry_after: float | None, needs_fix: bool) -> None:
+        import random  # Few hooks get here, and it is slow to import.
+
         with self._db.transaction() as db:
             failures = self._db.value("SELECT failures FROM destinations WHERE key = ?", destination.key) or 0
             pause = min(_FIRST_RETRY_SECONDS * 2 ** min(failures, 20), _LONGEST_RETRY_SECONDS)

@@ -1,16 +1,15 @@
 """The checked arguments of `Memory.open` that hold for all its users."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from afterword._settings.load import ConfigFile
 from afterword._system.async_calls import ModelFunction
 from afterword._types import Event, Progress
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(NamedTuple):
     config: ConfigFile
     cwd: Path
     model_spec: str | None

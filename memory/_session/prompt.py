@@ -128,7 +128,11 @@ class SessionPrompt:
         text = fenced(*_first_sections(recalled, ""))
         self.text, self._is_incomplete, self._is_saved = text, not recalled.is_complete, False
         with runtime.catch_faults():
-            self._is_saved = self._save(handle, text)
+            try:
+                self._is_saved = self._save(handle, text)
+            except StorageError:
+                if deadline.time_left() or recalled.is_complete:  # A late recall left no time, and is the real fault.
+                    raise
         return Turn(text, degraded=self._is_incomplete, hits=recalled.hits)
 
     def _save(self, handle: BackendHandle, text: str) -> bool:
