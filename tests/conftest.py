@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 _SETTING_PREFIXES = ("AFTERWORD_", "HINDSIGHT_", "XDG_", "LANGSMITH_", "LANGCHAIN_")
 # No real login may reach a host that a test runs.
 _LOGIN_PREFIXES = ("ANTHROPIC_", "CLAUDE", "CODEX_", "OPENAI_", "PI_")
+_LOGIN_PREFIXES += ("COPILOT_", "CURSOR_", "GEMINI_", "GH_", "GITHUB_", "GOOGLE_", "OPENCODE_")
 
 
 @pytest.hookimpl(tryfirst=True)  # The marks must be in place before `-m` selects by them.

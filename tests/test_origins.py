@@ -480,7 +480,7 @@ def test_a_known_transcript_has_no_unknown_shapes(read, name):
         (t.codex([RULE], source="watch"), "source: watch"),
         (codex_prompt([RULE], ["user.thought"]), "content kind: user.thought"),
         ([*t.pi([]), pi_message(0, role="oracle", content=RULE)], "role: oracle"),
-        ([{"projectHash": "h"}, {"$patch": {}}], "record: $patch"),
+        ([{"projectHash": "h"}, {"$patch": {"swap": []}}], "$patch: swap"),
         ([{"projectHash": "h"}, {"$set": {"messages": [{"id": "a", "content": RULE}]}}], "record: $set.messages"),
         ([{"role": "user", "content": "Hi"}, {"role": "oracle", "content": RULE}], "record: oracle"),
     ],

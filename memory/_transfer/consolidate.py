@@ -17,8 +17,9 @@ from afterword._scope import Scope, scope_of
 from afterword._settings.load import StrPath
 from afterword._text.strings import fingerprint, plural
 from afterword._types import ConsolidationReport, CostEstimate, SessionResult
-from afterword.transcripts import READER_VERSION, read_transcript
-from afterword.transcripts.discovery import discover, expand, folder_of
+from afterword.transcripts import READER_VERSION, read_transcript, size_and_time
+from afterword.transcripts.discovery import discover, expand
+from afterword.transcripts.folders import ProjectFinder
 from afterword.transcripts.ingest import Ingested, Ingester, copy_key, turns
 from afterword.transcripts.model import Message, Transcript
 
@@ -37,8 +38,9 @@ def consolidate(
     if not runtime.live_handle().is_on:
         log.warning("Memory is off, so no transcript was read. Open it with backend='local'.")
         return ConsolidationReport()
-    files = discover(runtime.cwd) if paths is None else expand(_checked_paths(paths))
-    consolidation = _Consolidation(runtime, one_project)
+    finder = ProjectFinder(runtime.cwd, runtime.home)
+    files = discover(finder) if paths is None else expand(_checked_paths(paths))
+    consolidation = _Consolidation(runtime, finder, one_project)
     try:
         # The oldest go first, because a resumed session starts with copies of an older one's messages.
         for done, file in enumerate(sorted(files, key=_modified)):
@@ -73,9 +75,9 @@ class _Unsent:
 
 
 class _Consolidation:
-    def __init__(self, runtime: Runtime, one_project: bool) -> None:
+    def __init__(self, runtime: Runtime, finder: ProjectFinder, one_project: bool) -> None:
         self.results: dict[Path, SessionResult] = {}
-        self._runtime, self._one_project = runtime, one_project
+        self._runtime, self._finder, self._one_project = runtime, finder, one_project
         self._live = runtime.handle
         self._handles = {runtime.scope.key: self._live}
         self._saved: list[ParsedTranscript] = []
@@ -86,14 +88,12 @@ class _Consolidation:
         if not self._runtime.handle_if_on():
             raise UnavailableError("Memory was turned off, so the remaining transcripts were not read.")
         try:
-            status = file.stat()
-        except OSError as error:
-            self.results[file] = SessionResult(
-                source=file, status="skipped", detail=f"cannot be read: {error.strerror}"
-            )
+            size, changed_at = size_and_time(file)
+        except InputError as error:
+            self.results[file] = SessionResult(source=file, status="skipped", detail=str(error))
             return
         project = self._one_project and self._runtime.scope.id
-        signature = fingerprint(status.st_size, status.st_mtime_ns, project, READER_VERSION)
+        signature = fingerprint(size, changed_at, project, READER_VERSION)
         with self._live.use() as backend:
             known = backend.find_transcript(file, signature)
         if known:
@@ -167,7 +167,7 @@ class _Consolidation:
         runtime = self._runtime
         scope = runtime.scope
         if not self._one_project:
-            scope = scope_of(folder_of(transcript, file, runtime.cwd), scope.user)
+            scope = scope_of(self._finder.folder_of(transcript, file), scope.user)
         handle = self._handle_for(scope)
         if transcript.unknown:
             shapes = {handle.sanitizer.clean(shape): count for shape, count in transcript.unknown.items()}
@@ -275,6 +275,6 @@ def _sessions_of(transcript: ParsedTranscript) -> list[str]:
 
 def _modified(file: Path) -> float:
     try:
-        return file.stat().st_mtime
-    except OSError:
+        return size_and_time(file)[1] / 1e9
+    except InputError:
         return 0

@@ -23,8 +23,9 @@ from afterword.cli.invocation import Invocation, command
 def consolidate(invocation: Invocation, paths: Sequence[Path], model: str | None) -> None:
     """Turn transcripts into digests and memory_summary.md.
 
-    With no PATHS, this project's sessions are found where omp, pi, Claude Code, Codex and Gemini CLI keep them.
-    Each transcript is filed under the project that it was recorded in; --project files them all under that one.
+    With no PATHS, this project's sessions are found where Claude Code, Codex, Copilot CLI, Cursor, Gemini CLI, omp,
+    OpenCode and pi keep them. Each transcript is filed under the project that it was recorded in; --project files
+    them all under that one.
     """
     with invocation.memory(model=model) as memory:
         run_consolidation(invocation, memory, paths)

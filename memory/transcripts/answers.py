@@ -100,6 +100,21 @@ def from_gemini(questions: Sequence[Json], text: str, details: Json) -> _Pairs |
     return [(_wording(each), _answer(_strings(answers.get(str(index))))) for index, each in enumerate(questions)]
 
 
+def from_copilot(questions: Sequence[Json], text: str, details: Json) -> _Pairs | None:
+    """Copilot asks one question in each call. Any other result means that the user gave no answer."""
+    label, _, answer = text.partition(": ")
+    if not questions or label not in ("User selected", "User responded"):
+        return []
+    return [(_wording(questions[0]) or string(questions[0].get("message")) or "", answer)]
+
+
+def from_opencode(questions: Sequence[Json], text: str, details: Json) -> _Pairs | None:
+    answers = details.get("answers")
+    if not isinstance(answers, list):
+        return None
+    return [(_wording(each), _answer(_strings(answer))) for each, answer in zip(questions, answers, strict=False)]
+
+
 def from_omp(questions: Sequence[Json], text: str, details: Json) -> _Pairs | None:
     results = [each for each in blocks_of(details.get("results") or details) if "question" in each]
     # If nobody answers in time, omp picks an option itself.

@@ -123,6 +123,7 @@ class _Reader:
         transcript.subagent = origin == "agent" or "subagent" in mapping(header.get("source"))
         transcript.scripted = origin == "script"
         transcript.branch = string(mapping(header.get("git")).get("branch"))
+        transcript.remote = string(mapping(header.get("git")).get("repository_url"))
         self.is_housekeeping = origin is None
         self._origin = origin or "host"
         if not transcript.subagent:

@@ -1,18 +1,19 @@
-"""Find transcript files: in folders that the user names, or where each agent keeps them."""
+"""Find transcripts: in folders that the user names, or where each agent keeps them."""
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from afterword._errors import InputError
-from afterword._scope import find_repository
 from afterword._system.files import decode
-from afterword.transcripts.model import Transcript
+from afterword.transcripts import cursor, opencode_database
+from afterword.transcripts.compressed import open_decompressed
+from afterword.transcripts.folders import ProjectFinder, gemini_folder
 
-_SUFFIXES = (".jsonl", ".json")
+_SUFFIXES = (".jsonl", ".json", ".jsonl.zst")
 _NEVER_TRANSCRIPTS = {".git", ".venv", "node_modules", "__pycache__"}
 _RECORDED_CWD = re.compile(r'"cwd": ?"((?:[^"\\]|\\.)+)"|<cwd>([^<]+)</cwd>')
 
@@ -22,50 +23,68 @@ def expand(paths: Iterable[Path]) -> list[Path]:
     for path in paths:
         if path.is_dir():
             files += _files(path)
-        elif path.is_file():
+        elif path.is_file() or opencode_database.is_session(path):
             files.append(path)
         else:
             raise InputError(f"There is no file or folder at {path}. Check the path.")
-    return list(dict.fromkeys(file.absolute() for file in files))
+    return list(dict.fromkeys(each.absolute() for file in files for each in _transcripts_in(file)))
 
 
-def discover(cwd: Path) -> list[Path]:
-    """The sessions that were recorded in this repository, its subfolders or its worktrees."""
-    root = find_repository(cwd)[0]
+def discover(finder: ProjectFinder) -> list[Path]:
+    """The sessions that were recorded in the current repository, its subfolders or its worktrees."""
     found = []
-    for folder in usual_places():
-        for file in _files(folder):
-            if file.suffix not in _SUFFIXES:
-                continue
-            recorded = _recorded_folder(file, cwd)
-            if recorded and find_repository(recorded)[0] == root:
-                found.append(file)
+    for file in _usual_files():
+        recorded = _recorded_folder(file, finder.cwd)
+        if recorded and finder.is_current(recorded, file):
+            found.append(file)
+    for project in sorted((_folder("CURSOR_DATA_DIR", ".cursor") / "projects").glob("*")):
+        files = [file for file in _files(project / "agent-transcripts") if file.suffix == ".jsonl"]
+        if files and (recorded := cursor.workspace(project)) and finder.is_current(recorded):
+            found += files
+    for database in _opencode_databases():
+        try:
+            sessions = opencode_database.sessions(database)
+        except InputError:  # Reading it will tell the user why it cannot be read.
+            found.append(database)
+        else:
+            found += [path for path, folder in sessions.items() if finder.is_current(Path(folder.replace("\0", "")))]
     return found
 
 
-def usual_places() -> list[Path]:
-    def folder(variable: str, default: str) -> Path:
-        return Path(os.environ.get(variable) or Path.home() / default).expanduser()
+def _folder(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default).expanduser()
 
+
+def _usual_files() -> Iterator[Path]:
     places = [
-        folder("PI_CODING_AGENT_DIR", ".omp/agent") / "sessions",
+        _folder("PI_CODING_AGENT_DIR", ".omp/agent") / "sessions",
+        _folder("XDG_DATA_HOME", ".local/share") / "omp/sessions",
         Path.home() / ".pi/agent/sessions",
-        folder("CLAUDE_CONFIG_DIR", ".claude") / "projects",
-        folder("CODEX_HOME", ".codex") / "sessions",
-        folder("CODEX_HOME", ".codex") / "archived_sessions",
-        *(Path.home() / ".gemini/tmp").glob("*/chats"),
+        _folder("CLAUDE_CONFIG_DIR", ".claude") / "projects",
+        _folder("CODEX_HOME", ".codex") / "sessions",
+        _folder("CODEX_HOME", ".codex") / "archived_sessions",
+        *(_folder("GEMINI_CLI_HOME", "") / ".gemini/tmp").glob("*/chats"),
     ]
-    return list(dict.fromkeys(places))
+    for place in dict.fromkeys(places):
+        yield from (file for file in _files(place) if file.name.endswith(_SUFFIXES))
+    yield from sorted((_folder("COPILOT_HOME", ".copilot") / "session-state").glob("*/events.jsonl"))
 
 
-def folder_of(transcript: Transcript, file: Path, cwd: Path) -> Path:
-    """The folder that a session ran in. One that records none belongs to the current project."""
-    if transcript.cwd and "\0" not in transcript.cwd:
-        return Path(transcript.cwd)
-    if transcript.cwd_hash:
-        unknown = Path(os.sep, "gemini-" + re.sub(r"\W", "", transcript.cwd_hash)[:8])
-        return _gemini_folder(file, transcript.cwd_hash, cwd) or unknown
-    return cwd
+def _opencode_databases() -> list[Path]:
+    """Each release channel has a database of its own."""
+    folder = _folder("XDG_DATA_HOME", ".local/share") / "opencode"
+    databases = sorted(folder.glob("opencode*.db"))
+    if chosen := os.environ.get("OPENCODE_DB"):
+        databases.append(folder / chosen)
+    return [database for database in dict.fromkeys(databases) if database.is_file()]
+
+
+def _transcripts_in(file: Path) -> list[Path]:
+    """A database holds many. One that cannot be listed is returned itself, so that the reason is reported."""
+    if opencode_database.is_database(file):
+        with suppress(InputError):
+            return list(opencode_database.sessions(file))
+    return [file]
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -82,11 +101,11 @@ def _recorded_folder(file: Path, cwd: Path) -> Path | None:
     Agents also encode it in the name of the transcript's folder, but that name cannot be decoded reliably.
     """
     if file.parent.name == "chats":
-        return _gemini_folder(file, file.parent.parent.name, cwd)
+        return gemini_folder(file, file.parent.parent.name, cwd)
     try:
-        with file.open("rb") as binary:
+        with open_decompressed(file) as binary:
             found = _RECORDED_CWD.search(decode(binary.read(1 << 18)))
-    except OSError:
+    except (OSError, InputError):
         return None
     if not found:
         return None
@@ -94,11 +113,3 @@ def _recorded_folder(file: Path, cwd: Path) -> Path | None:
         return Path(json.loads(f'"{found[1] or found[2]}"').replace("\0", ""))
     except ValueError:
         return None
-
-
-def _gemini_folder(file: Path, cwd_hash: str, cwd: Path) -> Path | None:
-    marker = file.parent.parent / ".project_root"
-    if marker.is_file():
-        return Path(decode(marker.read_bytes()).strip())
-    candidates = (cwd, cwd.resolve(), find_repository(cwd)[0])
-    return next((path for path in candidates if hashlib.sha256(os.fsencode(path)).hexdigest() == cwd_hash), None)

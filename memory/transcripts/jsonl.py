@@ -46,6 +46,10 @@ class JsonStream:
         self._string_limit = string_limit
         self._piece, self._position, self._starts_line, self._seen_value = "\n", 0, True, False
 
+    def keep(self, key: str) -> None:
+        """Take a key out of `unwanted`, once the file has shown that it is needed."""
+        self._unwanted.discard(f'"{key}"')
+
     def __iter__(self) -> Iterator[Any]:
         while self._advance() and (self._seen_value or len(self.bad_lines) < _MOST_LEADING_BAD_LINES):
             try:

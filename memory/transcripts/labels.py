@@ -88,6 +88,16 @@ _CODEX_BLOCK_KINDS: _Origins = {
     "usage_limits": None,
 }
 
+# A source is a family, which may be followed by a name, as in "skill-pdf".
+_COPILOT_SOURCES: _Origins = {
+    "user": "user",
+    "agent": "agent",
+    "schedule": "script",
+    "command": "host",
+    "skill": None,
+    "system": None,
+}
+
 _PI_ATTRIBUTIONS: _Origins = {"user": "user", "agent": "agent"}
 
 
@@ -152,6 +162,14 @@ def codex_block_origins(transcript: Transcript, item: Json) -> list[Origin | Non
         return origins[:1] * block_count
     transcript.count_unknown("content kind", "not-one-for-each-block")
     return ["host"] * block_count
+
+
+def copilot_origin(transcript: Transcript, message: Json) -> Origin | None:
+    if message.get("isAutopilotContinuation"):
+        return None
+    source = message.get("source")
+    family = source.partition("-")[0] if isinstance(source, str) else source
+    return _look_up(transcript, "source", family, _COPILOT_SOURCES)
 
 
 def pi_origin(transcript: Transcript, message: Json) -> Origin | None:

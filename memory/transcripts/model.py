@@ -50,13 +50,15 @@ class Transcript:
     """The messages of one session since its latest reset, without those that the user undid by rewinding.
 
     `scripted` means that a program wrote the prompts. `skipped` counts the records that could not be read.
-    `unknown` counts, by name, the shapes of record that the reader does not know.
+    `unknown` counts, by name, the shapes of record that the reader does not know. `remote` is the URL of the
+    repository's origin.
     """
 
     format: str
     session: str | None = None
     cwd: str | None = None
     cwd_hash: str | None = None
+    remote: str | None = None
     parent: str | None = None
     subagent: bool = False
     scripted: bool = False
@@ -119,6 +121,10 @@ def text_of(content: object) -> str:
 
 def mapping(value: object) -> Json:
     return value if isinstance(value, dict) else {}
+
+
+def list_of(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def string(value: object) -> str | None:

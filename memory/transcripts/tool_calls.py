@@ -18,7 +18,7 @@ from afterword.transcripts.model import Json, Message, mapping, string, text_of
 _SUBJECT_KEYS = ("command", "cmd", "file_path", "path", "pattern", "query", "url", "description")
 _PATH_KEYS = ("file_path", "filePath", "notebook_path", "absolute_path", "path")
 _FOLDER_KEYS = ("workdir", "working_directory", "cwd", "dir_path", "directory")
-_EDITING_TOOL = re.compile(r"edit|write(?!_stdin)|patch|replace|create_file", re.I)
+_EDITING_TOOL = re.compile(r"edit|write(?!_stdin)|patch|replace|create_file|^create$", re.I)
 _READING_TOOL = re.compile(r"read|view", re.I)
 _PATCHED_FILE = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)$", re.M)
 _ERROR_LINE = re.compile(r"^.*\b(?:error|fatal|fail|exception|denied|not found|cannot).*$", re.I | re.M)

@@ -60,11 +60,45 @@ def gemini(texts, session="s-gemini", cwd="/work/api"):
     return [{"sessionId": session, "projectHash": hashlib.sha256(str(cwd).encode()).hexdigest(), "messages": said}]
 
 
+def copilot_event(step, kind, **data):
+    return {"type": kind, "data": data, "id": f"e{step}", "timestamp": stamp(step)}
+
+
+def copilot(texts, session="s-copilot", cwd="/work/api", **context):
+    return [
+        copilot_event(0, "session.start", sessionId=session, context={"cwd": str(cwd), **context}),
+        *(copilot_event(step, f"{role}.message", content=text) for step, role, text in roles(texts)),
+    ]
+
+
+def opencode_message(step, role, *parts, **info):
+    created = int(START.timestamp() + 10 * step) * 1000
+    return {"info": {"id": f"msg_{step}", "role": role, "time": {"created": created}, **info}, "parts": list(parts)}
+
+
+def opencode(texts, session="s-opencode", cwd="/work/api", **info):
+    said = [opencode_message(step, role, {"type": "text", "text": text}) for step, role, text in roles(texts)]
+    return [{"info": {"id": session, "directory": str(cwd), **info}, "messages": said}]
+
+
+def cursor_line(role, *blocks):
+    content = [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
+    return {"role": role, "message": {"content": content}}
+
+
+def cursor(texts, **_):
+    return [
+        cursor_line(role, f"<user_query>\n{text}\n</user_query>" if role == "user" else text)
+        for _, role, text in roles(texts)
+    ]
+
+
 def messages(texts, **_):
     return [[{"role": role, "content": text} for _, role, text in roles(texts)]]
 
 
 FORMATS = {"pi": pi, "claude-code": claude_code, "codex": codex, "gemini": gemini, "messages": messages}
+FORMATS |= {"copilot": copilot, "opencode": opencode, "cursor": cursor}
 
 
 def as_lines(records):
