@@ -39,7 +39,12 @@ def test_python_examples_run(source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/models.md", "docs/integrations/claude-code.md", "docs/integrations/codex.md"]
+    "page",
+    [
+        "README.md",
+        "docs/models.md",
+        *(f"docs/integrations/{host}.md" for host in ("claude-code", "codex", "gemini", "copilot")),
+    ],
 )
 def test_shell_examples_run(page, tmp_path, monkeypatch):
     """There are no sessions to read, so the real Claude Code is asked only who is logged in."""

@@ -14,17 +14,12 @@ from afterword._text.strings import estimate_tokens
 
 from support import transcripts as t
 from support.endpoint import endpoint
-from support.helpers import cli, cli_json, consolidate, eventually, files_holding, listed, stored, written
+from support.helpers import cli, cli_json, consolidate, eventually, files_holding, listed, stored, workers, written
 from support.hindsight_server import free_port
 from support.scripted_model import ScriptedModel
 
 FACT = "Always deploy the pelican service from the release branch."
 hosts = pytest.mark.parametrize("host", ["claude-code", "codex"])
-
-
-def workers(home):
-    listing = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True).stdout
-    return [line for line in listing.splitlines() if "_hooks.worker" in line and str(home) in line]
 
 
 @pytest.fixture(autouse=True)
@@ -272,7 +267,8 @@ def test_setup_shows_its_change_repeats_and_removes_cleanly(host_files, host):
     command = hooks["UserPromptSubmit"][0]["hooks"][0]["command"]
     subprocess.run(command, shell=True, input=payload("UserPromptSubmit", prompt=FACT), text=True, check=True)
     assert cli_json("status")["queued"] == 1
-    assert {check["name"]: check["detail"] for check in cli_json("doctor")["checks"]}[f"{host} hooks"].endswith(".json")
+    detail = {check["name"]: check["detail"] for check in cli_json("doctor")["checks"]}[f"{host} hooks"]
+    assert detail.endswith("/hooks." if host == "codex" else "settings.json")
 
     cli("setup", host, "--remove")
     assert host_files() == before

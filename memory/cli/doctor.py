@@ -1,9 +1,5 @@
 """The commands that report on health: status and doctor."""
 
-import shlex
-import shutil
-from collections.abc import Iterator
-
 import click
 
 from afterword import AfterwordError, Check, ConfigError
@@ -11,7 +7,7 @@ from afterword._settings.schema import Key, Settings
 from afterword._text.secrets import redact
 from afterword.cli import output
 from afterword.cli.invocation import Invocation, command
-from afterword.integrations._hooks.hosts import EVENT_TIMEOUTS, HOSTS
+from afterword.integrations._hooks.hosts import host_names
 
 
 @command("status", "status --json")
@@ -78,22 +74,7 @@ def _shown_value(key: Key, settings: Settings) -> object:
     return redact(value, settings.secrets) if isinstance(value, str) else value
 
 
-def _hook_checks() -> Iterator[Check]:
-    from afterword.integrations._hooks.install import installed_hooks
+def _hook_checks() -> list[Check]:
+    from afterword.integrations._hooks import install
 
-    for name, host in HOSTS.items():
-        label, fix = f"{name} hooks", f"Run `afterword setup {name}`."
-        try:
-            commands = installed_hooks(host)
-            programs = {shlex.split(line)[0] for line in commands.values()}
-        except ValueError as error:
-            yield Check(label, "fault", str(error))
-            continue
-        if not commands:
-            yield Check(label, "ok", f"not installed; `afterword setup {name}` would install them")
-        elif missing := EVENT_TIMEOUTS.keys() - commands.keys():
-            yield Check(label, "fault", f"There is no hook for {', '.join(sorted(missing))}. {fix}")
-        elif gone := [program for program in programs if not shutil.which(program)]:
-            yield Check(label, "fault", f"They run {gone[0]}, which does not exist. {fix}")
-        else:
-            yield Check(label, "ok", str(host.hooks_file))
+    return [install.check(name) for name in host_names()]

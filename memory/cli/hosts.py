@@ -5,16 +5,15 @@ from contextlib import suppress
 import click
 
 from afterword import AfterwordError, ConfigError
-from afterword._system.files import write_atomically
 from afterword.cli import models, output, transcripts, transfer
 from afterword.cli.invocation import Invocation, command
-from afterword.integrations._hooks.hosts import HOSTS
+from afterword.integrations._hooks.hosts import host_names, load_host
 
-_host = click.argument("host", type=click.Choice(list(HOSTS)))
+_host = click.argument("host", type=click.Choice(host_names()))
 _NEEDS_MCP = "The MCP server needs Afterword's `mcp` extra."
 
 
-@command("setup claude-code", "setup codex --dry-run", "setup codex --remove")
+@command("setup claude-code", "setup codex --dry-run", "setup gemini --remove")
 @_host
 @click.option("--dry-run", is_flag=True, help="Show the change, and make none.")
 @click.option("--remove", is_flag=True, help="Take the hooks and the MCP entry out again.")
@@ -25,7 +24,12 @@ def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: b
 
     if invocation.user is not None or invocation.project_name is not None:
         raise click.UsageError("setup takes no --user or --project-name. Add them to the hooks' commands afterwards.")
-    changes = install.plan(host, remove=remove, config=invocation.config.absolute() if invocation.config else None)
+    agent, config = load_host(host), invocation.config.absolute() if invocation.config else None
+    if not (remove or config) and install.is_left_to_plugin(agent):
+        output.remark("The plug-in is enabled, and brings the hooks and the MCP entry.")
+        changes = []
+    else:
+        changes = install.plan(host, remove=remove, config=config)
     diffs = {str(change.path): change.diff() for change in changes}
     if invocation.json:
         output.as_json({"changes": diffs, "dry_run": dry_run})
@@ -40,11 +44,11 @@ def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: b
     if changes and not yes and output.is_interactive():
         click.confirm("Make this change?", default=True, abort=True, err=True)
     for change in changes:
-        write_atomically(change.path, change.after)
+        change.apply()
     if remove:
         output.remark("Removed. Stored memories are untouched." if changes else "There was nothing to remove.")
         return
-    output.remark(f"Installed. {HOSTS[host].after_setup}" if changes else f"{HOSTS[host].title} is set up already.")
+    output.remark(f"Installed. {agent.after_setup}" if changes else f"{agent.title} is set up already.")
     _make_offers(invocation, host, yes)
 
 
@@ -62,7 +66,8 @@ def _make_offers(invocation: Invocation, host: str, yes: bool) -> None:
         if not accepted("Memory is off. Turn it on, on this machine only?", advice):
             return
         output.remark(f"Memory is now {transfer.choose_backend(invocation, 'local')[0]}.")
-    _offer_model(invocation, host, ask=not yes and output.is_interactive())
+    if load_host(host).can_write_briefing:
+        _offer_model(invocation, host, ask=not yes and output.is_interactive())
     advice = "To read past transcripts, run `afterword consolidate`."
     if not invocation.json and accepted("Read this project's past transcripts?", advice):
         with invocation.memory() as memory:
@@ -76,7 +81,7 @@ def _offer_model(invocation: Invocation, host: str, *, ask: bool) -> None:
     setting = models.model_setting(invocation, backend)
     if not setting or setting in settings.origins:
         return
-    title = HOSTS[host].title
+    title = load_host(host).title
     if ask:
         with suppress(ConfigError):  # The host's program is not on PATH.
             if estimate := models.check_model(invocation, backend, host):

@@ -36,6 +36,11 @@ def eventually(condition, seconds=60):
     return result
 
 
+def workers(home):
+    listing = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True).stdout
+    return [line for line in listing.splitlines() if "_hooks.worker" in line and str(home) in line]
+
+
 def files_holding(folder, text):
     return [path for path in folder.rglob("*") if path.is_file() and text.lower().encode() in path.read_bytes().lower()]
 

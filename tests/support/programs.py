@@ -1,16 +1,21 @@
-"""The real Claude Code, Codex and llama-server, each from its makers' package or from conda-forge."""
+"""The real coding agents and llama-server, each from its makers' package or from conda-forge."""
 
+import os
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 
 import httpx
+import pytest
 
 from support import CACHE
 from support.hindsight_server import free_port, separate_environment
 
 _CLAUDE, _CODEX, _LLAMA_CPP = "claude-agent-sdk==0.2.205", "openai-codex-cli-bin==0.169.0", "9222"
+_FROM_NPM = {"gemini": "@google/gemini-cli@0.72.0", "copilot": "@github/copilot@1.0.102"}
+_FIRST_ENVIRONMENT = dict(os.environ)  # npm looks for its settings in HOME, which each test moves.
 _INSTALL_FROM_CONDA_FORGE = """
 import asyncio, pathlib, sys, rattler
 
@@ -28,6 +33,18 @@ def host_program(name):
     folder = CACHE / f"hosts-{_CLAUDE.partition('==')[2]}-{_CODEX.partition('==')[2]}"
     separate_environment(folder, "--no-deps", _CLAUDE, _CODEX)
     return next(path for path in folder.glob(f"lib/python3*/site-packages/**/{name}") if path.is_file())
+
+
+def npm_program(name):
+    """`gemini` or `copilot`."""
+    if not shutil.which("npm"):
+        pytest.skip(f"{name} needs Node.js and npm")
+    folder = CACHE / f"{name}-{_FROM_NPM[name].rpartition('@')[2]}"
+    if not (folder / ".complete").exists():
+        options = ["--prefix", folder, "--ignore-scripts", "--no-audit", "--no-fund", "--no-package-lock"]
+        subprocess.run(["npm", "install", *options, _FROM_NPM[name]], check=True, env=_FIRST_ENVIRONMENT)
+        (folder / ".complete").touch()
+    return folder / "node_modules/.bin" / name
 
 
 @contextmanager

@@ -10,38 +10,37 @@ import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from afterword import AfterwordError, InputError, Memory, Session
+from afterword._settings.load import ConfigFile
 from afterword._system import limits
 from afterword._system.files import decode
 from afterword._text.injected import WORKER_VARIABLE
 from afterword._text.render import fit_fenced
 from afterword._text.secrets import redact
 from afterword.integrations._hooks import worker
-from afterword.integrations._hooks.hosts import EVENT_TIMEOUTS, HOSTS
-
-Event = Mapping[str, Any]
+from afterword.integrations._hooks.host import Event, Host
+from afterword.integrations._hooks.hosts import load_host
+from afterword.integrations._hooks.session_state import SessionState, Start
 
 _LONGEST_SECONDS = 12
-_SESSION_END_SECONDS = 0.9  # Both hosts give this event little time, and one gives it only a second.
+_SESSION_END_SECONDS = 0.9  # Hosts give this event little time, and one gives it only a second.
 
 
-def run(host: str, options: Mapping[str, str]) -> None:
+def run(host_name: str, options: Mapping[str, str]) -> None:
     """`options` are the CLI's `config`, `backend`, `project`, `project_name` and `user`."""
     if os.environ.get(WORKER_VARIABLE):
         return
     watchdogs = [_exit_after(_LONGEST_SECONDS)]
     try:
-        if host not in HOSTS:
-            raise InputError(f"name the host, as in `afterword hook codex`. The hosts are: {', '.join(HOSTS)}.")
-        event = _read_event()
-        if event["hook_event_name"] == "SessionEnd":
+        host, event = load_host(host_name), _read_event()
+        if host.events.get(event["hook_event_name"]) == "SessionEnd":
             watchdogs.append(_exit_after(_SESSION_END_SECONDS))
-        if context := _handle(event, options):
-            context = fit_fenced(context, characters=HOSTS[host].context_characters, tokens=HOSTS[host].context_tokens)
-            output = {"hookEventName": event["hook_event_name"], "additionalContext": context}
-            print(json.dumps({"hookSpecificOutput": output}), flush=True)
+        if blocks := _handle(host, event, options):
+            fitted = [
+                fit_fenced(each, characters=host.context_characters, tokens=host.context_tokens) for each in blocks
+            ]
+            print(json.dumps(host.output(event, "\n\n".join(fitted))), flush=True)
     except Exception as error:  # noqa: BLE001 - whatever happened, the host must carry on
         _report(error)
     finally:
@@ -75,57 +74,72 @@ def _read_event() -> Event:
     return event
 
 
-def _handle(event: Event, options: Mapping[str, str]) -> str:
-    name = event["hook_event_name"]
+def _handle(host: Host, event: Event, options: Mapping[str, str]) -> list[str]:
+    """The blocks of context for the model."""
+    name = host.events.get(event["hook_event_name"])
     is_from_subagent = event.get("agent_id")  # Its prompts were not written by the user.
-    if name not in EVENT_TIMEOUTS or is_from_subagent:
-        return ""
-    cwd = Path(options.get("project") or event.get("cwd") or Path.cwd())
+    if not name or is_from_subagent:
+        return []
     config, backend = options.get("config"), options.get("backend")
     project, user = options.get("project_name"), options.get("user")
+    state = SessionState(ConfigFile.locate(None, config).home, event["session_id"])
+    start = Start.at(Path(options["project"])) if options.get("project") else _start(host, event, state)
+    cwd = start.cwd
     with Memory.open(config=config, cwd=cwd, project=project, user=user, backend=backend, background=False) as memory:
         session = memory.session(event["session_id"])
         if not memory.is_on:
             if name in ("UserPromptSubmit", "Stop"):  # Only the time is kept, so that this turn is never stored later.
-                _respond(session, event)
-            return ""
-        context = _respond(session, event)
+                _respond(session, host, event, state)
+            return []
+        blocks = _respond(session, host, event, state)
         transcript = event.get("transcript_path") if name in ("Stop", "PreCompact", "SessionEnd") else None
         try:
-            worker.request(memory, cwd, options, session.id, transcript if isinstance(transcript, str) else None)
+            worker.request(memory, start, options, session.id, transcript if isinstance(transcript, str) else None)
         except (AfterwordError, OSError) as error:  # The context is still worth printing.
             _report(error)
-        return context
+        return [block for block in blocks if block]
 
 
-def _respond(session: Session, event: Event) -> str:
-    match event["hook_event_name"]:
+def _start(host: Host, event: Event, state: SessionState) -> Start:
+    """Where the session began. An event's own `cwd` follows the agent into other folders."""
+    is_new = event.get("source") in ("startup", "new")
+    if not is_new and (saved := state.start()):
+        return saved
+    folder = None if is_new else host.starting_folder()
+    start = Start.at(Path(folder or event.get("cwd") or Path.cwd()))
+    try:
+        state.save_start(start)
+    except AfterwordError as error:  # The event can be handled without it.
+        _report(error)
+    return start
+
+
+def _respond(session: Session, host: Host, event: Event, state: SessionState) -> list[str]:
+    match host.events[event["hook_event_name"]]:
         case "SessionStart":
             if event.get("source") == "clear":
                 session.reset()
             elif event.get("source") == "compact":
                 session.before_compaction()
-            session.command("reload")
-            return session.before_turn("").system_prompt
+            if not host.briefs_with_first_prompt:
+                return [_briefing(session)]
+            state.mark_briefing_due()
         case "UserPromptSubmit":
-            prompt = str(event.get("prompt") or "")
-            is_unattended = os.environ.get("CLAUDE_CODE_SESSION_ATTENDED") == "0"  # as under `claude -p`
-            session.after_turn(prompt, "", origin="script" if is_unattended else "user")
-            return session.context_for(prompt)
+            briefing = _briefing(session) if host.briefs_with_first_prompt and state.take_briefing_due() else ""
+            prompt = host.prompt(event)
+            session.after_turn(prompt, "", origin=host.prompt_origin())
+            return [briefing, session.context_for(prompt)]
         case "Stop":
-            session.after_turn("", _last_reply(event))
+            session.after_turn("", host.reply(event))
         case "PreCompact":
             session.before_compaction()
+            if host.briefs_with_first_prompt:
+                state.mark_briefing_due()
         case "SessionEnd":
             session.close()
-    return ""
+    return []
 
 
-def _last_reply(event: Event) -> str:
-    """The transcript can lag, so it is read only for a host too old to send the reply."""
-    if "last_assistant_message" in event or not event.get("transcript_path"):
-        return str(event.get("last_assistant_message") or "")
-    from afterword.transcripts import read_transcript
-
-    last = read_transcript(Path(event["transcript_path"])).messages[-1:]
-    return "".join(message.text for message in last if message.role == "assistant")
+def _briefing(session: Session) -> str:
+    session.command("reload")
+    return session.before_turn("").system_prompt

@@ -1,54 +1,37 @@
-"""Work out how a host's files must change to gain or lose Afterword's hooks and MCP entry."""
+"""Work out how a host's files must change to gain or lose Afterword's hooks and MCP entry, and check the result."""
 
-import difflib
-import json
 import os
 import re
 import shlex
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import tomlkit
 
-from afterword import InputError
-from afterword._settings.load import builtin_keys
-from afterword._system.files import decode, storage_errors
-from afterword._text.secrets import redact
-from afterword.integrations._hooks.hosts import EVENT_TIMEOUTS, HOSTS, Host
+from afterword import AfterwordError, Check
+from afterword.integrations._hooks.host import Host, InstalledHook, Table
+from afterword.integrations._hooks.hosts import load_host
+from afterword.integrations._hooks.settings_files import Change, Edit, edited, reading
 
 _NAME = "afterword"
-_OUR_HOOK = re.compile(r"""(?:^|[\s/\\"'])afterword(?:\.exe)?["']? (?:--config .+ )?hook (?:claude-code|codex)\b""")
-
-Table = MutableMapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Change:
-    path: Path
-    before: str
-    after: str
-
-    def diff(self) -> str:
-        """The diff is redacted and has little context, because a host's settings may hold other programs' keys."""
-        name, before, after = str(self.path), self.before.splitlines(), self.after.splitlines()
-        return redact("\n".join(difflib.unified_diff(before, after, name, name, n=1, lineterm="")))
+_OUR_HOOK = re.compile(r"""(?:^|[\s/\\"'])afterword(?:\.exe)?["']? (?:--config .+ )?hook [a-z]""")
+# The timeouts that `setup` gives. No host waits long at the end of a session, and Codex allows at most 3.
+_SECONDS, _SESSION_END_SECONDS = 15, 3
 
 
 def plan(name: str, *, remove: bool, config: Path | None) -> list[Change]:
     """Only the files that would differ. Nothing is written."""
-    host = HOSTS[name]
+    host = load_host(name)
     program = [*_program(), *(["--config", str(config)] if config else [])]
     hook = None if remove else _quoted([*program, "hook", name])
-    changes = [_edited(host.hooks_file, lambda settings: _set_hooks(settings, hook))]
+    edits: dict[Path, list[Edit]] = {host.hooks_file: [lambda settings: _set_hooks(settings, host, hook)]}
     if remove or has_mcp():
         server = None if remove else [*program, "mcp"]
-        changes.append(_edited(host.mcp_file, lambda settings: _set_server(settings, host, server)))
+        edits.setdefault(host.mcp_file, []).append(lambda settings: _set_server(settings, host, server))
+    changes = [edited(path, each, allows_comments=host.allows_comments) for path, each in edits.items()]
     return [change for change in changes if change.before != change.after]
 
 
@@ -56,18 +39,47 @@ def has_mcp() -> bool:
     return find_spec("mcp") is not None
 
 
-def installed_hooks(host: Host) -> dict[str, str]:
-    """The command that each event runs."""
-    found: dict[str, str] = {}
+def is_left_to_plugin(host: Host) -> bool:
+    """Whether the host's plug-in is enabled and can find Afterword, so that there is nothing for `setup` to add."""
+    try:
+        with reading(host.hooks_file, allows_comments=host.allows_comments) as settings:
+            return host.has_plugin(settings) and not _our_hooks(settings) and _plugin_finds_program()
+    except AfterwordError:  # `plan` reports it.
+        return False
 
-    def collect(settings: Table) -> None:
-        for event, groups in settings.get("hooks", {}).items():
-            found.update(
-                (event, hook["command"]) for group in groups for hook in group.get("hooks", []) if _is_ours(hook)
-            )
 
-    _edited(host.hooks_file, collect)
-    return found
+def check(name: str) -> Check:
+    host, label = load_host(name), f"{name} hooks"
+    try:
+        with reading(host.hooks_file, allows_comments=host.allows_comments) as settings:
+            return _check(name, host, settings)
+    except AfterwordError as error:
+        return Check(label, "fault", str(error))
+
+
+def _check(name: str, host: Host, settings: Table) -> Check:
+    label, fix = f"{name} hooks", f"Run `afterword setup {name}`."
+    hooks, has_plugin = _our_hooks(settings), host.has_plugin(settings)
+    if not (hooks or has_plugin):
+        return Check(label, "ok", f"not installed; `afterword setup {name}` would install them")
+    if not (hooks or _plugin_finds_program()):
+        return Check(label, "fault", f"The plug-in cannot find `afterword` on PATH. {fix}")
+    if hooks and (missing := host.events.keys() - {hook.event for hook in hooks}):
+        return Check(label, "fault", f"There is no hook for {', '.join(sorted(missing))}. {fix}")
+    for hook in hooks:
+        if not shutil.which(program := shlex.split(hook.fields["command"])[0]):
+            return Check(label, "fault", f"They run {program}, which does not exist. {fix}")
+    if obstacle := host.why_hooks_do_not_run(settings, hooks):
+        return Check(label, "warning", obstacle)
+    if hooks and has_plugin:
+        advice = f"Disable the plug-in, or run `afterword setup {name} --remove`."
+        return Check(label, "warning", f"The plug-in is enabled too, so the tools may be listed twice. {advice}")
+    return Check(label, "ok", str(host.hooks_file) if hooks else "from the plug-in")
+
+
+def _plugin_finds_program() -> bool:
+    """It looks in the same places as plugin/scripts/run.sh."""
+    return bool(shutil.which(_NAME) or shutil.which(_NAME, path=Path.home() / ".local/bin"))
 
 
 def _program() -> list[str]:
@@ -82,71 +94,59 @@ def _quoted(words: list[str]) -> str:
     return shlex.join(words)
 
 
-def _edited(path: Path, edit: Callable[[Table], None]) -> Change:
-    with storage_errors(path):
-        before = decode(path.read_bytes()) if path.exists() else ""
-    is_toml = path.suffix == ".toml"
-
-    def parse() -> Any:
-        return tomlkit.parse(before) if is_toml else json.loads(before.strip() or "{}")
-
-    try:
-        settings, original = parse(), parse()
-        edit(settings)
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        cause = str(error) if isinstance(error, ValueError) else "its layout is not the host's usual one"
-        raise InputError(f"{path} cannot be edited: {cause}. Repair it and try again. Nothing was changed.") from error
-    if settings == original:
-        return Change(path, before, before)
-    if is_toml:
-        after = tomlkit.dumps(settings)
-    else:
-        indent = re.search(r"^[ \t]+", before, re.M)
-        after = json.dumps(settings, indent=indent[0] if indent else 2, ensure_ascii=False) + "\n"
-    return Change(path, before, re.sub(r"\r?\n", "\r\n", after) if "\r\n" in before else after)
+def _our_hooks(settings: Table) -> list[InstalledHook]:
+    """An event lists groups of hooks, or for some hosts the hooks themselves."""
+    found = []
+    for event, groups in settings.get("hooks", {}).items():
+        if not isinstance(groups, list):  # A host may keep a switch beside its events.
+            continue
+        for group_index, group in enumerate(groups):
+            hooks = group.get("hooks", [group]) if isinstance(group, dict) else []
+            for hook_index, hook in enumerate(hooks):
+                if _OUR_HOOK.search(str(hook.get("command"))):
+                    found.append(InstalledHook(event, group_index, hook_index, group, hook))
+    return found
 
 
-def _is_ours(hook: Table) -> bool:
-    return bool(_OUR_HOOK.search(str(hook.get("command"))))
-
-
-def _set_hooks(settings: Table, command: str | None) -> None:
-    """An entry of ours is updated where it stands, because Codex ties trust to a hook's position too."""
-    events = settings.get("hooks", {})
-    had_hooks = bool(events)
-    for event, timeout in EVENT_TIMEOUTS.items():
-        groups = events.get(event, [])
-        ours = [(group, hook) for group in groups for hook in group.get("hooks", []) if _is_ours(hook)]
+def _set_hooks(settings: Table, host: Host, command: str | None) -> None:
+    """An entry of ours is updated where it stands, because a host may tie trust to a hook's position."""
+    events, installed = settings.get("hooks", {}), _our_hooks(settings)
+    for event, shared_name in host.events.items():
+        ours = [hook for hook in installed if hook.event == event]
         if command and ours:
-            ours.pop(0)[1]["command"] = command
+            ours.pop(0).fields["command"] = command
         elif command:
-            events[event] = [*groups, {"hooks": [{"type": "command", "command": command, "timeout": timeout}]}]
-        for group, hook in ours:
-            group["hooks"].remove(hook)
-            if not group["hooks"]:
-                groups.remove(group)
-            if not groups:
-                del events[event]
+            seconds = _SESSION_END_SECONDS if shared_name == "SessionEnd" else _SECONDS
+            events.setdefault(event, []).append(host.hook_entry(event, command, seconds))
+        for hook in reversed(ours):
+            _remove_hook(events, hook)
     if events:
         settings["hooks"] = events
-    elif had_hooks:
+    elif installed:
         del settings["hooks"]
+    host.finish_hooks_file(settings)
+
+
+def _remove_hook(events: Table, hook: InstalledHook) -> None:
+    if "hooks" in hook.group:
+        del hook.group["hooks"][hook.hook_index]
+    if not hook.group.get("hooks"):
+        del events[hook.event][hook.group_index]
+    if not events[hook.event]:
+        del events[hook.event]
 
 
 def _set_server(settings: Table, host: Host, command: list[str] | None) -> None:
-    is_toml = host.mcp_file.suffix == ".toml"
-    key = "mcp_servers" if is_toml else "mcpServers"
+    key = host.mcp_key
     if not command:
         if settings.get(key, {}).pop(_NAME, None) is not None and not settings[key]:
             del settings[key]
         return
-    entry: dict[str, Any] = {"command": command[0], "args": command[1:]}
-    if is_toml:  # Codex hands a server only the variables that it names.
-        variables = [key.rules["env"] for key in builtin_keys().values() if key.rules.get("env")]
-        entry["env_vars"] = ["AFTERWORD_HOME", "AFTERWORD_CONFIG", "HF_HOME", *variables]
+    entry = host.server_entry(command[0], command[1:])
     if key not in settings:
-        settings[key] = tomlkit.table(is_super_table=True) if is_toml else {}
+        settings[key] = tomlkit.table(is_super_table=True) if host.mcp_file.suffix == ".toml" else {}
     if _NAME in settings[key]:
+        entry.pop("tools", None)  # The user may have narrowed them.
         settings[key][_NAME].update(entry)
     else:
-        settings[key][_NAME] = entry if is_toml else {"type": "stdio", **entry}
+        settings[key][_NAME] = entry

@@ -17,9 +17,10 @@ from afterword._system.files import write_atomically
 from afterword._system.locks import file_lock
 from afterword._text.injected import WORKER_VARIABLE
 from afterword._text.strings import fingerprint
+from afterword.integrations._hooks.session_state import Start, delete_old
 
 
-def request(memory: Memory, cwd: Path, options: Mapping[str, str], session: str, transcript: str | None) -> None:
+def request(memory: Memory, start: Start, options: Mapping[str, str], session: str, transcript: str | None) -> None:
     """Leave a request, and start the worker if there is work to do now. `options` are those that the hook was given.
 
     A `transcript` is recorded even if there is not, so that it is read later if the session never ends cleanly.
@@ -31,7 +32,8 @@ def request(memory: Memory, cwd: Path, options: Mapping[str, str], session: str,
     # A backend that config.yml chose is not named here, since the user may turn memory off before the worker starts.
     is_overridden = options.get("backend") or os.environ.get(BACKEND_VARIABLE, "").strip()
     wanted = {
-        "cwd": str(cwd.absolute()),
+        "cwd": str(start.folder),
+        "checkout": str(start.checkout),
         "config": str(config.path),
         "backend": memory.backend if is_overridden else "",
     }
@@ -50,6 +52,7 @@ def request(memory: Memory, cwd: Path, options: Mapping[str, str], session: str,
 
 
 def serve(home: Path) -> None:
+    delete_old(home)
     # The outer loop looks again after the lock is released, because a hook that saw it held did not start a worker.
     while _waiting(home):
         with file_lock(_lock(home), wait=0.2) as won:
@@ -71,17 +74,23 @@ def _work(
     user: str | None = None,
     session: str = "",
     transcript: str = "",
+    checkout: str = "",
 ) -> None:
+    from afterword.transcripts import worktrees
+
+    start = Start(Path(cwd), Path(checkout)) if checkout else Start.at(Path(cwd))
     is_default_config = Path(config) == home / "config.yml"  # Unlike any other, this one need not exist.
     with Memory.open(
         home=home,
         config=None if is_default_config else config,
-        cwd=cwd,
+        cwd=start.cwd,
         project=project,
         user=user,
         backend=backend,
         background=False,
     ) as memory:
+        if memory.is_on:
+            worktrees.remember(home, start.folder, start.checkout)
         if transcript:
             memory.session(session).read_tool_calls(transcript)
         memory.maintain()

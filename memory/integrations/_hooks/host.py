@@ -1,0 +1,111 @@
+"""What Afterword needs to know about a coding agent. The defaults are the conventions that most hosts share.
+
+To add a host, add a module to `hosts/` that subclasses `Host`, and names an instance of it `HOST`.
+"""
+
+import os
+from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from afterword import InputError
+from afterword._types import Origin
+
+Event = Mapping[str, Any]
+Table = MutableMapping[str, Any]
+
+SHARED_EVENTS = ("SessionStart", "UserPromptSubmit", "Stop", "PreCompact", "SessionEnd")
+_TAIL_BYTES = 64_000
+
+
+class InstalledHook(NamedTuple):
+    """One of our hooks in a host's file. `group` is the entry of the event's list that holds it, or is the hook."""
+
+    event: str
+    group_index: int
+    hook_index: int
+    group: Table
+    fields: Table
+
+
+class Host:
+    title: str
+    after_setup: str
+    # The host's folder is named by this environment variable, or else has this name in the home folder.
+    variable: str
+    folder_name: str
+    hooks_name: str
+    mcp_name: str
+    mcp_key = "mcpServers"
+    allows_comments = False
+    # Each event that we hook, by the host's name for it, and which of `SHARED_EVENTS` it is.
+    events: Mapping[str, str] = {name: name for name in SHARED_EVENTS}
+    # Past either size, a host may cut the context or show the model only a preview.
+    context_characters = 9_500
+    context_tokens = 9_500
+    briefs_with_first_prompt = False
+    can_write_briefing = False
+
+    @property
+    def folder(self) -> Path:
+        return Path(os.environ.get(self.variable) or Path.home() / self.folder_name).expanduser()
+
+    @property
+    def hooks_file(self) -> Path:
+        return self.folder / self.hooks_name
+
+    @property
+    def mcp_file(self) -> Path:
+        return self.folder / self.mcp_name
+
+    def starting_folder(self) -> str | None:
+        """Where the session began, if the host tells its hooks."""
+        return None
+
+    def prompt(self, event: Event) -> str:
+        return str(event.get("prompt") or "")
+
+    def prompt_origin(self) -> Origin:
+        return "user"
+
+    def reply(self, event: Event) -> str:
+        """A transcript can lag, so it is read only if the event has no reply."""
+        if "last_assistant_message" in event:
+            return str(event["last_assistant_message"] or "")
+        return reply_in_transcript(event)
+
+    def output(self, event: Event, context: str) -> Mapping[str, object]:
+        return {"hookSpecificOutput": {"hookEventName": event["hook_event_name"], "additionalContext": context}}
+
+    def hook_entry(self, event: str, command: str, seconds: int) -> Table:
+        """What `setup` adds to the event's list."""
+        return {"hooks": [{"type": "command", "command": command, "timeout": seconds}]}
+
+    def finish_hooks_file(self, settings: Table) -> None:
+        """Called after `setup` has added or removed the hooks."""
+
+    def server_entry(self, command: str, arguments: list[str]) -> Table:
+        return {"type": "stdio", "command": command, "args": arguments}
+
+    def has_plugin(self, settings: Table) -> bool:
+        """Whether Afterword's plug-in for this host is enabled. `settings` is the content of the hooks' file."""
+        return False
+
+    def why_hooks_do_not_run(self, settings: Table, hooks: Sequence[InstalledHook]) -> str | None:
+        """For `doctor`: what keeps the host from running hooks that are installed, and the fix."""
+        return None
+
+
+def reply_in_transcript(event: Event) -> str:
+    """The reply that the event's transcript ends with, or "". If the end of the file shows it, only that is read."""
+    if not event.get("transcript_path"):
+        return ""
+    from afterword.transcripts import read_transcript, size_and_time
+
+    path, messages = Path(event["transcript_path"]), []
+    if (offset := size_and_time(path)[0] - _TAIL_BYTES) > 0:
+        with suppress(InputError):  # The end may be too short to show the format.
+            messages = read_transcript(path, offset=offset).messages
+    messages = messages or read_transcript(path).messages
+    return messages[-1].text if messages and messages[-1].role == "assistant" else ""

@@ -1,0 +1,338 @@
+"""What differs between hosts: their hooks, `setup`, `doctor` and the plug-in, also with the real programs."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from afterword.integrations._hooks.hosts import load_host
+
+from support import ROOT
+from support import transcripts as t
+from support.agent_model import agent_model
+from support.endpoint import endpoint
+from support.helpers import AFTERWORD, cli, cli_json, eventually, files_holding, python, workers, written
+from support.programs import host_program, npm_program
+
+pytestmark = pytest.mark.slow
+
+FACT = "Always deploy the pelican service from the release branch."
+NOTE = "The staging database is called quokka."
+
+
+@pytest.fixture(autouse=True)
+def _on(configure, home):
+    configure("memory: {backend: local, retainEveryNTurns: 1}\nmemories.embeddingModel: none")
+    yield
+    eventually(lambda: not workers(home))
+
+
+def fire(host, name, cwd=None, session="s", **fields):
+    event = {"hook_event_name": name, "session_id": session, "cwd": str(cwd or Path.cwd()), **fields}
+    run = cli("hook", host, stdin=json.dumps(event), cwd="/")
+    assert run.stderr == ""
+    return run.stdout
+
+
+@pytest.fixture
+def said(opened, home):
+    """The messages that a project holds, once the hooks' worker has ended."""
+
+    def messages(cwd=None):
+        eventually(lambda: not workers(home))
+        memory = opened(cwd=cwd)
+        memory.flush()
+        return sorted(entry.text for entry in memory.list() if entry.kind == "turn")
+
+    return messages
+
+
+def hooks_check(host, code=0):
+    return next(check for check in cli_json("doctor", code=code)["checks"] if check["name"] == f"{host} hooks")
+
+
+def write_settings(name, text):
+    path = Path.home() / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def git(*arguments):
+    subprocess.run(["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *arguments], check=True)
+
+
+def test_a_session_stays_with_its_project_when_the_agent_changes_folder(said, tmp_path):
+    fire("codex", "SessionStart", source="startup")
+    fire("codex", "UserPromptSubmit", cwd=tmp_path, prompt=FACT)
+    assert said() == [FACT]
+
+
+def test_a_new_session_begins_where_it_says_even_if_its_id_was_used_before(said, tmp_path):
+    fire("codex", "SessionStart", source="startup")
+    fire("codex", "SessionStart", cwd=tmp_path, source="startup")
+    fire("codex", "UserPromptSubmit", cwd=tmp_path, prompt=FACT)
+    assert said(tmp_path) == [FACT]
+
+
+@pytest.mark.parametrize(("host", "expected"), [("claude-code", [FACT]), ("codex", [])])
+def test_only_claude_code_s_hooks_take_its_word_for_a_start_that_was_missed(
+    said, tmp_path, monkeypatch, host, expected
+):
+    monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(Path.cwd()))
+    fire(host, "UserPromptSubmit", cwd=tmp_path, prompt=FACT)
+    assert said() == expected
+
+
+@pytest.fixture
+def worktree(tmp_path):
+    git("init", "-q")
+    git("commit", "-q", "--allow-empty", "-m", "Start")
+    git("worktree", "add", "-q", tmp_path / "task")
+    return tmp_path / "task"
+
+
+def test_a_session_stays_with_its_project_when_its_worktree_is_removed(said, worktree):
+    fire("codex", "SessionStart", cwd=worktree, source="startup")
+    git("worktree", "remove", worktree)
+    fire("codex", "UserPromptSubmit", cwd=worktree, prompt=FACT)
+    assert said() == [FACT]
+
+
+def test_the_transcript_of_a_removed_worktree_that_hooks_saw_is_found(said, worktree):
+    fire("claude-code", "UserPromptSubmit", cwd=worktree, prompt=FACT)
+    fire("claude-code", "Stop", cwd=worktree, last_assistant_message="Done.")
+    said()
+    git("worktree", "remove", worktree)
+    t.write(Path.home() / ".claude/projects/p/s.jsonl", t.claude_code([FACT, "Done.", "Unseen"], "s", worktree))
+    cli("consolidate")
+    assert said() == [FACT, "Done.", "Unseen"]
+
+
+def test_a_hook_loads_no_other_host_and_no_reader():
+    source = (
+        "import sys; from afterword.integrations._hooks import events; events.run('gemini', {});"
+        "print([name for name in sys.modules if '_hooks.hosts.' in name or name.endswith(('transcripts', 'tomlkit'))])"
+    )
+    event = json.dumps({"hook_event_name": "BeforeAgent", "session_id": "s", "prompt": FACT})
+    assert python(source, input=event).stdout == "['afterword.integrations._hooks.hosts.gemini']\n"
+
+
+def test_gemini_gets_the_briefing_with_its_first_prompt_only():
+    cli("retain", NOTE)
+    assert fire("gemini", "SessionStart", source="clear") == ""
+    assert NOTE in fire("gemini", "BeforeAgent", prompt="Hello")
+    assert NOTE not in fire("gemini", "BeforeAgent", prompt="Go on")
+
+
+@pytest.mark.parametrize(("response", "expected"), [("Done.", ["Done."]), ("[no response text]", [])])
+def test_gemini_s_reply_comes_from_the_event_if_the_transcript_lags(said, tmp_path, response, expected):
+    lagging = t.write(tmp_path / "s.jsonl", t.gemini(["Earlier prompt", "Earlier reply"]))
+    fire("gemini", "AfterAgent", prompt_response=response, transcript_path=str(lagging))
+    assert said() == expected
+
+
+def test_copilot_s_reply_is_read_only_once_the_transcript_has_caught_up(tmp_path, monkeypatch):
+    records = t.copilot(["Earlier prompt", "Earlier reply", "Go on", "Done."])
+    path = t.write(tmp_path / "events.jsonl", records[:3])
+    monkeypatch.setattr(time, "sleep", lambda seconds: t.write(path, [*records, t.copilot_event(4, "hook.start")]))
+    assert load_host("copilot").reply({"transcript_path": str(path), "timestamp": t.stamp(4)}) == "Done."
+
+
+def test_the_reply_is_read_from_the_end_of_a_long_transcript(said, tmp_path):
+    path = t.write(tmp_path / "events.jsonl", t.copilot(["Start", "word " * 30_000, "Go on", "Done."]))
+    fire("copilot", "Stop", transcript_path=str(path))
+    assert said() == ["Done."]
+
+
+def test_setup_keeps_gemini_s_other_settings_and_removes_cleanly():
+    settings = {"mcpServers": {"other": {"command": "x"}}, "hooks": {"AfterAgent": [{"hooks": [{"command": "say"}]}]}}
+    path = write_settings(".gemini/settings.json", json.dumps(settings))
+    cli("setup", "gemini")
+    assert json.loads(path.read_text())["mcpServers"].keys() == {"other", "afterword"}
+    assert hooks_check("gemini")["detail"] == str(path)
+    cli("setup", "gemini", "--remove")
+    assert json.loads(path.read_text()) == settings
+
+
+def test_removing_copilot_s_hooks_deletes_their_file():
+    cli("setup", "copilot")
+    assert hooks_check("copilot")["detail"].endswith("afterword.json")
+    cli("setup", "copilot", "--remove")
+    assert list((Path.home() / ".copilot/hooks").iterdir()) == []
+
+
+@pytest.mark.parametrize("host", ["gemini", "copilot"])
+def test_a_second_setup_changes_nothing(host):
+    assert f"hook {host}" in cli("setup", host).stdout
+    assert cli("setup", host).stdout == ""
+
+
+COMMENTED = '{\n  // mine\n  "proxy": "http://127.0.0.1"\n}'
+
+
+def test_setup_does_not_lose_the_comments_in_gemini_s_settings():
+    path = write_settings(".gemini/settings.json", COMMENTED)
+    assert "has comments" in cli("setup", "gemini", code=2).stderr
+    assert path.read_text() == COMMENTED
+
+
+def test_comments_in_gemini_s_settings_are_no_fault():
+    write_settings(".gemini/settings.json", COMMENTED)
+    assert hooks_check("gemini")["verdict"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("host", "name", "text"),
+    [
+        ("claude-code", ".claude/settings.json", '{"disableAllHooks": true}'),
+        ("gemini", ".gemini/settings.json", '{"hooksConfig": {"enabled": false}}'),
+        ("codex", ".codex/config.toml", "[features]\nhooks = false\n"),
+    ],
+)
+def test_doctor_says_when_a_host_has_hooks_turned_off(host, name, text):
+    path = write_settings(name, text)
+    cli("setup", host)
+    check = hooks_check(host)
+    assert check["verdict"] == "warning"
+    assert str(path) in check["detail"]
+
+
+def trust_codex_s_hooks():
+    """Record trust as /hooks does, with the keys and hashes that the real Codex gives."""
+    requests = [
+        {"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "test", "version": "1"}}},
+        {"method": "initialized"},
+        {"id": 2, "method": "hooks/list", "params": {"cwds": [str(Path.cwd())]}},
+    ]
+    command = [host_program("codex"), "app-server", "--disable", "plugins", "-c", "analytics.enabled=false"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        print(t.as_lines(requests), end="", file=server.stdin, flush=True)
+        answer = next(each for each in map(json.loads, server.stdout) if each.get("id") == 2)
+        server.kill()
+    with (Path.home() / ".codex/config.toml").open("a") as config:
+        for hook in answer["result"]["data"][0]["hooks"]:
+            config.write(f'\n[hooks.state."{hook["key"]}"]\ntrusted_hash = "{hook["currentHash"]}"\n')
+
+
+def test_doctor_warns_until_codex_trusts_the_hooks():
+    write_settings(".codex/hooks.json", '{"hooks": {"Stop": [{"hooks": [{"type": "command", "command": "true"}]}]}}')
+    cli("setup", "codex")
+    assert hooks_check("codex")["verdict"] == "warning"
+    trust_codex_s_hooks()
+    assert hooks_check("codex")["verdict"] == "ok"
+
+
+def test_doctor_warns_when_a_hook_has_changed_since_codex_trusted_it(home):
+    cli("setup", "codex")
+    trust_codex_s_hooks()
+    cli("--config", home / "config.yml", "setup", "codex")
+    assert "has not been told to trust" in hooks_check("codex")["detail"]
+
+
+def run_program(*command, **variables):
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 180}
+    done = subprocess.run(command, env=os.environ | variables, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_gemini(url, prompt):
+    command = [npm_program("gemini"), "--model", "gemini-2.5-flash", "--yolo", "--prompt", prompt]
+    run_program(*command, GEMINI_API_KEY="stand-in", GOOGLE_GEMINI_BASE_URL=url, GEMINI_CLI_TRUST_WORKSPACE="true")
+
+
+def run_copilot(url, prompt):
+    variables = {"COPILOT_MODEL": "stand-in", "COPILOT_OFFLINE": "true", "COPILOT_AUTO_UPDATE": "false"}
+    run_program(npm_program("copilot"), "--allow-all", "-p", prompt, COPILOT_PROVIDER_BASE_URL=f"{url}/v1", **variables)
+
+
+QUIET_GEMINI = {
+    "security": {"auth": {"selectedType": "gemini-api-key"}},
+    "privacy": {"usageStatisticsEnabled": False},
+    "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
+}
+
+
+@pytest.mark.parametrize(
+    ("host", "run", "shell", "retain"),
+    [
+        ("gemini", run_gemini, "run_shell_command", "mcp_afterword_retain"),
+        ("copilot", run_copilot, "bash", "afterword-retain"),
+    ],
+    ids=["gemini", "copilot"],
+)
+def test_a_session_of_the_real_program_is_briefed_and_remembered_once(said, home, host, run, shell, retain):
+    write_settings(".gemini/settings.json", json.dumps(QUIET_GEMINI))
+    git("init", "-q")
+    Path("notes.txt").write_text("xyzzy-in-a-file")
+    cli("retain", NOTE)
+    cli("setup", host)
+    cli("setup", "claude-code")  # A host that also ran Claude Code's hooks would be briefed twice.
+    commit = "git -c user.name=t -c user.email=t@example.com commit --allow-empty -m 'Pin the branch'"
+    steps = [
+        {"say": "Committing.", "tool": shell, "arguments": {"command": commit, "description": "Commit"}},
+        {"tool": retain, "arguments": {"text": "The mascot is a wombat."}},
+        "All done.",
+    ]
+    prompt = f"{FACT} See @notes.txt"
+    with agent_model(*steps) as model:
+        run(model.url, prompt)
+
+    assert model.requests[0].count(NOTE) == 1
+    assert said() == ["All done.", prompt]
+    assert "Pin the branch" in written(home, "rollout_summaries/*.md")
+    assert "wombat" in cli("recall", "mascot").stdout
+    cli("consolidate")
+    assert said() == ["All done.", prompt, "Committing."]
+    assert files_holding(home, "xyzzy") == []
+
+
+@pytest.fixture
+def claude(monkeypatch):
+    """Runs the real Claude Code, in which the plug-in has been installed from this repository."""
+    monkeypatch.setenv("PATH", f"{Path(AFTERWORD).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1")
+    with endpoint(lambda prompt: "Understood.") as model:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", model.url.removesuffix("/v1"))
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "stand-in")
+
+        def run(*arguments):
+            return run_program(host_program("claude"), *arguments)
+
+        run.model = model
+        run("plugin", "marketplace", "add", ROOT)
+        run("plugin", "install", "afterword@afterword")
+        yield run
+
+
+@pytest.mark.parametrize("with_setup", [False, True])
+def test_the_plug_in_briefs_and_stores_once(claude, said, home, with_setup):
+    cli("retain", NOTE)
+    if with_setup:
+        assert "hook claude-code" in cli("--config", home / "config.yml", "setup", "claude-code").stdout
+    claude("-p", "--strict-mcp-config", "--tools", "", "--", FACT)
+    assert json.dumps(claude.model.requests[-1][2]).count(NOTE) == 1
+    assert said() == [FACT, "Understood."]
+
+
+def test_the_plug_in_s_mcp_server_connects(claude):
+    write_settings(".claude.json", json.dumps({"projects": {str(Path.cwd()): {"hasTrustDialogAccepted": True}}}))
+    assert "Connected" in claude("mcp", "list")
+
+
+def test_setup_adds_nothing_beside_the_plug_in(claude):
+    assert cli("setup", "claude-code").stdout == ""
+    assert hooks_check("claude-code")["detail"] == "from the plug-in"
+
+
+def test_the_plug_in_says_what_to_do_if_afterword_is_not_installed(tmp_path):
+    (tmp_path / "bin").mkdir()
+    for name in ("sh", "grep", "cat"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
+    printed = run_program("sh", ROOT / "plugin/scripts/run.sh", "SessionStart", PATH=str(tmp_path / "bin"))
+    assert "Install it" in json.loads(printed)["systemMessage"]
