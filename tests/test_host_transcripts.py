@@ -124,6 +124,11 @@ def test_gemini_snapshots_after_a_compaction_keep_the_originals(read):
     assert said(read(records)) == ["Goal", "Plan", "Go on"]
 
 
+def test_a_gemini_file_that_begins_with_a_summary_keeps_what_follows_it(read):
+    records = gemini_lines(["A summary", [{"text": "Got it. Thanks for the additional context!"}], *TALK])
+    assert said(read([*records, {"$patch": {"updates": []}}])) == TALK
+
+
 @pytest.mark.parametrize(
     ("labels", "origins"),
     [

@@ -117,10 +117,11 @@ class _Reader:
 
     def _remove(self, ids: set[str]) -> None:
         self._shown_to_model -= ids
-        if self._compaction is not None:
-            for id in self.entries.keys() & self._compaction:
+        appended, self._compaction = self._compaction, None
+        # If nothing from before the summary goes, the file begins with it, and what follows it is not a copy.
+        if appended is not None and ids.difference(appended):
+            for id in self.entries.keys() & appended:
                 self.entries[id] = _Entry()  # It stays, empty, since a rewind may name it.
-            self._compaction = None
             return
         for id in self.entries.keys() & ids:
             if not self.entries[id].is_dropped_on_resume:
