@@ -60,7 +60,7 @@ def named_scope(name: str, user: str | None) -> Scope:
 def scope_of(folder: Path, user: str | None) -> Scope:
     root, git_dir = find_repository(folder)
     name = redact(root.name.removesuffix(".git")) or "unknown"
-    origin = _origin(git_dir) if git_dir else None
+    origin = origin_address(git_dir) if git_dir else None
     remote = _key(origin.rpartition("/")[2], origin) if origin else None
     return Scope(name, _key(name, os.path.normcase(root)), remote, user)
 
@@ -97,14 +97,16 @@ def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace")
 
 
-def _origin(git_dir: Path) -> str | None:
-    """`host/owner/name`, the same for a clone by SSH and one by HTTPS."""
+def origin_address(git_dir: Path) -> str | None:
     try:
         config = _read(git_dir / "config")
     except OSError:
         return None
     url = re.search(r'\[remote "origin"\][^\[]*?^\s*url\s*=\s*(\S+)', config, re.M)
-    if not url:
-        return None
-    address = re.sub(r"^(\w+://)?([^/]*@)?", "", url[1]).rstrip("/").removesuffix(".git")
+    return remote_address(url[1]) if url else None
+
+
+def remote_address(url: str) -> str:
+    """`host/owner/name`, the same for a clone by SSH and one by HTTPS."""
+    address = re.sub(r"^(\w+://)?([^/]*@)?", "", url).rstrip("/").removesuffix(".git")
     return re.sub(r":(\d+/)?", "/", address, count=1).lower()

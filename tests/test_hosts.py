@@ -16,7 +16,7 @@ from support import transcripts as t
 from support.agent_model import agent_model
 from support.endpoint import endpoint
 from support.helpers import AFTERWORD, cli, cli_json, eventually, files_holding, python, workers, written
-from support.programs import host_program, npm_program
+from support.programs import host_program, npm_program, path_with_node
 
 pytestmark = pytest.mark.slow
 
@@ -243,11 +243,18 @@ def run_program(*command, **variables):
 
 def run_gemini(url, prompt):
     command = [npm_program("gemini"), "--model", "gemini-2.5-flash", "--yolo", "--prompt", prompt]
-    run_program(*command, GEMINI_API_KEY="stand-in", GOOGLE_GEMINI_BASE_URL=url, GEMINI_CLI_TRUST_WORKSPACE="true")
+    run_program(
+        *command,
+        GEMINI_API_KEY="stand-in",
+        GOOGLE_GEMINI_BASE_URL=url,
+        GEMINI_CLI_TRUST_WORKSPACE="true",
+        PATH=path_with_node(),
+    )
 
 
 def run_copilot(url, prompt):
     variables = {"COPILOT_MODEL": "stand-in", "COPILOT_OFFLINE": "true", "COPILOT_AUTO_UPDATE": "false"}
+    variables["PATH"] = path_with_node()
     run_program(npm_program("copilot"), "--allow-all", "-p", prompt, COPILOT_PROVIDER_BASE_URL=f"{url}/v1", **variables)
 
 

@@ -243,3 +243,10 @@ def test_the_first_prompt_after_a_pause_counts_as_on_though_its_transcript_line_
     transcript.turn("Heard")
     memory.session("s").before_turn("Heard")
     assert transcript.stored_prompts(memory) == ["Heard"]
+
+
+@pytest.mark.slow
+def test_hooks_create_no_file_before_memory_has_ever_been_on(home):
+    for name in ("SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"):
+        cli("hook", "claude-code", stdin=json.dumps({"hook_event_name": name, "session_id": "s", "prompt": "Hello"}))
+    assert not home.exists()

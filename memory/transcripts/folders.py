@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from afterword._errors import InputError
-from afterword._scope import find_repository
+from afterword._scope import find_repository, origin_address, remote_address
 from afterword._system.files import decode
 from afterword.transcripts import cursor, read_header, worktrees
 from afterword.transcripts.model import Transcript
@@ -20,7 +20,7 @@ class ProjectFinder:
         self.cwd, self._home = cwd, home
         self._root, git_dir = find_repository(cwd)
         self._worktrees = worktrees.listed(git_dir) if git_dir else []
-        self._origin = worktrees.origin(git_dir) if git_dir else None
+        self._origin = origin_address(git_dir) if git_dir else None
 
     def folder_of(self, transcript: Transcript, file: Path) -> Path:
         """A folder of the session's project. A session that records none belongs to the current project."""
@@ -47,7 +47,7 @@ class ProjectFinder:
 
     def _has_our_origin(self, transcript: Transcript) -> bool:
         """This counts only for a folder that is gone, because two clones of one remote are separate projects."""
-        return bool(transcript.remote and worktrees.address(transcript.remote) == self._origin)
+        return bool(transcript.remote and remote_address(transcript.remote) == self._origin)
 
     def _recorded_folder(self, transcript: Transcript, file: Path) -> Path:
         """A folder that cannot be found gets a made-up name, so that its sessions stay out of the current project."""

@@ -1,15 +1,12 @@
 """Which repository a removed worktree belonged to. Agents make a worktree for one task, and remove it afterwards."""
 
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
 from afterword._errors import StorageError
 from afterword._system.files import decode, write_atomically
 from afterword._text.strings import fingerprint
-
-_ORIGIN_URL = re.compile(r'\[remote "origin"\][^\[]*?^\s*url\s*=\s*(\S+)', re.M)
 
 
 def remember(home: Path, folder: Path, checkout: Path) -> None:
@@ -34,20 +31,6 @@ def listed(git_dir: Path) -> list[Path]:
         with suppress(OSError, ValueError):
             found.append((link.parent / decode(link.read_bytes()).strip()).resolve().parent)
     return found
-
-
-def origin(git_dir: Path) -> str | None:
-    try:
-        url = _ORIGIN_URL.search(decode((git_dir / "config").read_bytes()))
-    except OSError:
-        return None
-    return address(url[1]) if url else None
-
-
-def address(url: str) -> str:
-    """`host/owner/name`, the same for a clone by SSH and one by HTTPS."""
-    bare = re.sub(r"^(\w+://)?([^/]*@)?", "", url).rstrip("/").removesuffix(".git")
-    return re.sub(r":(\d+/)?", "/", bare, count=1).lower()
 
 
 def _note(home: Path, folder: Path) -> Path:

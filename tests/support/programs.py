@@ -1,19 +1,18 @@
 """The real coding agents and llama-server, each from its makers' package or from conda-forge."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 
 import httpx
-import pytest
 
 from support import CACHE
 from support.hindsight_server import free_port, separate_environment
 
 _CLAUDE, _CODEX, _LLAMA_CPP = "claude-agent-sdk==0.2.205", "openai-codex-cli-bin==0.169.0", "9222"
+_NODE = "22"
 _FROM_NPM = {"gemini": "@google/gemini-cli@0.72.0", "copilot": "@github/copilot@1.0.102"}
 _FIRST_ENVIRONMENT = dict(os.environ)  # npm looks for its settings in HOME, which each test moves.
 _INSTALL_FROM_CONDA_FORGE = """
@@ -35,14 +34,26 @@ def host_program(name):
     return next(path for path in folder.glob(f"lib/python3*/site-packages/**/{name}") if path.is_file())
 
 
+def from_conda_forge(folder, spec):
+    if not (folder / ".complete").exists():
+        python = separate_environment(CACHE / "rattler", "py-rattler==0.30.0") / "python"
+        subprocess.run([python, "-c", _INSTALL_FROM_CONDA_FORGE, spec, folder, CACHE / "conda"], check=True)
+        (folder / ".complete").touch()
+    return folder / "bin"
+
+
+def path_with_node():
+    """A value for PATH under which `node` and `npm` are the tested ones."""
+    return f"{from_conda_forge(CACHE / f'nodejs-{_NODE}', f'nodejs {_NODE}.*')}{os.pathsep}{os.environ['PATH']}"
+
+
 def npm_program(name):
-    """`gemini` or `copilot`."""
-    if not shutil.which("npm"):
-        pytest.skip(f"{name} needs Node.js and npm")
+    """`gemini` or `copilot`. Run it with `path_with_node`."""
     folder = CACHE / f"{name}-{_FROM_NPM[name].rpartition('@')[2]}"
     if not (folder / ".complete").exists():
         options = ["--prefix", folder, "--ignore-scripts", "--no-audit", "--no-fund", "--no-package-lock"]
-        subprocess.run(["npm", "install", *options, _FROM_NPM[name]], check=True, env=_FIRST_ENVIRONMENT)
+        variables = _FIRST_ENVIRONMENT | {"PATH": path_with_node()}
+        subprocess.run(["npm", "install", *options, _FROM_NPM[name]], check=True, env=variables)
         (folder / ".complete").touch()
     return folder / "node_modules/.bin" / name
 
@@ -50,15 +61,11 @@ def npm_program(name):
 @contextmanager
 def llama_server(model, window):
     """Yields the URL of its OpenAI-compatible API."""
-    folder = CACHE / f"llama.cpp-{_LLAMA_CPP}"
-    if not (folder / ".complete").exists():
-        python = separate_environment(CACHE / "rattler", "py-rattler==0.30.0") / "python"
-        spec = f"llama.cpp =={_LLAMA_CPP}" + (" cpu*" if sys.platform == "linux" else "")
-        subprocess.run([python, "-c", _INSTALL_FROM_CONDA_FORGE, spec, folder, CACHE / "conda"], check=True)
-        (folder / ".complete").touch()
+    spec = f"llama.cpp =={_LLAMA_CPP}" + (" cpu*" if sys.platform == "linux" else "")
+    programs = from_conda_forge(CACHE / f"llama.cpp-{_LLAMA_CPP}", spec)
     port = free_port()
     options = ["--model", model, "--ctx-size", window, "--parallel", 1, "--host", "127.0.0.1", "--port", port]
-    command = [folder / "bin/llama-server", *map(str, options)]
+    command = [programs / "llama-server", *map(str, options)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             _wait_until_healthy(f"http://127.0.0.1:{port}", server)

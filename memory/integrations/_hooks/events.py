@@ -82,11 +82,18 @@ def _handle(host: Host, event: Event, options: Mapping[str, str]) -> list[str]:
         return []
     config, backend = options.get("config"), options.get("backend")
     project, user = options.get("project_name"), options.get("user")
-    state = SessionState(ConfigFile.locate(None, config).home, event["session_id"])
+    home = ConfigFile.locate(None, config).home
+    state = SessionState(home, event["session_id"])
     start = Start.at(Path(options["project"])) if options.get("project") else _start(host, event, state)
     cwd = start.cwd
     with Memory.open(config=config, cwd=cwd, project=project, user=user, backend=backend, background=False) as memory:
         session = memory.session(event["session_id"])
+        has_been_on = memory.is_on or (home / "cache").exists()  # Until then, no file is created.
+        if has_been_on and start != state.start():
+            try:
+                state.save_start(start)
+            except AfterwordError as error:  # The event can be handled without it.
+                _report(error)
         if not memory.is_on:
             if name in ("UserPromptSubmit", "Stop"):  # Only the time is kept, so that this turn is never stored later.
                 _respond(session, host, event, state)
@@ -106,12 +113,7 @@ def _start(host: Host, event: Event, state: SessionState) -> Start:
     if not is_new and (saved := state.start()):
         return saved
     folder = None if is_new else host.starting_folder()
-    start = Start.at(Path(folder or event.get("cwd") or Path.cwd()))
-    try:
-        state.save_start(start)
-    except AfterwordError as error:  # The event can be handled without it.
-        _report(error)
-    return start
+    return Start.at(Path(folder or event.get("cwd") or Path.cwd()))
 
 
 def _respond(session: Session, host: Host, event: Event, state: SessionState) -> list[str]:
