@@ -4,6 +4,8 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from afterword import AsyncMemory, _async
 
 from support.helpers import eventually, stored
@@ -105,6 +107,7 @@ def test_an_async_model_s_error_is_reported_by_name(opened):
     assert "ConnectionError: no route" in asyncio.run(AsyncMemory(memory).reflect("Why Nomad?")).text
 
 
+@pytest.mark.slow
 def test_closing_cancels_a_model_call_that_is_still_running():
     asked, cancelled = asyncio.Event(), asyncio.Event()
 

@@ -140,6 +140,7 @@ def test_an_erased_session_does_not_return_from_its_transcript(opened, session_f
     assert user.list() == []
 
 
+@pytest.mark.slow
 def test_a_model_that_is_at_work_puts_nothing_back(opened, home):
     asked, erased, script = threading.Event(), threading.Event(), ScriptedModel(("rule", f"Feed the {WORD}.", SAID))
 
@@ -197,6 +198,7 @@ def test_erase_reaches_a_server_that_the_user_has_used_and_deletes_their_bank(se
     assert traces(home) == []
 
 
+@pytest.mark.slow
 def test_with_the_server_down_erase_says_so_and_is_finished_later(fake, opened, home):
     memory = opened("hindsight")
     user = memory.for_user(USER)

@@ -247,6 +247,7 @@ def test_a_forget_while_off_says_so(opened, caplog):
     assert "nothing was forgotten" in memory.status().last_error
 
 
+@pytest.mark.slow
 def test_clearing_a_project_gives_the_space_back(opened, home, monkeypatch):
     def size():
         return sum(path.stat().st_size for path in home.rglob("*") if path.is_file())

@@ -51,6 +51,7 @@ def hook(name, **fields):
 
 
 @pytest.mark.parametrize("start", ["background", "maintain", "consolidate"])
+@pytest.mark.slow
 def test_a_model_at_work_gets_no_request_after_the_one_in_flight(opened, configure, start):
     configure("memory.backend: local")
     scripted, was_asked = ScriptedModel(), threading.Event()
@@ -194,6 +195,7 @@ def off_by_a_switch_until_the_program_ends(configure):
         off_by_a_switch_until_the_program_ends,
     ],
 )
+@pytest.mark.slow
 def test_consolidate_skips_the_time_when_memory_was_off(opened, configure, transcript, off):
     transcript.turn("Before")
     for _ in off(configure):
@@ -202,6 +204,7 @@ def test_consolidate_skips_the_time_when_memory_was_off(opened, configure, trans
     assert transcript.stored_prompts(opened(None)) == ["Before", "After"]
 
 
+@pytest.mark.slow
 def test_the_time_before_memory_was_first_chosen_may_be_read(opened, transcript):
     transcript.turn("Before")
     cli("status")
@@ -209,6 +212,7 @@ def test_the_time_before_memory_was_first_chosen_may_be_read(opened, transcript)
     assert transcript.stored_prompts(opened(None)) == ["Before"]
 
 
+@pytest.mark.slow
 def test_another_config_file_that_says_off_hides_nothing(opened, transcript, tmp_path):
     cli("use", "local")
     (other := tmp_path / "other.yml").write_text("memory.backend: off")

@@ -272,6 +272,7 @@ def test_an_agent_without_output_guardrails_can_still_use_history_on_the_server(
     assert said(memory) == TURN
 
 
+@pytest.mark.slow
 def test_a_run_that_never_ends_does_not_keep_its_session_alive(opened):
     memory = opened()
     session = memory.session("s")

@@ -210,6 +210,7 @@ def store_a_secret_that_the_rules_miss(memory, tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_a_repair_applies_the_current_rules_to_every_project_s_store(opened, home, tmp_path, monkeypatch):
     model = ScriptedModel(("rule", "The vault is unlocked with open-sesame.", "unlock the vault with open-sesame"))
     for folder, user in ((None, None), (tmp_path / "user", "ana")):

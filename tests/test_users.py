@@ -111,6 +111,7 @@ def test_first_recalls_that_come_together_load_the_model_once(opened, monkeypatc
     assert len(loads) == 1
 
 
+@pytest.mark.slow
 def test_idle_users_backends_are_closed_and_open_again_when_they_return(opened, monkeypatch, home):
     monkeypatch.setattr(open_backends, "MOST_OPEN", 3)
     memory = opened(settings=KEYWORDS_ONLY)
@@ -129,6 +130,7 @@ def test_idle_users_backends_are_closed_and_open_again_when_they_return(opened, 
     assert found(users[0], "locker") == ["My locker has the number 0."]
 
 
+@pytest.mark.slow
 def test_users_who_are_not_in_use_are_dropped(opened, home):
     memory = opened(settings=KEYWORDS_ONLY)
     for number in range(4 * open_backends.MOST_OPEN):
@@ -164,6 +166,7 @@ def test_flush_and_status_cover_what_users_queued_in_another_process(fake, opene
 
 
 @pytest.mark.parametrize("background", [True, False])
+@pytest.mark.slow
 def test_the_next_process_summarises_what_users_had_queued(opened, background):
     with Memory.open(backend="local", project="shop", background=False) as first:
         session = first.for_user("ana").session()
