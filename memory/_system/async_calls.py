@@ -9,7 +9,6 @@ from afterword._system.threads import BackgroundCall
 
 if TYPE_CHECKING:
     import asyncio
-    from concurrent.futures import Future
 
 _POLL_SECONDS = 0.1
 
@@ -23,16 +22,15 @@ class ModelFunction:
     def __init__(self, function: Callable[[str], str | Awaitable[str]]) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._function = function
-        self._calls: set[Future[str]] = set()
+        self._is_cancelled = False
 
     def __call__(self, prompt: str) -> str:
         reply = self._function(prompt)
         return self._wait_for(reply) if isinstance(reply, Awaitable) else reply
 
     def cancel_calls(self) -> None:
-        """Cancel the tasks that are on the program's loop."""
-        for call in self._calls.copy():
-            call.cancel()
+        """Have the tasks on the program's loop cancelled, including any that is just starting."""
+        self._is_cancelled = True
 
     def _wait_for(self, reply: Awaitable[str]) -> str:
         import asyncio
@@ -48,12 +46,8 @@ class ModelFunction:
         if not (loop and loop.is_running()):
             return BackgroundCall(run_alone).result(None)  # This thread may be running a loop of its own.
         future = asyncio.run_coroutine_threadsafe(get(), loop)
-        self._calls.add(future)
-        try:
-            while loop.is_running() and not future.done():
-                wait([future], _POLL_SECONDS)
-        finally:
-            self._calls.discard(future)
+        while loop.is_running() and not (future.done() or self._is_cancelled):
+            wait([future], _POLL_SECONDS)
         if future.cancel():  # This fails only if the call has finished.
             raise RuntimeError("memory was closed, or its event loop stopped")
         return future.result()
