@@ -4,101 +4,125 @@ This benchmark uses private members, since a signal cannot be turned off through
 the order of the candidates, before irrelevant hits and near-copies are removed.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from corpora import coding_sessions, holds, locomo
-from harness import afterword, report, scratch
+from corpora import answers, coding_sessions, holds, locomo, projects
+from harness import report, scratch
 
 from afterword import Item, Memory, Query
 from afterword.backends.local.search import ranking
+from afterword.backends.local.search.excerpt import with_context
+from afterword.backends.local.search.signals import Candidates
+from afterword.backends.local.store.passages import Passage
 
-GROUPS = ("first five", "last five", "coding")
-_CODING_WEIGHT = 4  # Coding questions count this many times in the fit, because there are few of them.
+# How many times a question counts in the fit. There are few of each kind but LoCoMo's.
+_IMPORTANCE = {"first five": 1, "last five": 0, "coding": 4, "durable": 4, "episodes": 12}
 _RIDGE = 10
 
 
 @dataclass
 class Case:
-    group: str
-    signals: dict[str, Any]
+    kind: str
+    project: str
+    candidates: Candidates
     gain: Any  # what each candidate adds to the question's score
 
 
+# A question's kind, project and text, and what a passage adds to its score.
+Labelled = tuple[str, str, str, Callable[[Passage], float]]
+
+
 def ablate(data: Path) -> None:
-    cases = _cases(data)
-    for budget, weights in (("mid", ranking.WITH_EMBEDDINGS), ("low", ranking.KEYWORDS_ONLY)):
-        report(f"{budget}: all signals", _scores(cases[budget], weights))
-        for name in weights:
-            report(f"{budget}: without {name}", _scores(cases[budget], weights | {name: 0}))
-        report(
-            f"{budget}: fitted weights",
-            str(_fit([case for case in cases[budget] if case.group != "last five"], list(weights))),
-        )
-
-
-def _cases(data: Path) -> dict[str, list[Case]]:
     cases: dict[str, list[Case]] = {"mid": [], "low": []}
-
-    def add(memory: Memory, group: str, question: str, gain: Any) -> None:
-        searcher = memory._runtime.handle.backend._searcher
+    for memory, questions in _stores(data):
         for budget, listed in cases.items():
-            candidates = searcher.candidates(Query(text=question, budget=budget))
-            rows = searcher._store.passages.by_id(candidates.ids.tolist())
-            listed.append(
-                Case(group, candidates.signals, np.array([gain(rows[each]) for each in candidates.ids], float))
-            )
+            listed += [case_of(memory, budget, question) for question in questions]
+    for budget, weights in (("mid", ranking.WITH_EMBEDDINGS), ("low", ranking.KEYWORDS_ONLY)):
+        show(budget, cases[budget], weights)
 
+
+def show(budget: str, cases: list[Case], weights: dict[str, float]) -> None:
+    report(f"{budget}: all signals", _scores(cases, weights))
+    for name in weights:
+        report(f"{budget}: without {name}", _scores(cases, weights | {name: 0}))
+    report(f"{budget}: fitted weights", str(_fit(cases, list(weights))))
+    for project in sorted({case.project for case in cases} - {""}):
+        fitted = _fit([case for case in cases if case.project != project], list(weights))
+        unseen = [case for case in cases if case.project == project and case.kind == "episodes"]
+        report(f"{budget}: episodes of {project}, fitted without it", _scores(unseen, fitted))
+
+
+def case_of(memory: Memory, budget: Any, question: Labelled) -> Case:
+    kind, project, text, gain = question
+    searcher = memory._runtime.handle.backend._searcher
+    candidates = searcher.candidates(Query(text=text, budget=budget))
+    passages = searcher._store.passages.by_id(candidates.ids.tolist())
+    gains = [gain(with_context(passages[id])) for id in candidates.ids]
+    return Case(kind, project, candidates, np.array(gains, float))
+
+
+def _stores(data: Path) -> Iterator[tuple[Memory, list[Labelled]]]:
     for number, conversation in enumerate(locomo(data)):
         with scratch(), Memory.open() as memory:
             memory.retain_many(Item(**turn) for turn in conversation.turns)
             memory.flush(600)
-            for text, evidence in conversation.questions:
-                add(
-                    memory,
-                    "first five" if number < 5 else "last five",
-                    text,
-                    lambda passage, evidence=evidence: (passage.record.ref in evidence) / len(evidence),
-                )
+            kind = "first five" if number < 5 else "last five"
+            yield memory, [(kind, "", text, partial(_share_of, refs)) for text, refs in conversation.questions]
     for path, facts in coding_sessions(data):
         with scratch(), Memory.open() as memory:
-            afterword("--project", ".", "consolidate", path)
+            memory.consolidate(path, one_project=True)
             memory.flush(600)
-            for fact in facts:
-                add(memory, "coding", fact["question"], lambda passage, fact=fact: holds(fact, [passage.text]))
-    return cases
+            yield memory, [("coding", "", fact["question"], partial(_holds, fact)) for fact in facts]
+    for project in projects(data):
+        with scratch() as root, Memory.open() as memory:
+            memory.consolidate(project.unpack(root), one_project=True)
+            memory.flush(600)
+            entries = [(kind, entry) for kind in ("episodes", "durable") for entry in getattr(project, kind)]
+            yield memory, [(kind, project.name, each["question"], partial(_answers, each)) for kind, each in entries]
+
+
+def _share_of(refs: frozenset[str], passage: Passage) -> float:
+    return (passage.record.ref in refs) / len(refs)
+
+
+def _holds(fact: dict[str, Any], passage: Passage) -> float:
+    return holds(fact, [passage.text])
+
+
+def _answers(entry: dict[str, Any], passage: Passage) -> float:
+    return answers(entry, passage.text)
 
 
 def _scores(cases: list[Case], weights: dict[str, float]) -> str:
     def score(case: Case) -> float:
-        order = np.argsort(-sum(weight * case.signals[name] for name, weight in weights.items()))
-        return min(case.gain[order[:10]].sum(), 1)
+        order, _ = ranking.in_order(case.candidates, np.ones(len(case.gain), bool), weights)
+        return min(case.gain[order[: 5 if case.project else 10]].sum(), 1)
 
-    return " | ".join(f"{np.mean([score(case) for case in cases if case.group == group]):.3f}" for group in GROUPS)
+    by_kind = {kind: [score(case) for case in cases if case.kind == kind] for kind in _IMPORTANCE}
+    return "; ".join(f"{kind} {np.mean(scores):.3f}" for kind, scores in by_kind.items() if scores)
 
 
 def _fit(cases: list[Case], names: list[str]) -> dict[str, float]:
     """Softmax regression over each question's candidates, by damped Newton steps."""
-    rows = [
-        (
-            np.stack([case.signals[name] for name in names], 1),
-            case.gain / max(case.gain.sum(), 1),
-            case.group == "coding",
-        )
-        for case in cases
-    ]
-    ridge = _RIDGE * np.concatenate([signals - signals.mean(0) for signals, _, _ in rows]).var(0)
+    cases = [case for case in cases if _IMPORTANCE[case.kind] and case.gain.any()]
+    tables = [np.stack([case.candidates.signals[name] for name in names], 1) for case in cases]
+    ridge = _RIDGE * np.concatenate([table - table.mean(0) for table in tables]).var(0) + 0.3
     weights = np.zeros(len(names))
-    for _ in range(16):
+    for _ in range(10):
         slope, curve = ridge * weights, np.diag(ridge).astype(float)
-        for signals, gain, is_coding in rows:
-            scores = signals @ weights
+        for case, table in zip(cases, tables, strict=True):
+            scores = table @ weights
             odds = np.exp(scores - scores.max())
             odds /= odds.sum()
-            expected, importance = odds @ signals, _CODING_WEIGHT if is_coding else 1
-            slope += importance * (gain.sum() * expected - gain @ signals)
-            curve += importance * gain.sum() * ((signals.T * odds) @ signals - np.outer(expected, expected))
-        weights -= 0.5 * np.linalg.solve(curve, slope)
+            # LoCoMo wants all of its evidence. Elsewhere one answer is enough, so the likelier ones count for more.
+            target = case.gain if case.kind == "first five" else case.gain * odds**0.7
+            expected = odds @ table
+            slope += _IMPORTANCE[case.kind] * (expected - target @ table / target.sum())
+            curve += _IMPORTANCE[case.kind] * ((table.T * odds) @ table - np.outer(expected, expected))
+        weights -= 0.8 * np.linalg.solve(curve, slope)
     return dict(zip(names, weights.round(1).tolist(), strict=True))

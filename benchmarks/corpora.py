@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import tarfile
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -75,3 +76,32 @@ def history(data: Path, size: int) -> list[dict[str, Any]]:
 
 def sample_questions(data: Path, count: int) -> list[str]:
     return random.Random(0).sample([text for each in locomo(data) for text, _ in each.questions], count)
+
+
+@dataclass(frozen=True)
+class Project:
+    """A real project's sessions. Each of `episodes` and `durable` has a `question`, and strings to `match`."""
+
+    name: str
+    archive: Path
+    episodes: list[dict[str, Any]]
+    durable: list[dict[str, Any]]
+
+    def unpack(self, folder: Path) -> list[Path]:
+        with tarfile.open(self.archive) as archive:
+            archive.extractall(folder, filter="data")
+        return sorted((folder / self.name).glob("*.jsonl"))
+
+
+def projects(data: Path) -> list[Project]:
+    found = []
+    for key_file in sorted((data / "histories").glob("*.key.json")):
+        name, key = key_file.name.removesuffix(".key.json"), json.loads(key_file.read_bytes())
+        found.append(Project(name, key_file.with_name(f"{name}.tar.xz"), key["episodes"], key["durable"]))
+    return found
+
+
+def answers(entry: dict[str, Any], text: str) -> bool:
+    """Whether the first 600 characters have a string from each group."""
+    lowered = text[:600].lower()
+    return all(any(part.lower() in lowered for part in group) for group in entry["match"])

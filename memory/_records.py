@@ -68,6 +68,10 @@ class Query:
     automatic: bool = False
     #: Only a backend that sets `filters_by_metadata` is given any.
     where: Metadata = field(default_factory=dict, hash=False)
+    #: The session that is asking, if it is known. It is not what "the last session" means.
+    session: str | None = None
+    #: The model can still see that session's messages after this time, so they should not take the place of other hits.
+    in_context_since: datetime | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -112,6 +112,7 @@ _LOCAL_002_TABLES = """
         edited_at REAL                             -- when its line was deleted from MEMORY.md, or corrected there
     );
     CREATE INDEX notes_edited ON notes (record) WHERE hidden OR edited_at;
+    CREATE INDEX notes_superseded ON notes (record) WHERE superseded_by IS NOT NULL;
     CREATE TABLE note_sources (
         note INTEGER NOT NULL REFERENCES records ON DELETE CASCADE, message TEXT NOT NULL, PRIMARY KEY (note, message)
     ) WITHOUT ROWID;
@@ -157,6 +158,12 @@ _LOCAL_002_TABLES = """
 
     ALTER TABLE records ADD COLUMN metadata TEXT;   -- a JSON object, if the caller attached any
     CREATE INDEX records_metadata ON records (scope) WHERE metadata IS NOT NULL;
+    -- A passage of a commit or of an action has its own `text`. Any other is a part of its record's text.
+    ALTER TABLE passages ADD COLUMN source TEXT NOT NULL DEFAULT 'text';
+    ALTER TABLE passages ADD COLUMN text TEXT;
+    ALTER TABLE passages ADD COLUMN needs_vector INTEGER NOT NULL DEFAULT 1;
+    UPDATE passages SET source = 'action', needs_vector = 0
+    WHERE record IN (SELECT seq FROM records WHERE kind = 'tool');
     ALTER TABLE editions ADD COLUMN warning TEXT NOT NULL DEFAULT '';
     ALTER TABLE sessions RENAME COLUMN due TO retry_at;
     ALTER TABLE sessions RENAME COLUMN recipe TO mapped_by;

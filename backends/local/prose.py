@@ -11,7 +11,8 @@ _SENTENCE_END = re.compile(
         [.!?]*+ ["')*]*+ \s++ (?=\S))""",
     re.X,
 )
-_BOUNDARIES = (re.compile(r"\n\s*\n"), re.compile(r"\n"), _SENTENCE_END, re.compile(r"\s+"))
+_LINE_END = re.compile(r"\n")
+_BOUNDARIES = (re.compile(r"\n\s*\n"), _LINE_END, _SENTENCE_END, re.compile(r"\s+"))
 
 
 def any_of(phrases: str) -> str:
@@ -25,6 +26,11 @@ def sentences(line: str) -> list[str]:
 
 def all_sentences(text: str) -> list[str]:
     return [sentence for line in text.splitlines() for sentence in sentences(line)]
+
+
+def sentence_starts(text: str, start: int, stop: int) -> list[int]:
+    """Where a sentence or a line begins, between two places in the text."""
+    return [match.end() for boundary in (_LINE_END, _SENTENCE_END) for match in boundary.finditer(text, start, stop)]
 
 
 def split(text: str, limit: int, size: Callable[[str], int] = len, level: int = 0) -> list[str]:

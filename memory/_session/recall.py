@@ -21,8 +21,8 @@ from afterword._types import Hit
 
 _PAUSE_SECONDS = 60
 _MOST_STUCK = 8
-_HITS = 8
-_CANDIDATES = 24  # More than are shown, because the session's own turns are dropped afterwards.
+_HITS = 4
+_CANDIDATES = 24  # More than are shown, for a backend that does not leave out the session's own turns.
 
 
 @dataclass

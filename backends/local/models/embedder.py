@@ -1,6 +1,5 @@
 """Sentence and token vectors from one pass of an ONNX model."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from tokenizers import Tokenizer, Truncation
 from afterword.backends.local.search.index import Floats, byte_scale
 
 _MAX_TOKENS = 256
-_BATCH_TOKENS = 1024
+_BATCH_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ class Embedder:
         onnxruntime.disable_telemetry_events()  # for Windows, which ignores the variable that the loader sets
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
-        options.intra_op_num_threads = min(os.cpu_count() or 1, 4)
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # no busy waiting after a run
+        # The model is so small that more threads spend much of their time waiting for each other.
+        options.intra_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
         self._inputs = {spec.name for spec in self._session.get_inputs()}
         self._tokenizer = Tokenizer.from_file(tokenizer).compile()

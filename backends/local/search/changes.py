@@ -5,7 +5,6 @@ from afterword.backends.local.copies import is_copy
 from afterword.backends.local.prose import all_sentences
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.passages import Passage
-from afterword.backends.local.words import whole_terms
 
 _NOT_PEOPLE = ("assistant", "tool", "pasted", "host", "agent", "script")
 _LONGEST_STATEMENT = 400
@@ -18,17 +17,21 @@ def is_statement(record: Record) -> bool:
 
 
 def is_newer_on_same_subject(later: Passage, earlier: Passage) -> bool:
-    """Whether `later` is a newer statement on the subject of `earlier`, by the same speaker.
+    """Whether `later` is a newer statement on the subject of `earlier`, by the same speaker or after an agent's.
 
     Both may still be true, but the newer one is more likely to be wanted.
     """
     new, old = later.record, earlier.record
-    if (new.at, later.seq) <= (old.at, earlier.seq) or _speaker_of(new) != _speaker_of(old):
+    shared, sizes = len(later.terms & earlier.terms), (len(later.terms), len(earlier.terms))
+    if shared < max(_SHARED_TERMS * min(sizes), 1):
         return False
-    if not (is_statement(new) and is_statement(old)) or new.text.rstrip().endswith("?"):
+    if (new.at, later.seq) <= (old.at, earlier.seq) or later.text.rstrip().endswith("?"):
         return False
-    new_terms, old_terms = whole_terms(new.text), whole_terms(old.text)
-    return len(new_terms & old_terms) >= max(_SHARED_TERMS * min(len(new_terms), len(old_terms)), 1)
+    if is_statement(new) and is_statement(old):
+        return _speaker_of(new) == _speaker_of(old)
+    # An agent says much that merely touches a subject, so the two must be alike as a whole.
+    follows_an_agent = old.speaker == "assistant" and (new.speaker == "assistant" or is_statement(new))
+    return follows_an_agent and shared >= max(_SHARED_TERMS * max(sizes), 2)
 
 
 class Successors:
@@ -36,6 +39,7 @@ class Successors:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._has_replaced_notes = store.notes.any_is_superseded()
         corrected = [(note, store.notes.get(note.superseded_by)) for note in store.notes.edited() if note.superseded_by]
         self._corrections = [(old, new) for old, new in corrected if new and not (old.hidden or new.hidden)]
 
@@ -56,7 +60,7 @@ class Successors:
 
     def _replacement_of(self, message: Record) -> str | None:
         """A short message is replaced if a replaced note is most of its text."""
-        if not is_statement(message):
+        if not (self._has_replaced_notes and is_statement(message)):
             return None
         made = self._store.notes.made_from([message.id])
         notes = [note for note in made if 2 * len(note.quote or note.text) >= len(message.text)]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from afterword._backend.arguments import MaintenanceRun
 from afterword.backends.local.models.embedder_loader import EmbedderLoader
+from afterword.backends.local.search.plain_text import plain_text
 from afterword.backends.local.store import Store
 
 if TYPE_CHECKING:
@@ -23,24 +24,28 @@ class EmbeddingBacklog:
         self._done_up_to = 0  # No passage up to this id needs embedding, so later scans start here.
 
     def count(self) -> int:
-        return self._store.passages.count_without_vector(self._loader.name)
+        return self._store.passages.count_without_vector(self._loader.name, after=self._done_up_to)
+
+    def exceeds(self, count: int) -> bool:
+        """Whether more than `count` passages are waiting."""
+        passages = self._store.passages
+        return passages.count_without_vector(self._loader.name, after=self._done_up_to, most=count + 1) > count
 
     def embed_all(self, run: MaintenanceRun) -> bool:
         """Return False if the run had to stop early. Without a model there is nothing to do, which counts as done."""
         done = total = 0
-        while not run.must_stop:
-            with self._lock:
-                if not self._next(1):
-                    return True
+        while not self._loader.is_disabled and self.exceeds(0):
+            if run.must_stop:
+                return False
             embedder = self._loader.get()
             if not embedder:
-                return True
+                break
             total = total or self.count()
             run.progress("Embedding", done, total)
             with self._lock:
                 self._embed(embedder, self._next(_BATCH))
             done += _BATCH
-        return False
+        return True
 
     def embed_if_few(self, embedder: Embedder, most: int) -> None:
         """Embed the waiting passages if there are at most `most`.
@@ -65,7 +70,7 @@ class EmbeddingBacklog:
     def _embed(self, embedder: Embedder, texts: Mapping[int, str]) -> None:
         if not texts:
             return
-        embeddings = embedder.embed(list(texts.values()))
+        embeddings = embedder.embed([plain_text(text) for text in texts.values()])
         with self._store.transaction():
             for id, embedding in zip(texts, embeddings, strict=True):
                 vector, signs = embedding.packed_vector(), embedding.packed_signs()

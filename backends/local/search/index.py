@@ -3,7 +3,6 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,24 +11,42 @@ from numpy.typing import NDArray
 
 from afterword._types import Metadata
 from afterword.backends.local.store import Store
-from afterword.backends.local.store.passages import LatestChanges
+from afterword.backends.local.store.passages import LatestChanges, PassageFacts
 
 Floats = NDArray[np.float32]
 Positions = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 NOWHERE = -1
+_NOT_A_PERSON = frozenset({"pasted", "host", "agent", "script", "tool", "system"})
 _CACHED_TERMS = 4096
 _SMALL_SHARE = 50  # All users share the keyword index. With under a fiftieth of it, reading one's own rows is quicker.
 _COLUMNS: dict[str, Any] = {
-    **dict.fromkeys(("id", "before", "after", "session", "speaker"), np.intp),
-    **dict.fromkeys(("alive", "embedded", "asks", "opens"), np.bool_),
+    **dict.fromkeys(("id", "record", "start", "before", "after", "session", "speaker"), np.intp),
+    **dict.fromkeys(("turn", "last_reply", "action"), np.intp),
+    **dict.fromkeys(("alive", "embedded", "needs_vector", "asks", "has_work"), np.bool_),
+    "role": np.int8,
     "size": np.float32,
     "epoch": np.float64,
 }
+_READ_COLUMNS = ("id", "record", "size", "asks", "start", "epoch", "needs_vector")  # the first fields of `PassageFacts`
+
+
+class Role:
+    """The part that a passage plays.
+
+    A person's words are `SAID`, and any other prompt is `RELAYED`. `NARRATION` is a short reply before a tool call.
+    """
+
+    NOTE, SAID, RELAYED, REPLY, NARRATION, COMMIT, ACTION = range(7)
 
 
 class Index:
     """A passage's position is its row in every array. `before` and `after` link it to its neighbours in a session.
+
+    A turn is a prompt and all that follows it until the next, and `turn` is the position of its first passage. At that
+    position, `last_reply` is where the turn's final reply starts, and `has_work` says whether the agent did more than
+    reply once. Equal actions have the same number in `action`.
 
     Hold `lock` from `refresh` until the arrays have been read.
     """
@@ -42,7 +59,7 @@ class Index:
         self._columns = {name: np.zeros(0, kind) for name, kind in _COLUMNS.items()}
         self._vectors = np.zeros((0, 0), np.int8)
         self._signs = np.zeros((0, 0), np.uint64)
-        self._sessions: dict[str, int] = {}
+        self.sessions: dict[str, int] = {}
         self._session_ends: dict[int, int] = {}
         self._postings: OrderedDict[str, tuple[int, Positions]] = OrderedDict()
         self._seen = LatestChanges()
@@ -56,7 +73,7 @@ class Index:
 
     @property
     def session_count(self) -> int:
-        return len(self._sessions)
+        return len(self.sessions)
 
     def refresh(self, *, with_vectors: bool) -> None:
         """Another process's writes show up here too."""
@@ -70,6 +87,9 @@ class Index:
             if with_vectors and latest.vectors > seen.vectors:
                 self._add_vectors(seen.vectors)
                 self._seen = latest
+
+    def step(self, direction: Literal["before", "after"], positions: Positions) -> Positions:
+        return np.where(positions == NOWHERE, NOWHERE, self[direction][positions])
 
     def rough_similarity(self, vector: Floats) -> Floats:
         """Estimate every passage's cosine similarity to a vector from the number of signs that differ.
@@ -106,11 +126,11 @@ class Index:
             self._postings.popitem(last=False)
         return positions.compress(self["alive"][positions])
 
-    def has_metadata(self, where: Metadata) -> NDArray[np.bool_]:
+    def has_metadata(self, where: Metadata) -> Mask:
         """A mask of the passages whose records have all of this metadata."""
         return np.isin(self["id"], self._store.passages.ids_with_metadata(where))
 
-    def _locate(self, ids: Positions) -> tuple[Positions, NDArray[np.bool_]]:
+    def _locate(self, ids: Positions) -> tuple[Positions, Mask]:
         """The positions of those ids that are in this index, and a mask over `ids` that marks them."""
         positions = np.minimum(np.searchsorted(self["id"], ids), self.count - 1)
         found = self["id"][positions] == ids if self.count else np.zeros(len(ids), np.bool_)
@@ -118,29 +138,51 @@ class Index:
 
     def _add_passages(self, after: int) -> None:
         while rows := self._store.passages.added_after(after):
-            start, columns = self.count, self._columns
+            start = self.count
             self._grow(start + len(rows))
-            *numbers, speakers, sessions = zip(*rows, strict=True)
-            for name, values in zip(("id", "size", "asks", "opens", "epoch"), numbers, strict=True):
-                columns[name][start : self.count] = values
+            numbers = zip(*rows, strict=True)
+            for name, values in zip(_READ_COLUMNS, numbers, strict=False):
+                self[name][start:] = values
             self["alive"][start:] = True
-            self["speaker"][start:] = [
-                self.speakers.setdefault(name, len(self.speakers)) if name else NOWHERE for name in speakers
-            ]
-            self._link(start, sessions)
+            self["role"][start:] = list(map(_role_of, rows))
+            self["action"][start:] = [hash(row.action) if row.action else 0 for row in rows]
+            self["speaker"][start:] = [_number_of(row.speaker, self.speakers) for row in rows]
+            self["session"][start:] = [_number_of(row.session, self.sessions) for row in rows]
+            self._link(start)
+            self._group_into_turns(start)
             after = rows[-1].id
 
-    def _link(self, start: int, sessions: Sequence[str | None]) -> None:
-        numbers, before = [], []
-        for position, name in enumerate(sessions, start):
-            number = self._sessions.setdefault(name, len(self._sessions)) if name else NOWHERE
-            numbers.append(number)
-            before.append(self._session_ends.get(number, NOWHERE))
-            if name:
-                self._session_ends[number] = position
-        self["session"][start:], self["before"][start:], self["after"][start:] = numbers, before, NOWHERE
-        linked = start + np.flatnonzero(self["before"][start:] != NOWHERE)
+    def _link(self, start: int) -> None:
+        """An action knows what came before it, but is nobody's neighbour: a run of them would part an exchange."""
+        before = []
+        is_linked = (self["session"][start:] != NOWHERE) & (self["role"][start:] != Role.ACTION)
+        for offset, (session, links) in enumerate(
+            zip(self["session"][start:].tolist(), is_linked.tolist(), strict=True)
+        ):
+            before.append(self._session_ends.get(session, NOWHERE))
+            if links:
+                self._session_ends[session] = start + offset
+        self["before"][start:], self["after"][start:] = before, NOWHERE
+        linked = start + np.flatnonzero(is_linked & (self["before"][start:] != NOWHERE))
         self["after"][self["before"][linked]] = linked
+
+    def _group_into_turns(self, start: int) -> None:
+        role, record, turn, last_reply = self["role"], self["record"], self["turn"], self["last_reply"]
+        new, before = np.arange(start, self.count), self["before"][start:]
+        opens_message = record[new] != record[before]
+        is_prompt, follows_prompt = (np.isin(role[each], (Role.SAID, Role.RELAYED)) for each in (new, before))
+        # What a person pastes along with their own words is part of the same prompt.
+        continues_prompt = follows_prompt & (role[new] != role[before])
+        opens_turn = (before == NOWHERE) | (is_prompt & opens_message & ~continues_prompt)
+        turn[start:], last_reply[start:], self["has_work"][start:] = new, NOWHERE, False
+        for position in new[~opens_turn].tolist():
+            turn[position] = turn[before[position - start]]
+        replies = new[(role[new] == Role.REPLY) & (opens_message | opens_turn)]
+        for position, its_turn in zip(replies.tolist(), turn[replies].tolist(), strict=True):
+            if last_reply[its_turn] != NOWHERE and self["alive"][last_reply[its_turn]]:
+                self["has_work"][its_turn] = True
+            last_reply[its_turn] = position
+        self["has_work"][turn[new[np.isin(role[new], (Role.NARRATION, Role.COMMIT, Role.ACTION))]]] = True
 
     def _drop_removed(self, after: int) -> None:
         if not self.count:
@@ -148,6 +190,8 @@ class Index:
         ids = np.array(self._store.passages.removed_after(after), np.intp)
         for position in self._locate(ids)[0]:
             self["alive"][position] = False
+            if self["role"][position] == Role.ACTION:
+                continue
             earlier, later = self["before"][position], self["after"][position]
             if earlier != NOWHERE:
                 self["after"][earlier] = later
@@ -157,7 +201,7 @@ class Index:
                 self._session_ends[int(self["session"][position])] = int(earlier)
 
     def _add_vectors(self, after: int) -> None:
-        waiting = self["id"][self["alive"] & ~self["embedded"]]
+        waiting = self["id"][self["alive"] & self["needs_vector"] & ~self["embedded"]]
         if not waiting.size:
             return
         first = int(waiting[0])
@@ -179,6 +223,20 @@ class Index:
             self._vectors = _enlarged(self._vectors, capacity, self.count)
             self._signs = _enlarged(self._signs, capacity, self.count, order="F")
         self.count = count
+
+
+def _role_of(passage: PassageFacts) -> int:
+    if passage.source != "text":
+        return Role.COMMIT if passage.source == "commit" else Role.ACTION
+    if passage.is_note:
+        return Role.NOTE
+    if passage.speaker == "assistant":
+        return Role.REPLY if passage.needs_vector else Role.NARRATION
+    return Role.RELAYED if passage.speaker in _NOT_A_PERSON else Role.SAID
+
+
+def _number_of(name: str | None, numbers: dict[str, int]) -> int:
+    return numbers.setdefault(name, len(numbers)) if name else NOWHERE
 
 
 def byte_scale(dimensions: int) -> float:

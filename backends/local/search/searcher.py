@@ -1,8 +1,11 @@
 """From a query to hits: rank the candidates, drop near-copies, put newer statements first, and fit the budget."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,19 +15,29 @@ from afterword._text.strings import estimate_tokens, shorten_middle
 from afterword._types import Hit
 from afterword.backends.local.models.embedder_loader import EmbedderLoader
 from afterword.backends.local.prose import split
-from afterword.backends.local.search import ranking
+from afterword.backends.local.search import automatic, ranking
+from afterword.backends.local.search.automatic import Prompt
+from afterword.backends.local.search.by_time import latest_session_span, passages_of_the_time
+from afterword.backends.local.search.candidates import Match, choose, eligible_for
 from afterword.backends.local.search.changes import Successors, is_newer_on_same_subject, is_statement
 from afterword.backends.local.search.embedding import EmbeddingBacklog
-from afterword.backends.local.search.index import Floats, Index, Positions, byte_scale
-from afterword.backends.local.search.signals import Candidates, gather, understand
+from afterword.backends.local.search.excerpt import with_context
+from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions, Role, byte_scale
+from afterword.backends.local.search.plain_text import plain_text
+from afterword.backends.local.search.question import Question, understand
+from afterword.backends.local.search.signals import Candidates, measure
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.passages import Passage
-from afterword.backends.local.words import STOP_WORDS, overlap, tokens, whole_terms
+from afterword.backends.local.words import STOP_WORDS, overlap, whole_terms
+
+if TYPE_CHECKING:
+    from afterword.backends.local.models.embedder import Embedder
 
 # A search first embeds the new passages if there are no more than this. Automatic recall has the lower limit, because a
 # turn is waiting for it.
-_MOST_EMBEDDED_FOR_A_TURN, _MOST_EMBEDDED_FOR_A_SEARCH = 32, 512
+_MOST_EMBEDDED_FOR_A_TURN, _MOST_EMBEDDED_FOR_A_SEARCH = 32, 200
 _QUERY_CHARS = 2000
+_LOOKED_AT_FOR_A_TURN = 8
 _NEAR_COPY_OVERLAP = 0.85
 # A hit is compared with this many of the best hits, if their scores are close, to find a newer one on its subject.
 _COMPARED_HITS, _CLOSE_SCORE = 20, 3
@@ -38,43 +51,44 @@ class _Found:
     passage: Passage
     score: float
     superseded: bool = False
+    place: int = NOWHERE  # among the candidates
 
     @cached_property
     def words(self) -> frozenset[str]:
-        return frozenset(tokens(self.passage.text.lower()))
+        return frozenset(map(str.lower, self.passage.words))
 
 
 class Searcher:
-    def __init__(self, store: Store, loader: EmbedderLoader, backlog: EmbeddingBacklog) -> None:
+    def __init__(
+        self, store: Store, loader: EmbedderLoader, backlog: EmbeddingBacklog, profile: str = "coding"
+    ) -> None:
         self._store, self._loader, self._backlog = store, loader, backlog
+        self._is_assistant = profile == "assistant"
         self._index = Index(store, loader.name)
 
     def search(self, query: Query) -> list[Hit]:
         query = replace(query, text=shorten_middle(query.text, _QUERY_CHARS))
-        candidates = self.candidates(query)
-        if not candidates:
+        question = self._understand(query)
+        if not question:
             return []
-        relevant, scores = np.flatnonzero(ranking.relevant(candidates)), ranking.scores(candidates)
-        order = relevant[np.lexsort((-candidates.ids[relevant], -scores[relevant]))]  # In a tie, the newer is first.
-        found = self._without_near_copies(candidates, scores, order, query.limit)
-        return _within_budget(self._newer_first(found, query)[: query.limit], query.max_tokens)
+        found = self._ranked(query, question) if question.has_topic else self._of_the_time(query, question)
+        return _within_budget(found[: query.limit], query.max_tokens)
 
-    def candidates(self, query: Query) -> Candidates | None:
+    def candidates(self, query: Query, question: Question | None = None) -> Candidates | None:
         index = self._index
-        with index.lock:
-            index.refresh(with_vectors=False)
-        if not index.count:
+        if not (question := question or self._understand(query)):
             return None
-        embedder = self._loader.get(download=not query.automatic) if query.budget != "low" else None
-        if embedder:
-            most = _MOST_EMBEDDED_FOR_A_TURN if query.automatic else _MOST_EMBEDDED_FOR_A_SEARCH
-            self._backlog.embed_if_few(embedder, most)
-        question = understand(query, dict(index.speakers), embedder, now())
+        embedder = self._embedder_for(query)
+        embedding = embedder.embed([plain_text(question.subject)])[0] if embedder else None
         with index.lock:
             if embedder:
                 index.refresh(with_vectors=True)
-            candidates = gather(query, question, index, self._token_signs)
-        return candidates if candidates.ids.size else None
+            eligible = eligible_for(query, index)
+            if question.names_latest_session and not question.spans:
+                question = replace(question, spans=latest_session_span(query, index, eligible))
+            match = Match.of(question, embedding if index.has_vectors else None, index)
+            choice = choose(query, match, eligible)
+            return measure(match, choice, self._token_signs) if choice.positions.size else None
 
     def similar_notes(self, text: str, count: int) -> list[Hit]:
         """The current notes that are most like a text. They need not be as close to it as a search requires."""
@@ -96,23 +110,66 @@ class Searcher:
     def _token_signs(self, passages: Sequence[int]) -> list[bytes]:
         return self._store.passages.token_signs(passages, self._loader.name)
 
-    def _without_near_copies(
-        self, candidates: Candidates, scores: Floats, order: Positions, limit: int
-    ) -> list[_Found]:
-        """The best passages that are not near-copies of better ones."""
-        found: list[_Found] = []
-        page_size = limit + 4  # A few more than are wanted, so that one page is usually enough.
-        for start in range(0, len(order), page_size):
-            page = order[start : start + page_size]
-            passages = self._store.passages.by_id(candidates.ids[page].tolist())
-            for place in page:
-                if passage := passages.get(candidates.ids[place]):
-                    new = _Found(passage, float(scores[place]))
-                    if not any(_is_near_copy(new, other) for other in found):
-                        found.append(new)
-                if len(found) == limit:
-                    return found
-        return found
+    def _understand(self, query: Query) -> Question | None:
+        """None if there is nothing to search."""
+        with self._index.lock:
+            self._index.refresh(with_vectors=False)
+            return understand(query.text, self._index.speakers, now()) if self._index.count else None
+
+    def _embedder_for(self, query: Query) -> Embedder | None:
+        """None after a backfill, until most of it is embedded: a few vectors would only favour the oldest passages."""
+        if query.budget == "low" or self._loader.is_disabled:
+            return None
+        most = _MOST_EMBEDDED_FOR_A_TURN if query.automatic else _MOST_EMBEDDED_FOR_A_SEARCH
+        if self._backlog.exceeds(max(most, self._index.count // 3)):
+            return None
+        if embedder := self._loader.get(download=not query.automatic):
+            self._backlog.embed_if_few(embedder, most)
+        return embedder
+
+    def _of_the_time(self, query: Query, question: Question) -> list[_Found]:
+        index = self._index
+        if query.automatic:
+            if not automatic.asks_what_happened(query.text):
+                return []
+            query = replace(query, limit=min(query.limit, automatic.most_hits(Prompt.ABOUT_THE_PAST)))
+        with index.lock:
+            ids = index["id"][passages_of_the_time(query, question, index, eligible_for(query, index))][
+                : query.limit
+            ].tolist()
+        passages, successors = self._store.passages.by_id(ids), Successors(self._store)
+        shown = [with_context(passages[id]) for id in ids if id in passages]
+        return [_Found(each, len(shown) - rank, bool(successors.id_for(each))) for rank, each in enumerate(shown)]
+
+    def _ranked(self, query: Query, question: Question) -> list[_Found]:
+        candidates = self.candidates(query, question)
+        if not candidates:
+            return []
+        places, scores = ranking.in_order(candidates, ranking.relevant(candidates))
+        if not query.automatic:
+            found = _without_near_copies(self._read(candidates, places, scores, query.limit + 2), query.limit)
+            return self._newer_first(found, query)
+        prompt = Prompt.ABOUT_THE_PAST if self._is_assistant else automatic.kind_of(query.text)
+        found = _without_near_copies(self._worth_injecting(prompt, candidates, places, scores), query.limit)
+        return self._newer_first(found, query)[: automatic.most_hits(prompt)]
+
+    def _worth_injecting(
+        self, prompt: Prompt, candidates: Candidates, places: Positions, scores: Floats
+    ) -> Iterator[_Found]:
+        """Only the best few are looked at, and any note, since messages on its subject may outrank it."""
+        is_looked_at = (np.arange(len(places)) < _LOOKED_AT_FOR_A_TURN) | (candidates.roles[places] == Role.NOTE)
+        for found in self._read(candidates, places[is_looked_at], scores[is_looked_at], len(places)):
+            if automatic.is_worth_injecting(prompt, found.passage, candidates, found.place):
+                yield found
+
+    def _read(self, candidates: Candidates, places: Positions, scores: Floats, page_size: int) -> Iterator[_Found]:
+        for start in range(0, len(places), max(page_size, 1)):
+            page = places[start : start + page_size]
+            ids = candidates.ids[page].tolist()
+            passages = self._store.passages.by_id(ids)
+            for id, place, score in zip(ids, page.tolist(), scores[start:].tolist(), strict=False):
+                if id in passages:
+                    yield _Found(with_context(passages[id]), score, place=place)
 
     def _newer_first(self, found: list[_Found], query: Query) -> list[_Found]:
         """Put whatever updates a hit just before that hit, even if the query did not find the update."""
@@ -150,6 +207,16 @@ def _updates_of(hit: _Found, successor: Passage | None, found: list[_Found], que
 
 def _is_wanted(record: Record, query: Query) -> bool:
     return not (query.until and record.at >= query.until) and has_metadata(record.metadata, query.where)
+
+
+def _without_near_copies(ranked: Iterable[_Found], limit: int) -> list[_Found]:
+    found: list[_Found] = []
+    for new in ranked:
+        if not any(_is_near_copy(new, other) for other in found):
+            found.append(new)
+        if len(found) == limit:
+            break
+    return found
 
 
 def _is_near_copy(one: _Found, other: _Found) -> bool:

@@ -1,172 +1,90 @@
-"""Pick the candidates for a query, and measure each on every ranking signal."""
+"""Measure each candidate on every ranking signal. docs/search.md says what each one is for."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from afterword._records import SUMMARISER, Query
-from afterword._types import Origin
-from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions
-from afterword.backends.local.search.when import Span, spans_named
-from afterword.backends.local.words import terms, whole_terms
+from afterword.backends.local.search.candidates import Choice, Match
+from afterword.backends.local.search.index import NOWHERE, Floats, Index, Positions, Role
 
 if TYPE_CHECKING:
-    from afterword.backends.local.models.embedder import Embedder, Embedding
+    from afterword.backends.local.models.embedder import Embedding
 
-# How many passages are compared exactly with the query, and how many of those are measured on every signal.
-_SHORTLIST, _SEEDS = 600, 40
-_HIGH_BUDGET_FACTOR = 4
 _BLOCK_ROWS = 32
-_MOST_TERMS = 96
-_ROLES = frozenset({*get_args(Origin), "assistant", "system", SUMMARISER})
-_DAY = 86_400
-# A query that has only these words asks what happened at some time, and has no topic.
-_TIME_AND_ACTIVITY = whole_terms("""
-    today yesterday night morning day week month year last past ago couple one two three four five six
-    monday tuesday wednesday thursday friday saturday sunday spring summer autumn winter
-    january february march april may june july august september october november december
-    happen work talk discuss say tell decide change session anything everything
-""")
-
-
-@dataclass(frozen=True)
-class Question:
-    """What was parsed from a query: its terms, the speakers and times that it names, and its embedding."""
-
-    terms: list[str]
-    speakers: list[int]
-    spans: list[Span]
-    embedding: Embedding | None
-
-    @property
-    def names_only_a_time(self) -> bool:
-        """As in "what did we do yesterday?", which no passage can match by its words."""
-        return bool(self.spans) and all(term in _TIME_AND_ACTIVITY or term[0].isdigit() for term in self.terms)
+_BLOCKS_AT_ONCE = 4  # As floats, this many stay in the processor's cache.
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The ids of the passages that may be hits, and each signal's value for each of them."""
+    """The passages that may be hits, with each one's place in the store and its value of each signal."""
 
     ids: Positions
+    records: Positions
+    turns: Positions
+    sessions: Positions
+    roles: NDArray[np.int8]
     signals: dict[str, Floats]
     store_size: int
-    by_time_alone: bool = False
+    specificity: float
 
 
-def understand(query: Query, known_speakers: Mapping[str, int], embedder: Embedder | None, now: datetime) -> Question:
-    """Parse a query.
-
-    A speaker's name is taken out of the text and matched against who spoke. As a keyword, it would find the messages
-    that address that person instead.
-    """
-    text, speakers = query.text, []
-    lowered = text.lower()
-    for name, number in known_speakers.items():
-        if name.lower() in lowered and name.lower() not in _ROLES:
-            # Match the name, or its possessive, unless it is part of a path or an identifier.
-            text, found = re.subn(rf"(?<![\w/.-]){re.escape(name)}(?:['’]s)?(?![\w/-]|\.\w)", "", text, flags=re.I)
-            if found:
-                speakers.append(number)
-    words = list(dict.fromkeys(terms(text) or terms(query.text)))
-    if len(words) > _MOST_TERMS:
-        words = words[: _MOST_TERMS // 2] + words[-_MOST_TERMS // 2 :]
-    embedding = embedder.embed([text if terms(text) else query.text])[0] if embedder else None
-    return Question(words, speakers, spans_named(query.text, now), embedding)
-
-
-def gather(
-    query: Query, question: Question, index: Index, signs_of: Callable[[Sequence[int]], list[bytes]]
-) -> Candidates:
-    """Score all passages on the cheap signals, then compute the costly ones for the best few and their neighbours."""
-    keywords, matches = _keywords(question.terms, index)
-    embedding = question.embedding if index.has_vectors else None
-
-    def meaning(positions: Positions) -> Floats:
-        """Similarity to the query. For a passage that is not embedded yet, it is estimated from the keyword score."""
-        if not embedding:
-            return np.zeros(len(positions), np.float32)
-        return np.where(
-            index["embedded"][positions], index.similarity(embedding.vector, positions), 0.7 * keywords[positions]
-        )
-
-    speaker = np.zeros(index.count, np.bool_)
-    for number in question.speakers:
-        speaker |= index["speaker"] == number
-    timely = _timeliness(question.spans, index)
-    lexical = keywords + np.float32(0.15) * speaker + np.float32(0.3) * timely
-    positions = _pick(query, index, lexical, embedding, meaning)
-    if not len(positions):
-        return Candidates(positions, {}, index.count)
-
+def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], list[bytes]]) -> Candidates:
+    index, positions = match.index, choice.positions
     before, after = index["before"][positions], index["after"][positions]
     # Each column holds five positions: a candidate in row 2, and the two passages on each side of it.
-    window = np.stack([_step(index, "before", before), before, positions, after, _step(index, "after", after)])
+    window = np.stack([index.step("before", before), before, positions, after, index.step("after", after)])
+    meaning, meaning_before = match.meaning(positions), match.meaning(before)
     answers = (before != NOWHERE) & index["asks"][before]
     signals = {
-        "keywords": keywords[positions],
-        "meaning": meaning(positions),
-        **_coverage(matches, window, index),
-        "question_before": (keywords[before] + meaning(before)) * answers,
-        "speaker": speaker[positions],
-        "time": timely[positions],
+        "keywords": match.keywords[positions],
+        "meaning": meaning,
+        **_coverage(match.postings, window, index),
+        **_place_in_the_work(choice, index),
+        "beats_context": match.keywords[positions] + meaning > choice.best_in_context,
+        "question_before": (match.keywords[before] + meaning_before) * answers,
+        "speaker": match.speaker[positions],
+        "time": match.time[positions],
         "asks": index["asks"][positions],
         "early_in_session": window[0] == NOWHERE,
-        "opens_message": index["opens"][positions],
+        "depth": np.log1p(index["start"][positions] / 600),
         "length": np.log1p(np.minimum(index["size"][positions], 40)),
     }
-    if embedding:
-        closest = _token_matches(embedding, signs_of(index["id"][positions].tolist()))
-        # A passage that is not embedded yet gets an estimate from its keyword score.
-        closest[~index["embedded"][positions]] = 0.15 + 0.5 * signals["keywords"][~index["embedded"][positions], None]
-        signals |= {"tokens": closest.mean(axis=1), "tokens_nearby": _best_nearby(closest, window)}
+    ids, sessions = index["id"][positions], index["session"][positions]
+    if match.embedding:
+        closest = _token_matches(match.embedding, signs_of(ids.tolist()))
+        has_no_vector = ~index["embedded"][positions]
+        closest[has_no_vector] = 0.15 + 0.5 * signals["keywords"][has_no_vector, None]
+        signals |= _token_signals(closest, window, sessions)
     floats = {name: values.astype(np.float32) for name, values in signals.items()}
-    return Candidates(index["id"][positions], floats, index.count, question.names_only_a_time)
+    records, turns, roles = (index[column][positions] for column in ("record", "turn", "role"))
+    return Candidates(ids, records, turns, sessions, roles, floats, index.count, match.specificity)
 
 
-def _pick(
-    query: Query, index: Index, lexical: Floats, embedding: Embedding | None, meaning: Callable[[Positions], Floats]
-) -> Positions:
-    """Choose the candidates.
-
-    A rough scan makes a shortlist, exact similarity picks the best of those (the seeds), and then the seeds' neighbours
-    are added.
-    """
-    factor = _HIGH_BUDGET_FACTOR if query.budget == "high" else 1
-    eligible, wanted = _eligible(query, index), factor * max(_SEEDS, 2 * query.limit)
-    lexical[~eligible] = -np.inf
-    rough = lexical + index.rough_similarity(embedding.vector) if embedding else lexical
-    shortlist = _best(rough, max(factor * _SHORTLIST, wanted))
-    positions = _with_neighbours(shortlist[_best(lexical[shortlist] + meaning(shortlist), wanted)], index)
-    return positions.compress(eligible[positions])
-
-
-def _eligible(query: Query, index: Index) -> NDArray[np.bool_]:
-    eligible = index["alive"]
-    if query.since:
-        eligible = eligible & (index["epoch"] >= query.since.timestamp())
-    if query.until:
-        eligible = eligible & (index["epoch"] < query.until.timestamp())
-    if query.where:
-        eligible = eligible & index.has_metadata(query.where)
-    return eligible
+def _place_in_the_work(choice: Choice, index: Index) -> dict[str, NDArray[Any]]:
+    """The words of a problem are in the request and the search for its cause. The answer is in what came of them."""
+    positions = choice.positions
+    role, turn = index["role"][positions], index["turn"][positions]
+    has_work, last_reply, earlier = index["has_work"][turn], index["last_reply"][turn], index["before"][turn]
+    is_interim = (role == Role.REPLY) & (index["record"][positions] != index["record"][last_reply])
+    is_outcome = (has_work & (positions == last_reply)) | (role == Role.COMMIT) | (role == Role.NOTE)
+    follows_a_turn = (earlier != NOWHERE) & (has_work | (role == Role.REPLY))
+    return {
+        "outcome": choice.turn_scores[turn] * (is_outcome & (index["start"][positions] == 0)),
+        "turn_before": choice.turn_scores[index["turn"][earlier]] * follows_a_turn,
+        "interim": is_interim,
+        "narration": role == Role.NARRATION,
+        "request": (role == Role.SAID) & has_work,
+        "commit": role == Role.COMMIT,
+        "action": role == Role.ACTION,
+    }
 
 
-def _with_neighbours(seeds: Positions, index: Index) -> Positions:
-    """The seeds, and the two passages on each side of the better half of them, in order of position."""
-    near = [_step(index, direction, seeds[: len(seeds) // 2]) for direction in ("before", "after")]
-    found = np.concatenate([seeds, *near, _step(index, "before", near[0]), _step(index, "after", near[1])])
-    return np.array(sorted(set(found.tolist()) - {NOWHERE}), np.intp)
-
-
-def _coverage(matches: Sequence[tuple[float, Positions]], window: Positions, index: Index) -> dict[str, Floats]:
+def _coverage(postings: Sequence[tuple[float, Positions]], window: Positions, index: Index) -> dict[str, Floats]:
     """Three signals from keyword matches.
 
     `keywords_nearby` is the share of the query that occurs in a candidate or its neighbours, and `keywords_in_session`
@@ -174,73 +92,34 @@ def _coverage(matches: Sequence[tuple[float, Positions]], window: Positions, ind
     """
     positions = window[2]
     sessions = index["session"][positions]
-    nearby, in_session, shared = (np.zeros(len(positions), np.float32) for _ in range(3))
-    for share, found in matches:
-        if len(found):
-            has = found[np.minimum(np.searchsorted(found, window), len(found) - 1)] == window
-            session_has = np.zeros(index.session_count + 1, np.bool_)
-            session_has[index["session"][found]] = True
-            nearby += share * has.any(axis=0)
-            in_session += share * np.where(sessions == NOWHERE, has[2], session_has[sessions])
-            shared += has[2]
-    quoted = np.where(shared >= 2, shared / np.maximum(index["size"][positions], 1), 0)
-    return {"keywords_nearby": nearby, "keywords_in_session": in_session, "quoted": quoted}
+    # The last column of each table stays false, and is where `NOWHERE` points.
+    in_passage = np.zeros((len(postings), index.count + 1), np.bool_)
+    in_session = np.zeros((len(postings), index.session_count + 1), np.bool_)
+    for row, (_, found) in enumerate(postings):
+        in_passage[row, found] = True
+        in_session[row, index["session"][found]] = True
+    shares, has = np.array([share for share, _ in postings], np.float32), in_passage[:, window]
+    shared = has[:, 2].sum(axis=0)
+    return {
+        "keywords_nearby": shares @ has.any(axis=1),
+        "keywords_in_session": shares @ np.where(sessions == NOWHERE, has[:, 2], in_session[:, sessions]),
+        "quoted": np.where(shared >= 2, shared / np.maximum(index["size"][positions], 1), 0),
+    }
 
 
-def _best_nearby(closest: Floats, window: Positions) -> Floats:
-    """Each query token's best match within two messages. Tokens that tell candidates apart count for more."""
+def _token_signals(closest: Floats, window: Positions, sessions: Positions) -> dict[str, Floats]:
+    """Each query token's best match in the candidate, within two passages of it, and among its session's candidates."""
     positions = window[2]
     slots = np.minimum(np.searchsorted(positions, window), len(positions) - 1)
-    best = np.where((positions[slots] == window)[:, :, None], closest[slots], 0).max(axis=0)
+    nearby = np.where((positions[slots] == window)[:, :, None], closest[slots], 0).max(axis=0)
+    order = np.argsort(sessions, kind="stable")
+    numbers, starts = np.unique(sessions[order], return_index=True)
+    in_session = np.maximum.reduceat(closest[order], starts)[np.searchsorted(numbers, sessions)]
+    in_session[sessions == NOWHERE] = closest[sessions == NOWHERE]
+    # Tokens that tell candidates apart count for more.
     spread = closest.std(axis=0) + 1e-6
-    return np.asarray(best @ (spread / spread.sum()))
-
-
-def _step(index: Index, direction: str, positions: Positions) -> Positions:
-    return np.where(positions == NOWHERE, NOWHERE, index[direction][positions])
-
-
-def _best(scores: Floats, count: int) -> Positions:
-    """The positions of the `count` highest scores, highest first.
-
-    A cut-off is estimated from a sample, because `np.partition` is slow when many scores are equal.
-    """
-    sample = np.sort(scores[:: max(len(scores) // (count * 8), 1)])
-    floor = sample[-count] if len(sample) > count else -np.inf
-    above = np.flatnonzero(scores > floor)
-    chosen = above
-    if len(above) < count:
-        missing = count - len(above)
-        chosen = np.concatenate([above, np.flatnonzero(scores == floor)[-missing:]])
-    return chosen[np.argsort(-scores[chosen], kind="stable")[:count]]
-
-
-def _keywords(words: Sequence[str], index: Index) -> tuple[Floats, list[tuple[float, Positions]]]:
-    """BM25, as a share of the most that this query could score, so that it means the same in any store."""
-    found = [index.containing(term) for term in words]
-    total = index.count + 20
-    rarity = np.array([np.log(1 + (total - len(each) + 0.5) / (len(each) + 0.5)) for each in found], np.float32)
-    shares = rarity / max(rarity.sum(), 1e-6)
-    scores = np.zeros(index.count, np.float32)
-    for share, positions in zip(shares, found, strict=True):
-        scores[positions] += share
-    hit = np.flatnonzero(scores)
-    # BM25's length normalisation, with k1 = 1.2, b = 0.3 and a term frequency of 1.
-    scores[hit] *= 2.2 / (1 + 1.2 * (0.7 + 0.3 * index["size"][hit] / max(index["size"].mean(), 1)))
-    return scores, list(zip(shares.tolist(), found, strict=True))
-
-
-def _timeliness(spans: Sequence[Span], index: Index) -> Floats:
-    """How close each passage is to a named span of time: 1 inside the span, falling towards 0 outside it.
-
-    People describe events after they happen, so the value falls four times more slowly after the span than before.
-    """
-    closeness = np.zeros(index.count, np.float32)
-    for start, end in spans:
-        early, late = start.timestamp() - index["epoch"], index["epoch"] - end.timestamp()
-        days = np.maximum(np.maximum(early * 4, late), 0).astype(np.float32) / _DAY
-        closeness = np.maximum(closeness, 1 / (1 + (days / 5) ** 2))
-    return closeness
+    spread /= spread.sum()
+    return {"tokens": closest.mean(axis=1), "tokens_nearby": nearby @ spread, "tokens_in_session": in_session @ spread}
 
 
 def _token_matches(query: Embedding, signs: Sequence[bytes]) -> Floats:
@@ -250,8 +129,9 @@ def _token_matches(query: Embedding, signs: Sequence[bytes]) -> Floats:
     packed = np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, width)
     # Multiply in small blocks, because BLAS would start other threads for a large matrix.
     padded = np.concatenate([packed, np.zeros((-len(packed) % _BLOCK_ROWS, width), np.uint8)])
-    bits = np.unpackbits(padded, axis=1, count=query.tokens.shape[1]).reshape(-1, _BLOCK_ROWS, query.tokens.shape[1])
+    bits = np.unpackbits(padded).reshape(-1, _BLOCK_ROWS, 8 * width)[:, :, : query.tokens.shape[1]]
     tokens = (query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)).T.copy()
-    agreement = np.concatenate([block.astype(np.float32) @ tokens for block in bits])[: len(packed)]
+    parts = (bits[start : start + _BLOCKS_AT_ONCE] for start in range(0, len(bits), _BLOCKS_AT_ONCE))
+    agreement = np.concatenate([part.astype(np.float32) @ tokens for part in parts]).reshape(len(padded), -1)
     starts = np.cumsum([0, *(len(blob) // width for blob in blobs[:-1])])
-    return np.asarray(2 * np.maximum.reduceat(agreement, starts, axis=0) - tokens.sum(axis=0))
+    return np.asarray(2 * np.maximum.reduceat(agreement[: len(packed)], starts, axis=0) - tokens.sum(axis=0))

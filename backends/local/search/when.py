@@ -18,6 +18,10 @@ _COUNTS = {
     "four": 4,
     "five": 5,
     "six": 6,
+    "seven": 7,
+    "eight": 8,
+    "nine": 9,
+    "ten": 10,
     "a couple of": 2,
     "a few": 3,
     "few": 3,
@@ -31,25 +35,36 @@ _MONTH = any_of("""
 """)
 _LEAD_IN = r"(\b(?:in|during|of|since|last|this|early|late|mid)[ -])"
 _DAY, _YEAR = r"(\d\d?)(?:st|nd|rd|th)?\b", r"((?:19|20)\d\d)\b"
+# What can follow a date. Any other word makes a year an amount ("in 2000 ms"), and May a verb ("this may break").
+_END_OF_PHRASE = any_of(r"""
+    \s*(?:$|[^\w\s%]) | \s+(?:and|or|but|when|while|that|which|with|for|to|at|in|on|about|by|after|before)\b
+    \s+(?:i|we|you|he|she|they|it|the|an?|did|was|were|is|are|has|had|what|who|how|why|where)\b
+""")
 _COUNT, _UNIT = rf"(\d{{1,3}}|{'|'.join(_COUNTS)})", r"(day|week|month|year)s?"
 _ISO = re.compile(rf"\b{_YEAR}-(\d\d)(?:-(\d\d))?\b")
 # A month's name with an optional preposition, day and year, as in "in March", "3rd of May" or "May 3, 2024".
 _NAMED = re.compile(rf"{_LEAD_IN}?(?:\b{_DAY} (?:of )?)?\b({_MONTH})\b(?: {_DAY})?(?:,? ?{_YEAR})?")
-_WHOLE_YEAR = re.compile(rf"\b(?:in|during|of|({'|'.join(_SEASONS)})(?: of)?) {_YEAR}")
+_PART_OF = r"(?:start|beginning|middle|end|half|quarter|rest|all|as) of"
+_WHOLE_YEAR = re.compile(rf"\b(?:in|during|{_PART_OF}|({'|'.join(_SEASONS)})(?: of)?) {_YEAR}(?={_END_OF_PHRASE})")
 _AGO = re.compile(rf"\b{_COUNT} {_UNIT} ago\b")
 # A period that ends today, as in "the last week" or "past 3 days". A bare "last week" is left to `_CALENDAR`.
 _PAST = re.compile(rf"\b(?:the last|past|last(?= {_COUNT} )) (?:{_COUNT} )?{_UNIT}\b(?! of)")
 _CALENDAR = re.compile(r"\b(this|last) (week|month|year)\b(?! of)")
-_RECENT_DAY = re.compile(rf"\b(today|this morning|yesterday|last night|(?:last|on) (?:{'|'.join(_WEEKDAYS)}))\b")
+_RECENT_DAY = re.compile(
+    rf"\b(today|this (?:morning|afternoon|evening)|yesterday|last night|(?:last|on|since) (?:{'|'.join(_WEEKDAYS)}))\b"
+)
+_SINCE = re.compile(rf"\bsince (?:yesterday|last|{'|'.join(_WEEKDAYS)}|{_MONTH}|{_YEAR}-\d\d|{_COUNT} {_UNIT} ago)\b")
 
 
 def spans_named(query: str, now: datetime) -> list[Span]:
     """Usually one span. A month without a year gives that month in each of the last ten years."""
     text, today = query.lower(), now.replace(hour=0, minute=0, second=0, microsecond=0)
     try:
-        return _absolute(text, today) or _relative(text, today)
+        spans = _absolute(text, today) or _relative(text, today)
     except (ValueError, OverflowError):  # such as 31 February
         return []
+    starts = [start for start, _ in spans if start <= today]
+    return [(starts[0], today + timedelta(days=1))] if starts and _SINCE.search(text) else spans
 
 
 def _absolute(text: str, today: datetime) -> list[Span]:
@@ -57,12 +72,15 @@ def _absolute(text: str, today: datetime) -> list[Span]:
         return [_day_or_month(today, int(match[1]), int(match[2]), match[3])]
     for match in _NAMED.finditer(text):
         preposition, day_before, month, day_after, year = match.groups()
+        may_be_verb = month == "may" and preposition in (None, "this ", "of ", "last ") and not (day_after or year)
+        if may_be_verb and not re.match(_END_OF_PHRASE, text[match.end() :]):
+            continue
         if preposition or day_before or day_after or year:  # A bare "may" or "march" is a verb.
             years = [int(year)] if year else range(today.year, today.year - 10, -1)
             number, day = _MONTHS.index(month[:3]) + 1, day_before or day_after
             years_with_that_day = [each for each in years if int(day or 1) <= monthrange(each, number)[1]]
             return [_day_or_month(today, each, number, day) for each in years_with_that_day]
-    if match := _WHOLE_YEAR.search(text):
+    if (match := _WHOLE_YEAR.search(text)) and int(match[2]) <= today.year + 1:
         start = today.replace(year=int(match[2]), month=_SEASONS.get(match[1], 1), day=1)
         return [(start, start + timedelta(days=92) if match[1] else start.replace(year=start.year + 1))]
     return []

@@ -227,6 +227,12 @@ class Notes(Tables):
         )
         self.named_rows(query, id=id, to=to)
 
+    def any_is_superseded(self) -> bool:
+        """In any project. The index shows that without reading every note."""
+        return bool(
+            self.db.value("SELECT 1 FROM notes INDEXED BY notes_superseded WHERE superseded_by IS NOT NULL LIMIT 1")
+        )
+
     def undo_edit(self, note: Note) -> None:
         with self.db.transaction():
             undone = "hidden = 0, superseded_by = NULL, edited_at = NULL"

@@ -7,38 +7,61 @@ import json
 import sqlite3
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+from afterword._backend.tool_call import ToolCall
 from afterword._records import Record
 from afterword._types import Metadata
 from afterword.backends.local.prose import split
-from afterword.backends.local.store.tables import HAS_METADATA, Tables
-from afterword.backends.local.words import terms
+from afterword.backends.local.store.tables import CALL_COLUMNS, HAS_METADATA, Tables, call_in
+from afterword.backends.local.store.tool_texts import Source, searchable_texts
+from afterword.backends.local.words import terms, terms_of_token, tokens
 
 PASSAGE_CHARS = 600
 _PAGE = 8192
-_TEXT = "substr(text, start + 1, stop - start)"
-_LACKS_VECTOR = "NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = :model)"
+_RECENT_RECORDS = 200
+_NARRATION_CHARS = 300
+_TEXT = "coalesce(p.text, substr(r.text, start + 1, stop - start))"
+_LACKS_VECTOR = "needs_vector AND NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = :model)"
 _BY_SCOPE = "passages p INDEXED BY passages_scope"
 
 
 @dataclass(frozen=True)
 class Passage:
-    """`seq` is the sequence number of its record. Records that are stored later have higher numbers."""
+    """`seq` is the sequence number of its record. Records that are stored later have higher numbers.
+
+    If its `source` is "text", it is the part of the record's text that begins at `start`.
+    """
 
     text: str
     record: Record
     seq: int
+    source: Source = "text"
+    start: int = 0
+
+    @cached_property
+    def words(self) -> list[str]:
+        return tokens(self.text)
+
+    @cached_property
+    def terms(self) -> frozenset[str]:
+        return frozenset(found[0] for found in map(terms_of_token, self.words) if found)
 
 
 class PassageFacts(NamedTuple):
     """What the search index keeps of a passage. It is a tuple, so that a page of them is quick to turn into columns."""
 
     id: int
+    record: int
     term_count: int
     is_question: bool
-    opens_message: bool
+    start: int
     epoch: float
+    needs_vector: bool
+    source: Source
+    is_note: bool
+    action: str | None  # its text, if it is one
     speaker: str | None
     session: str | None  # None for a note, which has no place in a conversation
 
@@ -59,33 +82,55 @@ class VectorPage:
 
 
 class Passages(Tables):
-    def add(self, seq: int, scope: str, text: str) -> None:
-        """Split the text of the record with this `seq`, and index the pieces."""
+    def add(self, seq: int, scope: str, text: str, source: Source = "text") -> None:
+        """Split a text of the record with this `seq`, and index the pieces."""
         rows, start = [], 0
         for piece in split(text, PASSAGE_CHARS):
             if piece.strip():
                 found = terms(piece)
                 is_question = piece.rstrip().endswith(("?", "？")) or "? " in piece[-120:]
-                rows.append((seq, scope, start, start + len(piece), " ".join(set(found)), len(found), is_question))
+                place = seq, scope, start, start + len(piece)
+                own_text = None if source == "text" else piece
+                rows.append(
+                    (*place, " ".join(set(found)), len(found), is_question, source, own_text, source != "action")
+                )
             start += len(piece)
         with self.db.transaction() as db:
             db.executemany(
-                "INSERT INTO passages (record, scope, start, stop, terms, size, asks) VALUES (?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO passages (record, scope, start, stop, terms, size, asks, source, text, needs_vector)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 rows,
             )
+
+    def add_call(self, seq: int, scope: str, session: str | None, call: ToolCall, label: str) -> None:
+        """Index a tool call, unless its session has just done the same.
+
+        A short reply just before it mostly announces it. Such replies are many, so only their keywords are indexed.
+        """
+        recent = "SELECT * FROM records WHERE scope = ? AND session = ? AND seq < ? ORDER BY seq DESC LIMIT ?"
+        # A reply that was captured live ends its turn, though the turn's calls may be stored after it.
+        is_narration = f"speaker = 'assistant' AND from_file AND length(text) < {_NARRATION_CHARS}"
+        narration = f"SELECT seq FROM ({recent}) WHERE {is_narration}"
+        self.db.rows(f"UPDATE passages SET needs_vector = 0 WHERE record = ({narration})", scope, session, seq, 1)
+        is_repeat = f"SELECT 1 FROM ({recent}) CROSS JOIN passages p ON record = seq WHERE p.text = ?"
+        for source, text in searchable_texts(call, label):
+            if not self.db.value(is_repeat, scope, session, seq, _RECENT_RECORDS, text):
+                self.add(seq, scope, text, source)
 
     def rebuild(self) -> None:
         """Rebuild the passages of every project, since all projects share one keyword index."""
         with self.db.transaction() as db:
             db.execute("INSERT INTO postings (postings) VALUES ('rebuild')")
             db.execute("DELETE FROM passages")
-            for seq, scope, text in db.execute(
-                "SELECT seq, scope, text FROM records r"
+            for row in db.execute(
+                f"SELECT r.*, {CALL_COLUMNS} FROM records r"
                 " LEFT JOIN notes n ON n.record = seq LEFT JOIN tool_calls c ON c.record = seq"
-                " WHERE iif(r.kind = 'tool', status = 'failed', author IS NOT 'extracted' AND hidden IS NOT 1)"
-                " ORDER BY seq"
+                " WHERE author IS NOT 'extracted' AND hidden IS NOT 1 ORDER BY seq"
             ):
-                self.add(seq, scope, text)
+                if call := call_in(row):
+                    self.add_call(row["seq"], row["scope"], row["session"], call, row["text"])
+                else:
+                    self.add(row["seq"], row["scope"], row["text"])
 
     def scrub(self, *, is_thorough: bool = False) -> None:
         """Remove deleted words from the files. FTS5 only marks a term as deleted until its segments are merged."""
@@ -95,12 +140,17 @@ class Passages(Tables):
     def by_id(self, ids: Iterable[int]) -> dict[int, Passage]:
         """A note that was merged into another is left out."""
         query = (
-            f"SELECT p.id AS passage_id, {_TEXT} AS passage, r.* FROM json_each(?) j"
+            f"SELECT p.id AS passage_id, {_TEXT} AS passage, source, start, r.* FROM json_each(?) j"
             " CROSS JOIN passages p ON p.id = j.value CROSS JOIN records r ON r.seq = p.record"
             " WHERE NOT EXISTS (SELECT 1 FROM notes n WHERE n.record = r.seq AND merged_into IS NOT NULL)"
         )
         rows = self.db.rows(query, json.dumps(list(ids)))
-        return {row["passage_id"]: Passage(row["passage"].strip(), self.record_from(row), row["seq"]) for row in rows}
+        return {
+            row["passage_id"]: Passage(
+                row["passage"].strip(), self.record_from(row), row["seq"], row["source"], row["start"]
+            )
+            for row in rows
+        }
 
     def whole_record(self, id: str) -> Passage | None:
         """None for a note that is hidden."""
@@ -125,7 +175,8 @@ class Passages(Tables):
     def added_after(self, id: int) -> list[PassageFacts]:
         """One page of the passages whose ids are greater than `id`."""
         select = (
-            "SELECT p.id, size, asks, start = 0, epoch, speaker, iif(kind IN ('turn', 'tool'), session, NULL)"
+            "SELECT p.id, record, size, asks, start, epoch, needs_vector, source, kind = 'note',"
+            " iif(source = 'action', p.text, NULL), speaker, iif(kind IN ('turn', 'tool'), session, NULL)"
             f" FROM {_BY_SCOPE} CROSS JOIN records r ON r.seq = p.record WHERE p.id > :id"
         )
         return list(map(PassageFacts._make, self._page_of_both_scopes(select, id=id, limit=_PAGE)))
@@ -157,9 +208,11 @@ class Passages(Tables):
         rows = self._page_of_both_scopes(select, id=from_passage, seq=seq, model=model, limit=_PAGE)
         return VectorPage(*zip(*rows, strict=True)) if rows else None
 
-    def count_without_vector(self, model: str) -> int:
-        query = f"SELECT count(*) FROM passages p WHERE p.scope IN (:own, :global) AND {_LACKS_VECTOR}"
-        return int(self.named_rows(query, model=model)[0][0])
+    def count_without_vector(self, model: str, *, after: int, most: int = -1) -> int:
+        """Counting stops at `most`, if that is given."""
+        waiting = f"SELECT 1 FROM {_BY_SCOPE} WHERE p.scope IN (:own, :global) AND p.id > :id AND {_LACKS_VECTOR}"
+        query = f"SELECT count(*) FROM ({waiting} LIMIT :most)"
+        return int(self.named_rows(query, model=model, id=after, most=most)[0][0])
 
     def texts_without_vector(self, model: str, *, after: int, limit: int) -> dict[int, str]:
         """By passage id, in order."""

@@ -11,13 +11,12 @@ from afterword._records import Listing, Record, Selector
 from afterword._text.sanitize import with_metadata
 from afterword._types import Metadata
 from afterword.backends.local.store.passages import Passages
-from afterword.backends.local.store.tables import HAS_METADATA, Tables, metadata_in
+from afterword.backends.local.store.tables import CALL_COLUMNS, CALL_LISTS, HAS_METADATA, Tables, call_in, metadata_in
 
 CUT = "…"
 _PAGE = 1000
-_LISTS = ("commands", "paths", "commits")
 _MESSAGES = (
-    "SELECT r.*, c.kind AS call_kind, status, error, pull_request, commands, paths, commits"
+    f"SELECT r.*, {CALL_COLUMNS}"
     " FROM records r INDEXED BY {index} LEFT JOIN tool_calls c ON c.record = r.seq WHERE r.kind IN ('turn', 'tool')"
 )
 # An entry's kind, as `record_to_entry` gives it.
@@ -81,17 +80,18 @@ class Records(Tables):
             seq = added.lastrowid
             if not added.rowcount or not seq:
                 return None
+            passages = Passages(self.db, self.project)
             if record.kind == "tool":
-                call = ToolCall.from_json(record.details).to_json()
+                call = ToolCall.from_json(record.details)
+                fields = call.to_json()
                 db.execute(
                     "INSERT INTO tool_calls"
                     " VALUES (:seq, :kind, :status, :error, :pull_request, :commands, :paths, :commits)",
-                    call | {name: json.dumps(call[name]) for name in _LISTS} | {"seq": seq},
+                    fields | {name: json.dumps(fields[name]) for name in CALL_LISTS} | {"seq": seq},
                 )
-                # Other calls are so many that they would push messages out of the results.
-                searchable = call["status"] == "failed"
-            if searchable:
-                Passages(self.db, self.project).add(seq, scope, record.text)
+                passages.add_call(seq, scope, record.session, call, record.text)
+            elif searchable:
+                passages.add(seq, scope, record.text)
         return seq
 
     def replace_text(self, message: Message, text: str) -> None:
@@ -189,11 +189,6 @@ def _is_cut_from(stored: str, whole: str) -> bool:
 
 
 def _message(row: sqlite3.Row) -> Message:
-    call = None
-    if row["kind"] == "tool":
-        fields = {name: json.loads(row[name] or "[]") for name in _LISTS}
-        fields |= {name: row[name] for name in ("status", "error", "pull_request") if row[name]}
-        call = ToolCall.from_json(fields | {"kind": row["call_kind"] or "other"})
     return Message(
         seq=row["seq"],
         id=row["id"],
@@ -202,7 +197,7 @@ def _message(row: sqlite3.Row) -> Message:
         text=row["text"],
         at=datetime.fromisoformat(row["at"]),
         ref=row["ref"],
-        call=call,
+        call=call_in(row),
         from_file=bool(row["from_file"]),
         metadata=metadata_in(row),
     )
