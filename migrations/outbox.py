@@ -63,6 +63,14 @@ def outbox_002_forgets_and_pauses(connection: sqlite3.Connection) -> None:
         ALTER TABLE sessions ADD COLUMN is_prompt_incomplete INTEGER NOT NULL DEFAULT 0;
         ALTER TABLE sessions ADD COLUMN off_since REAL NOT NULL DEFAULT 0;
         ALTER TABLE sessions ADD COLUMN turn_began_off INTEGER NOT NULL DEFAULT 0;
+        ALTER TABLE sessions ADD COLUMN has_recalled INTEGER NOT NULL DEFAULT 0;
+        -- Each hit that was added to a conversation, and each briefing, which has no `id`.
+        CREATE TABLE injections (
+            scope TEXT NOT NULL, session TEXT NOT NULL, at REAL NOT NULL, id TEXT,
+            hashes TEXT NOT NULL, is_in_history INTEGER NOT NULL
+        );
+        CREATE INDEX injections_session ON injections (scope, session, is_in_history);
+        CREATE INDEX injections_at ON injections (scope, at);
 
         -- A pause holds for all who read one config file, or for one scope, or for one session of a scope.
         ALTER TABLE pauses ADD COLUMN config TEXT;

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from afterword._backend.handle import Destination
+from afterword._outbox.injections import Injections
 from afterword._records import Record, Selector
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
@@ -44,7 +45,9 @@ class Forgets:
         self._db = database
 
     def begin(self, scope: Scope, selector: Selector, destinations: Iterable[Destination]) -> Forget:
-        return Forget(self._add(scope.id, scope.user_hash, selector, destinations), selector)
+        with self._db.transaction():
+            Injections(self._db).forget(scope, selector)
+            return Forget(self._add(scope.id, scope.user_hash, selector, destinations), selector)
 
     def begin_erase(self, scope: Scope, destinations: Iterable[Destination]) -> None:
         """Delete every row of the user's, except the destinations that have yet to erase them."""
@@ -93,8 +96,9 @@ class Forgets:
         return reason
 
     def add_ids(self, forget: Forget, scope: Scope, ids: Iterable[str]) -> None:
-        by_name = not forget.selector.project
+        by_name, ids = not forget.selector.project, list(ids)
         with self._db.transaction() as db:
+            Injections(self._db).forget_ids(scope, ids)
             db.executemany(
                 "REPLACE INTO forgotten VALUES (?, ?, ?, ?)", [(scope.id, id, by_name, forget.seq) for id in ids]
             )

@@ -27,6 +27,7 @@ class SessionState:
     is_prompt_incomplete: bool = False  # The system prompt was made without the briefing or the hits.
     off_since: float = 0  # Set while the session's latest prompt is one that came while memory was off.
     turn_began_off: bool = False
+    has_recalled: bool = False  # `context_for` has had the one recall that `recallEveryTurn: false` allows.
 
 
 @dataclass(frozen=True)

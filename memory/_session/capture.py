@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from afterword._backend.handle import BackendHandle
+from afterword._outbox.injections import Injections
 from afterword._outbox.state import SessionState
 from afterword._records import Record
 from afterword._runtime.runtime import Runtime
@@ -60,6 +61,7 @@ class TurnCapture:
         with self._releasing() as state:
             if compacting:
                 state.compacted_at = time.time()
+                Injections(self._runtime.database).clear_history(self._runtime.scope, self._session)
             if state.last_message and "session" in handle.backend.record_kinds:
                 self._runtime.outbox.add(handle.destination, [session_record(self._session, {"has_ended": True})])
 
@@ -68,7 +70,8 @@ class TurnCapture:
         with self._releasing() as state:
             id = fingerprint(self._session, time.time_ns())
             marker = Record(id=id, text="", at=now(), kind="reset", session=self._session)
-            state.reset_at, state.system_prompt = marker.at.timestamp(), None
+            state.reset_at, state.system_prompt, state.has_recalled = marker.at.timestamp(), None, False
+            Injections(self._runtime.database).clear_history(self._runtime.scope, self._session)
             self._runtime.outbox.add(handle.destination, [marker])
 
     def mark_off(self, *, awaits_reply: bool) -> None:

@@ -6,14 +6,18 @@ from contextlib import suppress
 
 from afterword._backend.handle import BackendHandle
 from afterword._errors import StorageError
+from afterword._outbox.injections import Injection, Injections
 from afterword._outbox.state import SessionState
 from afterword._runtime.runtime import Runtime
 from afterword._session.capture import TurnCapture
+from afterword._session.injector import Fit, Injector
 from afterword._session.recall import AutoRecall, Recalled, compose_query
+from afterword._session.repeats import Told
 from afterword._system import deadline, limits
 from afterword._text.injected import is_own_request, typed_by_user
-from afterword._text.render import bullets, fenced
-from afterword._text.strings import one_line, shorten_middle
+from afterword._text.render import BRIEFING_TITLE, bullets, fenced, has_briefing
+from afterword._text.small_talk import is_small_talk
+from afterword._text.strings import shorten_middle
 from afterword._types import Hit, Turn
 
 # No provider keeps a prompt cache this long, so after such a pause a new system prompt costs nothing extra.
@@ -35,39 +39,37 @@ class SessionPrompt:
         self._recent_turns: deque[str] = deque(maxlen=_RECENT_TURNS)
         self._first_prompt = self._current_prompt = ""
 
-    def for_turn(self, handle: BackendHandle, prompt: str, state: SessionState) -> Turn:
+    def for_turn(self, handle: BackendHandle, prompt: str, state: SessionState, *, keeps_context: bool) -> Turn:
         self._turn_number += 1
-        turn_number = self._turn_number
         self.refresh(handle, state)
         self._current_prompt = shorten_middle(prompt, limits.ITEM_CHARS)
         if self.text is None:
             return self._first_turn(handle, state)
-        turn = self.context(handle, self._current_prompt if handle.settings.memory.recall_every_turn else "", state)
-        return turn if turn_number == self._turn_number else Turn(turn.system_prompt)
+        query = self._query(handle, self._current_prompt) if handle.settings.memory.recall_every_turn else ""
+        return self._context(handle, query, state, is_kept=keeps_context)
 
-    def context(self, handle: BackendHandle, prompt: str, state: SessionState) -> Turn:
-        """Recall for the prompt, and whatever the system prompt had to go without."""
-        told, sections, hits = self.text or "", [], []
-        if self._is_incomplete:
-            late = self._fetch_first(handle, self._first_prompt or self._current_prompt, state)
-            if not late.is_complete:
-                return Turn(told, degraded=True)
-            sections, hits = _first_sections(late, told), late.hits
-            self._is_incomplete = False
+    def context_for(
+        self, handle: BackendHandle, prompt: str, state: SessionState, *, briefing: bool, fit: Fit | None
+    ) -> str:
+        """Context alone. This recalls for each prompt, unless the user has said that only the first should."""
+        self.refresh(handle, state)
+        if briefing:
+            self._make_briefing_due(handle)
+        only_once = _recalls_only_once(handle)
+        query = "" if only_once and state.has_recalled else self._query(handle, prompt)
+        turn = self._context(handle, query, state, fit=fit)
+        if only_once and query and not turn.degraded:
             with self._runtime.catch_faults(), self._capture.changing_state() as saved:
-                saved.is_prompt_incomplete = False
-        recalled = self._new_hits(handle, prompt, state)
-        known = one_line(told + fenced(*sections))
-        sections.append(("Recalled for this prompt", _unknown(recalled.hits, known)))
-        hits += [hit for hit in recalled.hits if hit not in hits]
-        return Turn(told, fenced(*sections), degraded=not recalled.is_complete, hits=hits)
+                saved.has_recalled = True
+        return turn.context
 
     def for_compaction(self, handle: BackendHandle, focus: str | None, state: SessionState) -> str:
+        """What was injected is not left out here, since the compaction is about to drop it."""
         self.refresh(handle, state)
         last_turn = self._recent_turns[-1] if self._recent_turns else ""
-        return fenced(
-            ("Recalled", bullets(self._new_hits(handle, focus or self._current_prompt or last_turn, state).hits))
-        )
+        subjects = (self._query(handle, text) for text in (focus or "", self._current_prompt, last_turn))
+        recalled = self._fetch(handle, next(filter(None, subjects), ""), state, Told())
+        return fenced(("Recalled", bullets(recalled.hits)))
 
     def add_turn(self, text: str) -> None:
         if self._latest_forget is None:
@@ -108,42 +110,92 @@ class SessionPrompt:
         self._recent_turns.clear()
         self._first_prompt = self._current_prompt = ""
 
+    def _context(
+        self, handle: BackendHandle, query: str, state: SessionState, *, is_kept: bool = True, fit: Fit | None = None
+    ) -> Turn:
+        """Recall for the query, and whatever the system prompt had to go without."""
+        system_prompt, turn_number, was_incomplete = self.text or "", self._turn_number, self._is_incomplete
+        if not (query or was_incomplete):
+            return Turn(system_prompt)
+        late = Recalled(is_complete=True)
+        if was_incomplete:
+            late = self._fetch_first(handle, self._first_prompt or self._current_prompt, state)
+        if not late.is_complete:
+            return Turn(system_prompt, degraded=True)
+        injector = Injector(self._runtime, self._session, system_prompt, is_kept=is_kept, fit=fit)
+        recalled = self._fetch(handle, query, state, injector.told())
+        if self._is_outdated(handle, turn_number):
+            return Turn(system_prompt)
+        if self._has_missed_a_forget():
+            return Turn(system_prompt, degraded=True)
+        if was_incomplete:
+            self._is_incomplete = False
+            with self._runtime.catch_faults(), self._capture.changing_state() as saved:
+                saved.is_prompt_incomplete = False
+        briefing = "" if has_briefing(system_prompt) else late.briefing
+        context = injector.inject(briefing, [*late.hits, *recalled.hits], self._latest_forget)
+        return Turn(system_prompt, context.text, degraded=not recalled.is_complete, hits=context.hits)
+
     def _first_turn(self, handle: BackendHandle, state: SessionState) -> Turn:
         runtime, turn_number = self._runtime, self._turn_number
+        self._begin_session(handle)
+        self._first_prompt = self._current_prompt
+        recalled = self._fetch_first(handle, self._first_prompt, state)
+        runtime.maintenance.request_once(handle)
+        if self._is_outdated(handle, turn_number):
+            return Turn(self.text or "")
+        if self._has_missed_a_forget():
+            recalled = Recalled()
+        hits = Told(system_prompt=recalled.briefing).take_new(recalled.hits)
+        text = fenced((BRIEFING_TITLE, recalled.briefing), ("Recalled for the first prompt", bullets(hits)))
+        injections = [Injection(None)] if has_briefing(text) else []
+        injections += [Injection(hit.id) for hit in hits]
+        self.text, self._is_incomplete, self._is_saved = text, not recalled.is_complete, False
+        with runtime.catch_faults():
+            try:
+                self._is_saved = self._save(handle, text, injections)
+            except StorageError:
+                if deadline.time_left() or recalled.is_complete:  # A late recall left no time, and is the real fault.
+                    raise
+        return Turn(text, degraded=self._is_incomplete, hits=recalled.hits)
+
+    def _make_briefing_due(self, handle: BackendHandle) -> None:
+        """The system prompt is left empty, so the briefing comes as context, just as one that was late does."""
+        self._begin_session(handle)
+        self._runtime.maintenance.request_once(handle)
+        self.text, self._is_incomplete, self._is_saved = "", True, False
+        with self._runtime.catch_faults(within=deadline.time_left() / 2):
+            self._is_saved = self._save(handle, "", [])
+
+    def _begin_session(self, handle: BackendHandle) -> None:
+        runtime = self._runtime
         with runtime.catch_faults(within=deadline.time_left() / 2):  # The other half is for the recall.
             # A session that was killed, or is open elsewhere, may hold just the turns that this one needs.
             if runtime.outbox.release(handle.scope, except_sessions=[self._session]):
                 runtime.wake_delivery()
         with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS):  # A later turn can do this.
             runtime.shared.drop_prompts(idle_for=_LIFETIME_SECONDS)
-        self._first_prompt = self._current_prompt
-        recalled = self._fetch_first(handle, self._first_prompt, state)
-        runtime.maintenance.request_once(handle)
-        if turn_number != self._turn_number or handle.generation != runtime.handle.generation:
-            return Turn(self.text or "")
-        if (
-            runtime.forgets.latest(runtime.scope) != self._latest_forget
-        ):  # What was recalled may have been forgotten since.
-            recalled = Recalled()
-        text = fenced(*_first_sections(recalled, ""))
-        self.text, self._is_incomplete, self._is_saved = text, not recalled.is_complete, False
-        with runtime.catch_faults():
-            try:
-                self._is_saved = self._save(handle, text)
-            except StorageError:
-                if deadline.time_left() or recalled.is_complete:  # A late recall left no time, and is the real fault.
-                    raise
-        return Turn(text, degraded=self._is_incomplete, hits=recalled.hits)
 
-    def _save(self, handle: BackendHandle, text: str) -> bool:
+    def _save(self, handle: BackendHandle, text: str, injections: list[Injection]) -> bool:
         """False if something was forgotten while the system prompt was being made."""
-        with self._runtime.database.transaction():
-            if self._runtime.forgets.latest(self._runtime.scope) != self._latest_forget:
+        database = self._runtime.database
+        with database.transaction():
+            if self._has_missed_a_forget():
                 return False
             with self._capture.changing_state() as saved:
                 saved.system_prompt, saved.is_prompt_incomplete = text, self._is_incomplete
                 saved.system_prompt_destination = handle.destination.key
+            if injections:
+                Injections(database).add(self._runtime.scope, self._session, injections, is_in_history=False)
         return True
+
+    def _is_outdated(self, handle: BackendHandle, turn_number: int) -> bool:
+        """Whether another turn, a reset or a swap came while this turn was waiting for its recall."""
+        return turn_number != self._turn_number or handle.generation != self._runtime.handle.generation
+
+    def _has_missed_a_forget(self) -> bool:
+        """If so, what was just recalled may have been forgotten since."""
+        return self._runtime.forgets.latest(self._runtime.scope) != self._latest_forget
 
     def _fetch_first(self, handle: BackendHandle, prompt: str, state: SessionState) -> Recalled:
         return self._recall.fetch(
@@ -154,22 +206,23 @@ class SessionPrompt:
             key=(self._session, self._latest_forget, state.reset_at),
         )
 
-    def _new_hits(self, handle: BackendHandle, prompt: str, state: SessionState) -> Recalled:
-        """Hits for the prompt, without those that the model can still see in this conversation."""
+    def _fetch(self, handle: BackendHandle, query: str, state: SessionState, told: Told) -> Recalled:
+        """Hits for the query, without those that the model can still see in this conversation."""
 
         def is_new(hit: Hit) -> bool:
             is_in_context = hit.session == self._session and hit.at and hit.at.timestamp() > state.compacted_at
-            return not (is_in_context or self._is_from_before_reset(hit, state))
+            return not (is_in_context or self._is_from_before_reset(hit, state)) and told.is_new(hit)
 
-        return self._recall.fetch(handle, self._query(handle, prompt), briefing=False, wanted=is_new)
+        return self._recall.fetch(handle, query, briefing=False, wanted=is_new)
 
     def _query(self, handle: BackendHandle, prompt: str) -> str:
-        settings = handle.settings.memory
-        if not settings.auto_recall or is_own_request(prompt):
+        """This is empty if nothing should be recalled."""
+        settings, typed = handle.settings.memory, typed_by_user(prompt)
+        if not settings.auto_recall or is_own_request(prompt) or is_small_talk(typed):
             return ""
         count = settings.recall_context_turns - 1  # The prompt itself counts as one turn.
         earlier = list(self._recent_turns)[-count:] if count > 0 else []
-        query = compose_query(handle.sanitizer.clean(typed_by_user(prompt)), earlier, settings.recall_max_query_chars)
+        query = compose_query(handle.sanitizer.clean(typed), earlier, settings.recall_max_query_chars)
         return shorten_middle(query, limits.QUERY_CHARS)
 
     def _is_from_before_reset(self, hit: Hit, state: SessionState) -> bool:
@@ -177,14 +230,8 @@ class SessionPrompt:
         return bool(hit.session == self._session and hit.speaker and hit.at and hit.at.timestamp() <= state.reset_at)
 
 
-def _first_sections(recalled: Recalled, told: str) -> list[tuple[str, str]]:
-    """The sections of a system prompt, without what the model has been `told` already."""
-    briefing = "" if "\n## Briefing\n" in told else recalled.briefing
-    return [
-        ("Briefing", briefing),
-        ("Recalled for the first prompt", _unknown(recalled.hits, one_line(told + briefing))),
-    ]
-
-
-def _unknown(hits: list[Hit], known: str) -> str:
-    return bullets([hit for hit in hits if one_line(hit.text) not in known])
+def _recalls_only_once(handle: BackendHandle) -> bool:
+    """`recallEveryTurn` is false by default too, so what counts is that the user wrote it."""
+    settings = handle.settings
+    is_set = any(f"{section}.recallEveryTurn" in settings.origins for section in ("memory", settings.backend_section))
+    return is_set and not settings.memory.recall_every_turn

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -56,8 +56,12 @@ class Session:
         self._prompt_times: dict[str, float] = {}  # when the prompts that await their replies came, by their hashes
         self._closed = False
 
-    def before_turn(self, prompt: str) -> Turn:
-        """What to add to the model's request. The system prompt is made on the first turn, and then stays the same."""
+    def before_turn(self, prompt: str, *, keeps_context: bool = True) -> Turn:
+        """What to add to the model's request. The system prompt is made on the first turn, and then stays the same.
+
+        What one turn's `context` held is not in a later turn's. If you do not keep `context` in the conversation's
+        history, pass `keeps_context=False`, and it comes again whenever it is relevant.
+        """
         prompt = _as_text(prompt)
         with self._guarded():
             handle = self._runtime.handle_if_on()
@@ -74,7 +78,7 @@ class Session:
             state = self._capture.state()
             if prompt and state.off_since:
                 self._capture.mark_on(handle)
-            turn = self._prompt.for_turn(handle, prompt, state)
+            turn = self._prompt.for_turn(handle, prompt, state, keeps_context=keeps_context)
             if self._is_live(handle):  # After a swap, what the old backend recalled must not be used.
                 return replace(turn, tools=memory_tools())
         return Turn(tools=self.tools(), degraded=self._runtime.handle.is_on)
@@ -132,15 +136,21 @@ class Session:
             self._runtime.record_fault(error)
             return f"Error: memory is unavailable, so go on without it. {handle.explain(error)}"
 
-    def context_for(self, prompt: str) -> str:
-        """What `Turn.context` would hold with `memory.recallEveryTurn` set. It leaves the system prompt alone."""
+    def context_for(self, prompt: str, *, briefing: bool = False, fit: Callable[[str], str] | None = None) -> str:
+        """Context for a host that has no system prompt to give, and keeps all context in its history.
+
+        It recalls for each prompt, or only for the first if `memory.recallEveryTurn` is set to false. With `briefing`,
+        it also has the lines of the briefing that the session has not been given. `fit` shortens a fenced block to what
+        the host takes. What it cuts does not count as given.
+        """
         with self._guarded():
             handle = self._runtime.handle_if_on()
             if handle and not self._subagent:
                 self._runtime.open_sessions.add(self.id)
-                state = self._capture.state()
-                self._prompt.refresh(handle, state)
-                return self._prompt.context(handle, shorten_middle(_as_text(prompt), limits.ITEM_CHARS), state).context
+                prompt = shorten_middle(_as_text(prompt), limits.ITEM_CHARS)
+                context = self._prompt.context_for(handle, prompt, self._capture.state(), briefing=briefing, fit=fit)
+                if self._is_live(handle):
+                    return context
         return ""
 
     def read_tool_calls(self, transcript: StrPath) -> None:

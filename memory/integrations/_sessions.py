@@ -95,7 +95,7 @@ def begin_turn(session: Session, prompt: str) -> Turn:
 
     A late first recall would come once as context and then be lost. So an empty system prompt is made again instead.
     """
-    turn = session.before_turn(prompt)
+    turn = session.before_turn(prompt, keeps_context=False)
     if turn.degraded and not turn.system_prompt:
         session.command("reload")
     return turn
@@ -103,7 +103,7 @@ def begin_turn(session: Session, prompt: str) -> Turn:
 
 async def abegin_turn(session: Session, prompt: str) -> Turn:
     """`begin_turn`, on Afterword's own threads."""
-    turn = await AsyncSession(session).before_turn(prompt)
+    turn = await AsyncSession(session).before_turn(prompt, keeps_context=False)
     if turn.degraded and not turn.system_prompt:
         # Commands share their threads with tool calls, which may all hang. The reload is made even if we stop waiting.
         with suppress(TimeoutError):

@@ -16,11 +16,11 @@ from afterword._settings.load import ConfigFile
 from afterword._system import limits
 from afterword._system.files import decode
 from afterword._text.injected import WORKER_VARIABLE
-from afterword._text.render import fit_fenced
 from afterword._text.secrets import redact
 from afterword.integrations._hooks import worker
 from afterword.integrations._hooks.host import Event, Host
 from afterword.integrations._hooks.hosts import load_host
+from afterword.integrations._hooks.notice import notice
 from afterword.integrations._hooks.session_state import SessionState, Start
 
 _LONGEST_SECONDS = 12
@@ -36,11 +36,8 @@ def run(host_name: str, options: Mapping[str, str]) -> None:
         host, event = load_host(host_name), _read_event()
         if host.events.get(event["hook_event_name"]) == "SessionEnd":
             watchdogs.append(_exit_after(_SESSION_END_SECONDS))
-        if blocks := _handle(host, event, options):
-            fitted = [
-                fit_fenced(each, characters=host.context_characters, tokens=host.context_tokens) for each in blocks
-            ]
-            print(json.dumps(host.output(event, "\n\n".join(fitted))), flush=True)
+        if context := "\n\n".join(_handle(host, event, options)):
+            print(json.dumps(host.output(event, context, notice(context))), flush=True)
     except Exception as error:  # noqa: BLE001 - whatever happened, the host must carry on
         _report(error)
     finally:
@@ -124,24 +121,26 @@ def _respond(session: Session, host: Host, event: Event, state: SessionState) ->
             elif event.get("source") == "compact":
                 session.before_compaction()
             if not host.briefs_with_first_prompt:
-                return [_briefing(session)]
+                state.take_briefing_due()
+                return [_briefing_at_start(session, host)]
             state.mark_briefing_due()
         case "UserPromptSubmit":
-            briefing = _briefing(session) if host.briefs_with_first_prompt and state.take_briefing_due() else ""
+            briefing = session.context_for("", briefing=True, fit=host.fit) if state.take_briefing_due() else ""
             prompt = host.prompt(event)
             session.after_turn(prompt, "", origin=host.prompt_origin())
-            return [briefing, session.context_for(prompt)]
+            return [briefing, session.context_for(prompt, fit=host.fit)]
         case "Stop":
             session.after_turn("", host.reply(event))
         case "PreCompact":
             session.before_compaction()
-            if host.briefs_with_first_prompt:
-                state.mark_briefing_due()
+            state.mark_briefing_due()  # Not every host starts the session again afterwards.
         case "SessionEnd":
             session.close()
     return []
 
 
-def _briefing(session: Session) -> str:
+def _briefing_at_start(session: Session, host: Host) -> str:
+    if host.keeps_starting_context:
+        return session.context_for("", briefing=True, fit=host.fit)
     session.command("reload")
-    return session.before_turn("").system_prompt
+    return host.fit(session.before_turn("").system_prompt)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from afterword import InputError
+from afterword._text.render import fit_fenced
 from afterword._types import Origin
 
 Event = Mapping[str, Any]
@@ -45,6 +46,8 @@ class Host:
     context_characters = 9_500
     context_tokens = 9_500
     briefs_with_first_prompt = False
+    # False if each SessionStart replaces the context of the one before. A resumed session needs all of it again.
+    keeps_starting_context = True
     can_write_briefing = False
 
     @property
@@ -75,8 +78,13 @@ class Host:
             return str(event["last_assistant_message"] or "")
         return reply_in_transcript(event)
 
-    def output(self, event: Event, context: str) -> Mapping[str, object]:
-        return {"hookSpecificOutput": {"hookEventName": event["hook_event_name"], "additionalContext": context}}
+    def fit(self, block: str) -> str:
+        return fit_fenced(block, characters=self.context_characters, tokens=self.context_tokens)
+
+    def output(self, event: Event, context: str, notice: str) -> Mapping[str, object]:
+        """`context` is for the model, and `notice` is for the user."""
+        for_model = {"hookEventName": event["hook_event_name"], "additionalContext": context}
+        return {"hookSpecificOutput": for_model, "systemMessage": notice}
 
     def hook_entry(self, event: str, command: str, seconds: int) -> Table:
         """What `setup` adds to the event's list."""

@@ -19,6 +19,7 @@ class Copilot(Host):
     folder_name = ".copilot"
     hooks_name = "hooks/afterword.json"
     mcp_name = "mcp-config.json"
+    keeps_starting_context = False
 
     def reply(self, event: Event) -> str:
         """Only the transcript has the reply, and Copilot writes to it about a tenth of a second late.
@@ -32,7 +33,8 @@ class Copilot(Host):
                 time.sleep(0.02)
         return super().reply(event)
 
-    def output(self, event: Event, context: str) -> Mapping[str, object]:
+    def output(self, event: Event, context: str, notice: str) -> Mapping[str, object]:
+        """Copilot's output has no field for a message to the user."""
         return {"additionalContext": context}
 
     def hook_entry(self, event: str, command: str, seconds: int) -> Table:
