@@ -1,5 +1,6 @@
 """What memory costs an agent: a turn, a recall over HTTP, an import, a hook."""
 
+import compileall
 import json
 import logging
 import subprocess
@@ -11,7 +12,11 @@ from corpora import history, sample_questions
 from harness import AFTERWORD, in_fresh_process, percentile, report, scratch, timed
 from recall_speed import fill
 
+import afterword
 from afterword import Memory
+
+_BARE_IMPORTS = "import json, re, sqlite3"
+_SMALL_TALK = ("yes", "ok do it", "thanks!", "continue", "commit and push", "looks good")
 
 
 def turns(data: Path) -> None:
@@ -75,6 +80,7 @@ def importing(data: Path) -> None:
 def hooks(data: Path) -> None:
     """Time each hook as a whole process. A pause after each lets the background process run, as in a conversation."""
     times: dict[str, list[float]] = {"SessionStart": [], "UserPromptSubmit": [], "Stop": []}
+    compileall.compile_dir(afterword.__path__[0], quiet=1)  # As pip does. An editable install may have no .pyc files.
     with scratch() as root:
         with Memory.open() as memory:
             fill(memory, history(data, 10_000))
@@ -82,12 +88,31 @@ def hooks(data: Path) -> None:
             starts_session = number % 3 == 0
             names = list(times) if starts_session else ["UserPromptSubmit", "Stop"]
             for name in names:
-                event = {"hook_event_name": name, "session_id": f"s{number // 3}", "cwd": str(root / "project")}
+                event = {"session_id": f"s{number // 3}", "cwd": str(root / "project")}
                 event |= {"prompt": prompt, "last_assistant_message": f"I looked into it, for the {number}th time."}
-                command = [AFTERWORD, "hook", "claude-code"]
-                times[name].append(
-                    timed(subprocess.run, command, input=json.dumps(event).encode(), capture_output=True)
-                )
+                times[name].append(timed(run_hook, name, event))
                 time.sleep(1.5)
+        small_talk, bare = time_small_talk(root / "project")
     for name, each in times.items():
         report(f"{name} hook, 10,000 items", f"p50 {percentile(each):.0f} ms; slowest {max(each):.0f} ms")
+    against = f'against {bare:.0f} ms for `python -c "{_BARE_IMPORTS}"` ({small_talk / bare:.2f} times)'
+    report("UserPromptSubmit hook on small talk", f"p50 {small_talk:.0f} ms, {against}")
+
+
+def time_small_talk(project: Path) -> tuple[float, float]:
+    """The medians of the hook and of a bare Python, which take turns so that other load slows both alike."""
+    hook, bare = [], []
+    for number, prompt in enumerate(_SMALL_TALK * 5):
+        event = {"session_id": "small-talk", "cwd": str(project), "prompt": prompt}
+        bare.append(timed(subprocess.run, [sys.executable, "-c", _BARE_IMPORTS], capture_output=True, check=True))
+        hook.append(timed(run_hook, "UserPromptSubmit", event))
+        run_hook("Stop", event | {"last_assistant_message": f"Done, for the {number}th time."})
+        time.sleep(1.5)
+    return percentile(hook), percentile(bare)
+
+
+def run_hook(name: str, event: dict[str, str]) -> None:
+    """A hook exits with 0 even if it fails, and one that failed would look fast."""
+    stdin = json.dumps({"hook_event_name": name, **event}).encode()
+    if fault := subprocess.run([AFTERWORD, "hook", "claude-code"], input=stdin, capture_output=True).stderr:
+        raise RuntimeError(fault.decode())

@@ -76,7 +76,7 @@ def test_memory_runs_on_neither_the_event_loop_nor_its_executor(opened, driver):
 
 @pytest.mark.parametrize("driver", ASYNC_DRIVERS)
 def test_a_degraded_turn_does_not_wait_for_threads_that_hung_tool_calls_hold(opened, monkeypatch, driver):
-    async def degraded(session, prompt):
+    async def degraded(session, prompt, **options):
         return Turn(degraded=True)
 
     async def never_starts(session, line):

@@ -42,10 +42,11 @@ def fire(name, host="claude-code", **fields):
         return ""
     output = json.loads(run.stdout)
     assert output == {
+        "systemMessage": output["systemMessage"],
         "hookSpecificOutput": {
             "hookEventName": name,
             "additionalContext": output["hookSpecificOutput"]["additionalContext"],
-        }
+        },
     }
     return output["hookSpecificOutput"]["additionalContext"]
 

@@ -6,9 +6,9 @@ and times, and no text.
 
 import json
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Set
 from datetime import datetime
+from typing import NamedTuple
 
 from afterword._backend.handle import Destination
 from afterword._outbox.injections import Injections
@@ -22,18 +22,16 @@ _IS_UNUSED = (
 )
 
 
-@dataclass(frozen=True)
-class Forget:
+class Forget(NamedTuple):
     seq: int
     selector: Selector
     is_erase: bool = False  # If so, it covers all of the user's projects, and their id.
 
 
-@dataclass(frozen=True)
-class Forgotten:
+class Forgotten(NamedTuple):
     """What must not be stored again for one session: some ids, and everything up to the time `until`."""
 
-    ids: set[str] = field(default_factory=set)
+    ids: Set[str] = frozenset()
     until: float = 0
 
     def covers(self, id: str, at: datetime) -> bool:

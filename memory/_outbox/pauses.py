@@ -1,9 +1,9 @@
 """When memory was off. A host's transcript goes on recording then, and that part must not be stored later."""
 
 import time
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from afterword._scope import Scope
 from afterword._system.sqlite import Database
@@ -11,8 +11,7 @@ from afterword._system.sqlite import Database
 _OF_THIS_CONFIG = "scope IS NULL AND coalesce(config, ?1) = ?1"  # Format 1 did not record the file.
 
 
-@dataclass(frozen=True)
-class OffTimes:
+class OffTimes(NamedTuple):
     """Spans of time, in seconds since the epoch."""
 
     spans: list[tuple[float, float]]

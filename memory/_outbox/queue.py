@@ -3,8 +3,8 @@
 import json
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from afterword._backend.handle import Destination
 from afterword._records import Record, Selector, record_from_json, record_to_json
@@ -18,14 +18,12 @@ _BATCH_CHARS = 2_000_000
 _IN_SCOPE = "destination IN (SELECT key FROM destinations WHERE scope = ?)"
 
 
-@dataclass(frozen=True)
-class Queued:
+class Queued(NamedTuple):
     seq: int
     record: Record
 
 
-@dataclass(frozen=True)
-class Backlog:
+class Backlog(NamedTuple):
     """A destination that has writes or forgets waiting. Times are in seconds since the epoch, and 0 means at once."""
 
     destination: Destination

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from afterword._records import Record
 from afterword._scope import Scope, of_user
@@ -30,8 +31,7 @@ class SessionState:
     has_recalled: bool = False  # `context_for` has had the one recall that `recallEveryTurn: false` allows.
 
 
-@dataclass(frozen=True)
-class SavedPrompt:
+class SavedPrompt(NamedTuple):
     scope: str
     session: str
     text: str
@@ -68,7 +68,7 @@ class SharedState:
     def put_back_prompts(self, prompts: Iterable[SavedPrompt]) -> None:
         with self._db.transaction() as db:
             query = "UPDATE sessions SET prompt = :text WHERE scope = :scope AND id = :session AND prompt IS NULL"
-            db.executemany(query, map(vars, prompts))
+            db.executemany(query, [prompt._asdict() for prompt in prompts])
 
     def count_occurrence(self, scope: Scope, key: str) -> int:
         """Count one more message with this `message_key`, and return the new count."""

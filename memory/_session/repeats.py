@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from afterword._outbox.injections import Injection
+from afterword._records import GROUP_PREFIX
 from afterword._text.strings import fingerprint, one_line, printable
 from afterword._types import Hit
 
@@ -24,31 +25,28 @@ class Told:
     def __init__(self, earlier: Iterable[Injection] = (), system_prompt: str = "") -> None:
         self._system_prompt = one_line(system_prompt)
         self._hashes = set(of_briefing(system_prompt).hashes)
-        self._hits: list[Injection] = []
+        self._ids: set[str | None] = set()
         for injection in earlier:
             self.add(injection)
 
     def add(self, injection: Injection) -> None:
         self._hashes |= injection.hashes
-        if injection.id:
-            self._hits.append(injection)
+        self._ids.add(injection.id)
 
     def is_new(self, hit: Hit) -> bool:
-        sentences = _sentences(hit.text)
-        if sentences <= self._hashes or one_line(hit.text) in self._system_prompt:
+        """Another passage of the same message is a repeat too. The model has its id, and can ask for the rest."""
+        has_id = hit.id in self._ids or f" id {hit.id})" in self._system_prompt
+        if has_id and not hit.id.startswith(GROUP_PREFIX):  # Unrelated facts may have come from one group of messages.
             return False
-        # One id may stand for many passages or facts, so it is a repeat only if they overlap. After a forget, which
-        # drops the hashes, that cannot be told.
-        same_id = [earlier.hashes for earlier in self._hits if earlier.id == hit.id]
-        return all(hashes and hashes.isdisjoint(sentences) for hashes in same_id)
+        return not (_sentences(hit.text) <= self._hashes or one_line(hit.text) in self._system_prompt)
 
     def take_new(self, hits: Sequence[Hit]) -> list[Hit]:
-        """The hits that say something new. They count as told from here on, so none repeats another."""
+        """The hits that say something new. Their words count as told from here on, so none repeats another."""
         new = []
         for hit in hits:
             if self.is_new(hit):
                 new.append(hit)
-                self.add(of_hit(hit))
+                self._hashes |= _sentences(hit.text)
         return new
 
     def new_part(self, briefing: str) -> str:

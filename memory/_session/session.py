@@ -20,10 +20,8 @@ from afterword._errors import AfterwordError, InputError
 from afterword._records import Record
 from afterword._runtime.runtime import Runtime
 from afterword._session.capture import TurnCapture
-from afterword._session.commands import run_command
 from afterword._session.prompt import SessionPrompt
 from afterword._session.recall import AutoRecall
-from afterword._session.tools import run_tool
 from afterword._session.turns import TurnWriter
 from afterword._settings.load import StrPath
 from afterword._system import limits
@@ -123,6 +121,8 @@ class Session:
 
     def call_tool(self, name: str, arguments: Mapping[str, Any] | str) -> str:
         """Run `retain`, `recall` or `reflect` for the model. `arguments` may still be JSON text."""
+        from afterword._session.tools import run_tool
+
         handle = self._runtime.current_handle()
         if not handle.is_on:
             return OFF_NOTICE
@@ -189,6 +189,8 @@ class Session:
 
     def command(self, line: str) -> str:
         """Run a `/memory` command for the user, and return what to show them."""
+        from afterword._session.commands import run_command
+
         with self._guarded():
             if handle := self._runtime.handle_if_on():
                 self._prompt.refresh(handle, self._capture.state())

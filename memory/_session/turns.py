@@ -10,8 +10,9 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from afterword._backend.handle import Destination
 from afterword._errors import StorageError
@@ -30,8 +31,7 @@ _MOST_IN_MEMORY = 1000
 _LONGEST_TURN_SECONDS = 3600
 
 
-@dataclass(frozen=True, kw_only=True)
-class FinishedTurn:
+class FinishedTurn(NamedTuple):
     """Its texts are redacted already. Either of them may be empty."""
 
     name: str  # unique, and in order of time
@@ -49,7 +49,7 @@ class FinishedTurn:
     def to_json(self) -> str:
         calls = list(map(record_to_json, self.calls))
         return json.dumps(
-            vars(self) | {"destination": self.destination.to_json(), "at": self.at.isoformat(), "calls": calls}
+            self._asdict() | {"destination": self.destination.to_json(), "at": self.at.isoformat(), "calls": calls}
         )
 
     @classmethod

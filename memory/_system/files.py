@@ -68,24 +68,24 @@ def write_atomically(path: Path, content: str | bytes, *, keep_old_as: str | Non
 
     With `keep_old_as`, the replaced file stays in its folder under that name, so a save made meanwhile survives.
     """
-    import tempfile
-
     target = path.resolve()
     with storage_errors(target):
-        descriptor, scratch = tempfile.mkstemp(dir=private_folder(target.parent), prefix=f".{target.name}.")
+        # Not `tempfile`, which is slow to import, and most hooks write a file.
+        scratch = private_folder(target.parent) / f".{target.name}.{os.urandom(6).hex()}"
+        descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o600)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
-                Path(scratch).chmod(target.stat().st_mode)
+                scratch.chmod(target.stat().st_mode)
             if keep_old_as:
-                _replace_keeping_old(Path(scratch), target, target.with_name(keep_old_as))
+                _replace_keeping_old(scratch, target, target.with_name(keep_old_as))
             else:
-                Path(scratch).replace(target)
+                scratch.replace(target)
         finally:
-            Path(scratch).unlink(missing_ok=True)
+            scratch.unlink(missing_ok=True)
 
 
 def _replace_keeping_old(new: Path, target: Path, kept: Path) -> None:

@@ -13,14 +13,15 @@ OWN_REQUEST = "[afterword summariser]"
 # Set in the environment of the programs that we start, so that our hooks do nothing when those programs run them.
 WORKER_VARIABLE = "AFTERWORD_WORKER"
 
+# Every hook imports this module, so its patterns are left for `re` to compile when they are first used.
 _INJECTED = f"""{FENCE_TAG} memories mental_models hindsight_memories relevant_memories memory-context
     system-reminder task-notification local-command-caveat local-command-stdout local-command-stderr
     command-name command-message bash-input bash-stdout bash-stderr user-prompt-submit-hook ide_opened_file
     ide_selection ide_diagnostics environment_context user_instructions turn_aborted subagent_notification
     user_shell_command hook_prompt hook_context session_context recommended_plugins in-app-browser-context"""
-_TAG = re.compile(rf"<(/?)({'|'.join(_INJECTED.split())})(?: [^<>\n]{{0,300}})?>", re.I)
-_WRAPPER = re.compile(r"</?(?:command-args|image(?: name=[^<>\n]{0,40})?)>|\[Image(?: #\d+|: [^\]\n]{0,300})\]")
-_INTERRUPTION = re.compile(r"\[Request interrupted by user[^\]\n]{0,40}\]")
+_TAG = rf"(?i)<(/?)({'|'.join(_INJECTED.split())})(?: [^<>\n]{{0,300}})?>"
+_WRAPPER = r"</?(?:command-args|image(?: name=[^<>\n]{0,40})?)>|\[Image(?: #\d+|: [^\]\n]{0,300})\]"
+_INTERRUPTION = r"\[Request interrupted by user[^\]\n]{0,40}\]"
 # A message that starts with one of these was written by the host, all of it.
 _WHOLLY_MACHINE = (
     "Caveat: The messages below were generated",
@@ -34,12 +35,12 @@ _WHOLLY_MACHINE = (
     "Warning: The maximum number of unified exec",
     "Another language model started to solve this problem",
 )
-_BARE_COMMAND = re.compile(r"/[a-z][\w:-]*|/memory\b[^\n]*")
+_BARE_COMMAND = r"/[a-z][\w:-]*|/memory\b[^\n]*"
 _CODEX_REQUEST = "## My request for Codex:"
-_CODEX_ANSWERS = re.compile(r"<(send_user_message_question_reply)>(.*)</\1>", re.S)
+_CODEX_ANSWERS = r"(?s)<(send_user_message_question_reply)>(.*)</\1>"
 
 # A closing tag may have attributes too: Claude Code repeats a paste's id there.
-_ANY_TAG = re.compile(r"<(?P<closing>/?)(?P<name>[A-Za-z][\w:.-]{0,63}+)(?:\s[^<>]{0,2000}+|/)?>")
+_ANY_TAG = r"<(?P<closing>/?)(?P<name>[A-Za-z][\w:.-]{0,63}+)(?:\s[^<>]{0,2000}+|/)?>"
 # Tags whose text is kept, and who wrote that text.
 _ORIGIN_BY_TAG: dict[str, Origin] = {
     "teammate-message": "agent",
@@ -68,10 +69,12 @@ def is_own_request(prompt: str) -> bool:
 
 def without_injected(text: str) -> str:
     """Drop each block between a pair of known tags. Our own block is dropped even if its end was cut off."""
+    if "<" not in text:
+        return text.strip()
     kept, position = [], 0
     opening: re.Match[str] | None = None
-    last_close = {tag[2].lower(): tag.start() for tag in _TAG.finditer(text) if tag[1]}
-    for tag in _TAG.finditer(text):
+    last_close = {tag[2].lower(): tag.start() for tag in re.finditer(_TAG, text) if tag[1]}
+    for tag in re.finditer(_TAG, text):
         name = tag[2].lower()
         if opening and tag[1] and name == opening[2].lower():
             position, opening = tag.end(), None
@@ -91,17 +94,21 @@ def typed_by_user(text: str) -> str:
         text = text.partition(_CODEX_REQUEST)[2]
     if "<command-name>" in text and re.search(r"<command-name>/?(?:model|memory|resume|config|effort)<", text):
         return ""
-    text = _INTERRUPTION.sub("", _WRAPPER.sub("", without_injected(text))).strip()
-    if answers := _CODEX_ANSWERS.fullmatch(text):
+    text = without_injected(text)
+    if "<" in text or "[" in text:
+        text = re.sub(_INTERRUPTION, "", re.sub(_WRAPPER, "", text)).strip()
+    if text.startswith("<") and (answers := re.fullmatch(_CODEX_ANSWERS, text)):
         return _codex_answers(answers[2]) or text
-    return "" if _BARE_COMMAND.fullmatch(text) else text
+    return "" if text.startswith("/") and re.fullmatch(_BARE_COMMAND, text) else text
 
 
 def origin_of(prompt: str) -> Origin:
     """Who wrote a prompt, as far as its text shows. `typed_by_user` has been applied to it already."""
     if prompt.startswith(_FROM_AN_AGENT):
         return "agent"
-    first = _ANY_TAG.match(prompt)
+    if not prompt.startswith("<"):
+        return "user"
+    first = re.match(_ANY_TAG, prompt)
     sender = _ORIGIN_BY_TAG.get(first["name"].lower()) if first else None
     # A host may add advice of its own after a message that it relays.
     if sender in ("agent", "tool") and any(element.start == 0 for element in elements(prompt)):
@@ -119,7 +126,7 @@ def elements(text: str) -> list[Element]:
     """The outermost elements, in order. A tag on a line of its own that is never closed holds the rest of the text."""
     found = []
     unclosed: dict[str, list[re.Match[str]]] = {}
-    for tag in _ANY_TAG.finditer(text):
+    for tag in re.finditer(_ANY_TAG, text):
         name = tag["name"].lower()
         if tag[0].endswith("/>"):
             found.append(Element(name, tag.start(), tag.end()))

@@ -74,7 +74,8 @@ def _is_choice(word: str) -> bool:
 
 def _unstretched(word: str) -> str:
     """Without the repeats of its last letter, as in "yesss"."""
-    return word.rstrip(word[-1]) + word[-1] if word.endswith(word[-1] * 3) else word
+    stem = word.rstrip(word[-1])
+    return stem + word[-1] if stem and word.endswith(word[-1] * 3) else word
 
 
 def _plain(text: str) -> str:

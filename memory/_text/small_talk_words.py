@@ -24,7 +24,7 @@ ENGLISH_REPLIES = """
 
 ENGLISH_ORDERS = """
     i i'm im i'll i'd me my u your we we'll us our let let's lets its thats these those them they the an both each
-    anything rest other others one ones two three first second third the_last_one the_latter the_former option options
+    anything rest other others one ones the_first the_second the_third the_last_one the_latter the_former option options
     step steps point points item items part way thing things stuff or but then also too as_well just only anyway instead
     first_of_all to for of on in with up out as if not don't dont doesn't doesnt didn't didnt isn't be do does did_you
     can could would will should shall may want need like_that like_this think very here more once one_more_time next

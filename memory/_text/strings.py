@@ -4,20 +4,21 @@ import hashlib
 import re
 from datetime import UTC, datetime
 
-_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]{0,32}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))")
+# Every hook imports this module, so its patterns are left for `re` to compile when they are first used.
+_ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]{0,32}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))"
 # Controls, lone surrogates, direction overrides and invisible tag characters.
-_UNPRINTABLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufeff\U000e0000-\U000e007f]"
-)
-_TOKEN = re.compile(r"[A-Z]?[a-z]{1,4}|[A-Z]{1,2}| {2,8}|[!-~\n\t]")
-_GIBBERISH = re.compile(r"[A-Za-z]{16,}")
-_LOOSE_DATE = re.compile(r"^(\d{4})[/.-](\d\d?)[/.-](\d\d?)")
+_UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufeff\U000e0000-\U000e007f]"
+_TOKEN = r"[A-Z]?[a-z]{1,4}|[A-Z]{1,2}| {2,8}|[!-~\n\t]"
+_GIBBERISH = r"[A-Za-z]{16,}"
+_LOOSE_DATE = r"^(\d{4})[/.-](\d\d?)[/.-](\d\d?)"
 _EARLIEST, _LATEST = datetime(2, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 
 
 def printable(text: str) -> str:
     """Remove the characters that could control a terminal or fail to encode."""
-    return _UNPRINTABLE.sub("", _ESCAPE_SEQUENCE.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
+    if text.isprintable():
+        return text
+    return re.sub(_UNPRINTABLE, "", re.sub(_ESCAPE_SEQUENCE, "", text.replace("\r\n", "\n").replace("\r", "\n")))
 
 
 def one_line(text: str) -> str:
@@ -44,8 +45,8 @@ def shorten_middle(text: str, limit: int) -> str:
 def estimate_tokens(text: str) -> int:
     """An estimate that is higher than real tokenizers' counts, so that a request sized by it fits the window."""
     wide_bytes = 0 if text.isascii() else len(text.encode(errors="replace")) - len(text.encode("ascii", "ignore"))
-    gibberish = sum(len(run) for run in _GIBBERISH.findall(text)) // 2
-    return len(_TOKEN.findall(text)) + wide_bytes + gibberish
+    gibberish = sum(len(run) for run in re.findall(_GIBBERISH, text)) // 2
+    return len(re.findall(_TOKEN, text)) + wide_bytes + gibberish
 
 
 def fingerprint(*parts: object, length: int = 16) -> str:
@@ -77,7 +78,7 @@ def _parse_time(value: object) -> datetime:
         try:
             return datetime.fromisoformat(text)
         except ValueError:
-            if date := _LOOSE_DATE.match(text):
+            if date := re.match(_LOOSE_DATE, text):
                 rest = re.sub(r" ?(?:UTC|GMT|z)$", "Z", text[date.end() :])
                 return datetime.fromisoformat(f"{date[1]}-{date[2]:0>2}-{date[3]:0>2}{rest}")
             from email.utils import parsedate_to_datetime

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from afterword._text.secrets.patterns import GAP, Span, regex
-from afterword._text.secrets.values import is_placeholder
 
 # In every pattern here, the last group to match is the secret.
 _QUOTED = r"""(?: "([^"\n]{1,256})" | '([^'\n]{1,256})' )"""
@@ -136,6 +135,8 @@ def find(text: str) -> Iterator[Span]:
     rules = _RULES + _FLAG_RULES if has_flag else _RULES
     for pattern in {pattern for hints, pattern in rules for hint in hints if hint in lowered}:
         for match in regex(pattern).finditer(text):
+            from afterword._text.secrets.values import is_placeholder  # Few hooks get here.
+
             secret = match.lastindex or 0
             if not is_placeholder(match[secret]):
                 yield match.span(secret)

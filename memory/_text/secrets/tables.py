@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 from afterword._text.secrets.labels import Kind, Label, find_labels
 from afterword._text.secrets.patterns import Span, regex
-from afterword._text.secrets.reading import secret_in_cell
-from afterword._text.secrets.values import Link
 
 _TABLE = r"""(?m)
     ^ (?P<headings> [^\n|]*+ \| [^\n]*+ ) \n
@@ -35,6 +33,9 @@ def _label_of(heading: str) -> Label | None:
 
 
 def _secrets_in_row(row: str, start: int, labels: list[Label | None]) -> Iterator[Span]:
+    from afterword._text.secrets.reading import secret_in_cell  # Few hooks get here.
+    from afterword._text.secrets.values import Link
+
     for label, cell in zip(labels, row.split("|"), strict=False):
         if label and (word := regex(_ONE_WORD).fullmatch(cell)):
             # A column of passwords holds passwords, but one of keys or tokens often holds their names.
