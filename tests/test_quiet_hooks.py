@@ -2,8 +2,10 @@
 
 import json
 import os
+import subprocess
 import sys
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,9 @@ from afterword import Hit, Item
 from afterword._text.render import context_block, fenced
 from afterword.integrations._hooks.notice import notice
 
+from support.endpoint import endpoint
 from support.helpers import cli, eventually, files_holding, python, workers
+from support.programs import host_program
 
 FACT = "The pelican service is deployed from the release branch."
 QUESTION = "Which branch is the pelican service deployed from?"
@@ -63,7 +67,7 @@ def test_small_talk_gets_nothing_and_is_on_disk(opened, home):
 def test_small_talk_loads_no_model_and_nothing_else_that_is_slow(configure):
     configure("memory.backend: local")
     loaded = modules_loaded_for("ok do it")
-    slow = {"numpy", "onnxruntime", "tokenizers", "httpx", "pydantic", "yaml", "click", "tempfile", "subprocess"}
+    slow = {"numpy", "onnxruntime", "tokenizers", "httpx", "pydantic", "yaml", "click", "tempfile", "hashlib"}
     slow |= {f"afterword.{name}" for name in ("backends.local.search", "backends.local.store", "_text.secrets.prose")}
     assert "sqlite3" in loaded
     assert loaded & slow == set()
@@ -167,6 +171,26 @@ def test_the_user_is_shown_what_was_injected(host, fact_id):
 def test_status_shows_what_was_injected_into_a_host_that_shows_nothing(fact_id):
     assert json.loads(ask(QUESTION, "copilot")).keys() == {"additionalContext"}
     assert fact_id[:8] in cli("status").stdout
+
+
+@pytest.mark.slow
+def test_the_real_claude_code_shows_the_notice_and_is_told_each_thing_once_across_a_resume(fact_id):
+    cli("setup", "claude-code")
+    options = ["-p", "--strict-mcp-config", "--tools", "", "--output-format", "stream-json", "--verbose"]
+    with endpoint(lambda prompt: "Understood.") as model:
+        variables = os.environ | {
+            "ANTHROPIC_BASE_URL": model.url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": "stand-in",
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        }
+        claude = partial(subprocess.check_output, env=variables, stdin=subprocess.DEVNULL, text=True, timeout=180)
+        shown = claude([host_program("claude"), *options, "--", QUESTION])
+        claude([host_program("claude"), *options, "--continue", "--", QUESTION])
+    request = json.dumps(model.requests[-1][2])
+    assert f"Afterword added {fact_id[:8]}" in shown
+    assert "Afterword added" not in request
+    assert request.count(FACT) == 1
+    assert request.count(NOTE) == 1
 
 
 def test_the_notice_names_the_briefing_and_not_its_lines():

@@ -6,7 +6,7 @@ hook's time, though it calls only a few of them. Later versions compile a class 
 
 import dataclasses
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 
@@ -26,10 +26,12 @@ def defer_dataclass_methods() -> None:
 
 
 def _made_on_first_call(name: str, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-    made = cache(make)
+    made: Callable[..., Any] | None = None
 
     def method(*arguments: Any, **options: Any) -> Any:
-        return made()(*arguments, **options)
+        nonlocal made
+        made = made or make()
+        return made(*arguments, **options)
 
     method.__name__ = name
     return method

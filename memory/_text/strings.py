@@ -1,8 +1,20 @@
 """Small text helpers: cleaning, shortening, naming and counting."""
 
-import hashlib
 import re
+import sys
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+# `hashlib` loads OpenSSL, which costs a hook more than all its hashing. The standard library's `random` avoids it too.
+try:
+    if TYPE_CHECKING:
+        from hashlib import sha256
+    elif sys.version_info >= (3, 12):
+        from _sha2 import sha256
+    else:
+        from _sha256 import sha256
+except ImportError:
+    from hashlib import sha256
 
 # Every hook imports this module, so its patterns are left for `re` to compile when they are first used.
 _ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]{0,32}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\))"
@@ -51,7 +63,7 @@ def estimate_tokens(text: str) -> int:
 
 def fingerprint(*parts: object, length: int = 16) -> str:
     joined = "\x1f".join(map(str, parts))
-    return hashlib.sha256(joined.encode(errors="backslashreplace")).hexdigest()[:length]
+    return sha256(joined.encode(errors="backslashreplace")).hexdigest()[:length]
 
 
 def slug(name: str) -> str:

@@ -1,6 +1,5 @@
 """Codex."""
 
-import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -42,6 +41,8 @@ class Codex(Host):
 
     def _is_trusted(self, hook: InstalledHook, states: Table) -> bool:
         """Codex keeps a hash of each hook that the user has trusted, under the hook's place in its file."""
+        import hashlib  # It is slow to import, and every hook imports this module.
+
         event = re.sub(r"(?<=.)(?=[A-Z])", "_", hook.event).lower()
         files = (self.hooks_file, self.folder.resolve() / self.hooks_name)
         keys = [f"{file}:{event}:{hook.group_index}:{hook.hook_index}" for file in files]
