@@ -6,11 +6,12 @@ and times, and no text.
 
 import json
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Set
 from datetime import datetime
+from typing import NamedTuple
 
 from afterword._backend.handle import Destination
+from afterword._outbox.injections import Injections
 from afterword._records import Record, Selector
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
@@ -21,18 +22,16 @@ _IS_UNUSED = (
 )
 
 
-@dataclass(frozen=True)
-class Forget:
+class Forget(NamedTuple):
     seq: int
     selector: Selector
     is_erase: bool = False  # If so, it covers all of the user's projects, and their id.
 
 
-@dataclass(frozen=True)
-class Forgotten:
+class Forgotten(NamedTuple):
     """What must not be stored again for one session: some ids, and everything up to the time `until`."""
 
-    ids: set[str] = field(default_factory=set)
+    ids: Set[str] = frozenset()
     until: float = 0
 
     def covers(self, id: str, at: datetime) -> bool:
@@ -44,7 +43,9 @@ class Forgets:
         self._db = database
 
     def begin(self, scope: Scope, selector: Selector, destinations: Iterable[Destination]) -> Forget:
-        return Forget(self._add(scope.id, scope.user_hash, selector, destinations), selector)
+        with self._db.transaction():
+            Injections(self._db).forget(scope, selector)
+            return Forget(self._add(scope.id, scope.user_hash, selector, destinations), selector)
 
     def begin_erase(self, scope: Scope, destinations: Iterable[Destination]) -> None:
         """Delete every row of the user's, except the destinations that have yet to erase them."""
@@ -93,8 +94,9 @@ class Forgets:
         return reason
 
     def add_ids(self, forget: Forget, scope: Scope, ids: Iterable[str]) -> None:
-        by_name = not forget.selector.project
+        by_name, ids = not forget.selector.project, list(ids)
         with self._db.transaction() as db:
+            Injections(self._db).forget_ids(scope, ids)
             db.executemany(
                 "REPLACE INTO forgotten VALUES (?, ?, ?, ?)", [(scope.id, id, by_name, forget.seq) for id in ids]
             )
