@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from afterword._errors import AfterwordError
+from afterword._runtime.injected import injected_details
 from afterword._runtime.runtime import Runtime
 from afterword._system.sqlite_repair import check_database
 from afterword._text.strings import plural
@@ -33,6 +34,7 @@ def status(runtime: Runtime) -> Status:
             faults += [(backlog.last_error_at, backlog.last_error) for backlog in outbox.backlogs(scope)]
             with handle.use() as backend:
                 details = {label: handle.sanitizer.clean(str(value)) for label, value in backend.status().items()}
+            details |= injected_details(runtime)
             users, waiting = (0, 0) if scope.user else outbox.count_users(scope)
             if users:
                 details["users"] = (
