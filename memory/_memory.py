@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Self, get_args
 
 from afterword._arguments import (
     Model,
@@ -30,6 +30,7 @@ from afterword._backend.handle import BackendHandle
 from afterword._backend.open_backends import MOST_OPEN
 from afterword._errors import InputError
 from afterword._records import Listing, Query, Selector
+from afterword._runtime.ids import find_entry, full_id, id_to_replace
 from afterword._runtime.notes import mark_replaced, save_note
 from afterword._runtime.options import Options
 from afterword._runtime.root import RootRuntime
@@ -53,9 +54,11 @@ from afterword._types import (
     Entry,
     Event,
     Hit,
+    IdKind,
     Item,
     Metadata,
     Progress,
+    SessionInfo,
     Status,
 )
 
@@ -162,9 +165,10 @@ class Memory:
     ) -> str:
         """Keep a note, for this project or `everywhere`, and return its id. It is on disk when this returns.
 
-        `replaces` is the id of a memory that this note makes outdated. That one is kept, and marked superseded.
-        `metadata` is for `where` to filter by. While memory is off nothing is kept, and the id is "".
+        `replaces` is the id, whole or short, of a memory that this note makes outdated. That one is kept, and marked
+        superseded. `metadata` is for `where` to filter by. While memory is off nothing is kept, and the id is "".
         """
+        replaces = id_to_replace(self._runtime, replaces)
         return save_note(self._runtime, text, everywhere=everywhere, replaces=replaces, metadata=metadata)
 
     def retain_many(self, items: Iterable[Item]) -> builtins.list[str]:
@@ -193,6 +197,7 @@ class Memory:
     def forget(self, id: str | None = None, *, session: str | None = None, project: bool = False) -> int:
         """Remove one memory, one session or this whole project, for good. Returns how many items went.
 
+        Ids must be whole here, so that a program never destroys more than it named. `full_id` expands a short one.
         If a server is down, its part is queued. While memory is off nothing is forgotten, and `status` says so.
         """
         from afterword._runtime.forget import forget
@@ -288,6 +293,11 @@ class Memory:
         with self._runtime.reading(self._runtime.live_handle()) as backend:
             return backend.briefing().strip()
 
+    def briefing_sources(self) -> dict[str, builtins.list[str]]:
+        """For each line of the briefing, the ids of the memories or the session that it was made from, where known."""
+        with self._runtime.reading(self._runtime.live_handle()) as backend:
+            return backend.briefing_sources()
+
     def list(
         self,
         *,
@@ -321,13 +331,41 @@ class Memory:
             return mark_replaced(self._runtime, backend.list_entries(listing))
 
     def get(self, id: str, context: int = 2) -> Entry | None:
-        """One memory, with up to `context` messages before it and after it. None if no memory has that id."""
+        """One message, note or tool call, with up to `context` messages before it and after it.
+
+        The id may be short, as for `full_id`. None means that no memory has it.
+        """
         handle = self._runtime.live_handle()
         check_count(context, "context")
         label = handle.sanitizer.label(id, "The id")
-        with self._runtime.reading_everything(handle) as backend:
-            entry = backend.get_entry(label, context) if label else None
+        entry = find_entry(self._runtime, handle, label, context) if label else None
         return mark_replaced(self._runtime, [entry])[0] if entry else None
+
+    def sessions(
+        self, *, id: str | None = None, since: datetime | None = None, offset: int = 0, limit: int | None = None
+    ) -> builtins.list[SessionInfo]:
+        """The stored sessions, newest first: all, those active `since` a time, or the one with that whole `id`."""
+        from afterword._runtime.sessions import list_sessions
+
+        handle = self._runtime.live_handle()
+        check_count(offset, "offset", most=limits.LISTED_ENTRIES)
+        check_count(0 if limit is None else limit, "limit", most=limits.LISTED_ENTRIES)
+        session, since = handle.sanitizer.label(id, "The session"), aware_datetime(since, "since")
+        listing = Listing(session=session, since=since, newest_first=True, offset=offset, limit=limit)
+        return list_sessions(self._runtime, handle, listing)
+
+    def full_id(self, start: str, *, of: IdKind = "entry") -> str:
+        """The id of the one "entry", "session" or "any" of the two that begins with `start`. If none does, `start`.
+
+        Raises `InputError`, which names the candidates, if several do, or if `start` has under 6 characters (4 for a
+        session). An entry's id that a caller chose, as in an import, is matched only whole.
+        """
+        if of not in get_args(IdKind):
+            raise InputError('of must be "entry", "session" or "any".')
+        handle = self._runtime.live_handle()
+        label = handle.sanitizer.label(start, "The id")
+        whole = full_id(self._runtime, handle, label, of) if label else label
+        return start if not whole or whole == label else whole  # A label must not be made of a label.
 
     # Moving memories
 

@@ -10,6 +10,7 @@ Budget = Literal["low", "mid", "high"]
 # Who wrote a prompt. Only "user", which means that the user typed it, can make a rule.
 Origin = Literal["user", "pasted", "host", "agent", "script", "tool"]
 EventName = Literal["recall", "reflect", "write", "delivery", "model_call", "forget", "erase"]
+IdKind = Literal["entry", "session", "any"]
 MetadataValue = str | int | float | bool
 # What a caller attaches to a memory, to filter by later.
 Metadata = Mapping[str, MetadataValue]
@@ -50,7 +51,8 @@ class Entry:
 
     `kind` is "turn" for a message, "note" for a saved note, and "global" for one that was saved for every project.
     A note that was made from a session has the kind of what it says, such as "rule" or "decision".
-    `Memory.get` fills `before` and `after` with the messages around the entry, oldest first.
+    Only `Memory.get` gives a "tool" call, whose text has its commands, files and commit messages. It also fills
+    `before` and `after` with the messages around the entry, and `sources` with what a note was made from.
     """
 
     id: str
@@ -64,6 +66,26 @@ class Entry:
     metadata: Metadata = field(default_factory=dict, hash=False)
     before: tuple["Entry", ...] = ()
     after: tuple["Entry", ...] = ()
+    sources: tuple["Entry", ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionInfo:
+    """One stored session. `title` is the host's, or else the start of the opening request.
+
+    `transcript` is the file that it was read from on this machine, and `resume` is the shell command that takes it up
+    again in its host. What is not known is None.
+    """
+
+    id: str
+    title: str = ""
+    started_at: datetime
+    last_at: datetime
+    messages: int
+    host: str | None = None
+    branch: str | None = None
+    transcript: Path | None = None
+    resume: str | None = None
 
 
 @dataclass(frozen=True)
@@ -128,18 +150,22 @@ class Status:
     details: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        rows = [
-            ("backend", self.backend if self.healthy else f"{self.backend} (not working)"),
-            ("scope", self.scope),
-            *self.details.items(),
-            ("queue", f"{self.queued} waiting" + (f", {self.held} until the next retain" if self.held else "")),
-            *(("set aside", reason) for reason in self.set_aside),
-            ("last success", f"{self.last_success:%Y-%m-%d %H:%M:%S %Z}" if self.last_success else "none"),
-            ("last error", self.last_error or "none"),
-            *(("warning", warning) for warning in self.warnings),
-        ]
+        rows = status_rows(self)
         width = max(len(label) for label, _ in rows) + 2
         return "\n".join(label.ljust(width) + value.replace("\n", "\n" + " " * width) for label, value in rows)
+
+
+def status_rows(status: Status) -> list[tuple[str, str]]:
+    return [
+        ("backend", status.backend if status.healthy else f"{status.backend} (not working)"),
+        ("scope", status.scope),
+        *status.details.items(),
+        ("queue", f"{status.queued} waiting" + (f", {status.held} until the next retain" if status.held else "")),
+        *(("set aside", reason) for reason in status.set_aside),
+        ("last success", f"{status.last_success:%Y-%m-%d %H:%M:%S %Z}" if status.last_success else "none"),
+        ("last error", status.last_error or "none"),
+        *(("warning", warning) for warning in status.warnings),
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)

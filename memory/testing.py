@@ -251,6 +251,21 @@ class BackendConformance:
         assert [each.text for each in entry.after] == ["Step 2 is done.", "Step 3 is done."]
         assert memory.get("no-such-id") is None
 
+    def test_a_short_id_stands_for_the_whole_one(self, opener: Opener) -> None:
+        memory = opener()
+        (id,) = memory.retain_many([Item("I adopted a greyhound.", "Ana", _THEN, "monday-morning")])
+        assert memory.full_id(id[:8]) == id
+        assert memory.full_id("monday", of="session") == "monday-morning"
+        assert opener("two/web").full_id(id[:8]) == id[:8]
+
+    def test_sessions_come_newest_first_with_their_sizes(self, opener: Opener) -> None:
+        later = _THEN + timedelta(days=1)
+        said = [("Plan the trip.", _THEN, "a"), ("Book a train.", later, "b"), ("And a room.", later, "b")]
+        memory = _with(opener(), *(Item(text, "Ana", at, session) for text, at, session in said))
+        assert [session.id for session in memory.sessions()] == ["b", "a"]
+        assert [session.messages for session in memory.sessions(since=later)] == [2]
+        assert [session.title for session in memory.sessions(offset=1, limit=1)] == ["Plan the trip."]
+
     def test_a_replaced_note_is_listed_as_superseded(self, opener: Opener) -> None:
         memory = opener()
         memory.retain("Releases go out on Mondays.", replaces=memory.retain("Releases go out on Fridays."))

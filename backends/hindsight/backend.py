@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from afterword._backend.arguments import BackendContext
 from afterword._backend.contract import Backend
 from afterword._records import Listing, Query, Record, Selector
 from afterword._text.strings import plural
-from afterword._types import Answer, Check, CostEstimate, Entry, Hit
+from afterword._types import Answer, Check, CostEstimate, Entry, Hit, SessionInfo
 from afterword.backends.hindsight.banks import Bank, bank_for
 from afterword.backends.hindsight.settings import HindsightSettings
 
@@ -64,9 +65,25 @@ class HindsightBackend(Backend):
         return list_entries(self._connection.store, listing)
 
     def get_entry(self, id: str, context: int) -> Entry | None:
-        from afterword.backends.hindsight.entries import get_entry
+        from afterword.backends.hindsight.entries import get_entry, get_observation
 
-        return get_entry(self._connection.store, id, context)
+        connection = self._connection
+        return get_entry(connection.store, id, context) or get_observation(connection, id)
+
+    def list_sessions(self, listing: Listing) -> list[SessionInfo]:
+        from afterword.backends.hindsight.entries import list_sessions
+
+        return list_sessions(self._connection.store, listing)
+
+    def find_ids(self, start: str) -> dict[str, datetime]:
+        from afterword.backends.hindsight.entries import find_ids
+
+        return find_ids(self._connection.store, start)
+
+    def find_session_ids(self, start: str) -> dict[str, datetime]:
+        from afterword.backends.hindsight.entries import find_session_ids
+
+        return find_session_ids(self._connection.store, start)
 
     def erase_user(self) -> None:
         from afterword.backends.hindsight.erasing import erase_user

@@ -22,6 +22,7 @@ from afterword._text.strings import fingerprint, parse_time
 from afterword.backends.hindsight.tags import Tags
 
 ID_PREFIX = "afterword:"
+FACT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _GLOBAL_OWNER = f"{ID_PREFIX}all:"
 _PART_ID = re.compile(r"(?P<stem>afterword:.+:g(?P<key>[0-9a-f]{12}))(-[0-9a-f]+)?")
 

@@ -1,6 +1,5 @@
 """Forgets a record, a session or a project in one bank."""
 
-import re
 from collections.abc import Collection, Sequence
 from functools import partial
 
@@ -8,12 +7,11 @@ from afterword._errors import RejectedError
 from afterword._records import Selector
 from afterword.backends.hindsight.changes import Change
 from afterword.backends.hindsight.client import Client
-from afterword.backends.hindsight.documents import Document
+from afterword.backends.hindsight.documents import FACT_ID, Document
 from afterword.backends.hindsight.store import Store, as_one_record
 from afterword.backends.hindsight.tags import Tagging
 from afterword.backends.hindsight.writer import Writer
 
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SOURCES_NAMED = 5
 
 
@@ -55,7 +53,7 @@ class Forgetter:
         if any(id in document.ids for document in listed):
             return {id}
         named = [document for document in listed if id in (document.group_id, document.id)]
-        if not named and _UUID.fullmatch(id) and (fact := self._client.request_if_found("GET", "memories", id)):
+        if not named and FACT_ID.fullmatch(id) and (fact := self._client.request_if_found("GET", "memories", id)):
             if not fact.get("document_id"):
                 raise RejectedError(self._explain_observation(id, fact.get("source_memory_ids") or []))
             named = [document for document in listed if document.id == fact["document_id"]]

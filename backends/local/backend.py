@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from afterword._records import Listing, Query, Record, Selector
 from afterword._system.sqlite import Database
 from afterword._text.injected import OWN_REQUEST
 from afterword._text.strings import plural
-from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit
+from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit, SessionInfo
 from afterword.backends.local.settings import LocalSettings
 from afterword.migrations.local import DERIVED_TABLES, LOCAL_MIGRATIONS
 
@@ -91,6 +92,13 @@ class LocalBackend(Backend):
     def briefing(self) -> str:
         return self._files.briefing()
 
+    def briefing_sources(self) -> dict[str, list[str]]:
+        from afterword.backends.local.summary.briefing import Briefing
+
+        self._files.follow_edits()
+        self._files.digests.update()
+        return Briefing(self._store, self._settings).sources()
+
     def list_entries(self, listing: Listing) -> list[Entry]:
         self._files.publish()
         return self._store.entries(listing)
@@ -98,6 +106,20 @@ class LocalBackend(Backend):
     def get_entry(self, id: str, context: int) -> Entry | None:
         self._files.follow_edits()
         return self._store.entry(id, context)
+
+    def list_sessions(self, listing: Listing) -> list[SessionInfo]:
+        from afterword.backends.local.summary.session_list import list_sessions
+
+        self._files.follow_edits()
+        self._files.digests.update()
+        return list_sessions(self._store, listing)
+
+    def find_ids(self, start: str) -> dict[str, datetime]:
+        self._files.follow_edits()
+        return self._store.lookup.ids(start)
+
+    def find_session_ids(self, start: str) -> dict[str, datetime]:
+        return self._store.lookup.session_ids(start)
 
     def similar_notes(self, text: str, count: int) -> list[Hit]:
         self._drop_stale_caches()

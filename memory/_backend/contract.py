@@ -7,14 +7,16 @@ docs/backends.md is the guide to writing one.
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar
 
 from afterword._backend.arguments import BackendContext, MaintenanceRun, ParsedTranscript
 from afterword._backend.entries import with_messages_around
+from afterword._backend.sessions import sessions_in
 from afterword._records import Kind, Listing, Query, Record, Selector, is_note, record_to_entry
-from afterword._text.render import evidence_only
-from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit
+from afterword._text.evidence import evidence_only
+from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit, SessionInfo
 
 log = logging.getLogger("afterword")
 
@@ -72,12 +74,16 @@ class Backend(ABC):
     # Optional: other ways to read
 
     def reflect(self, query: Query) -> Answer:
-        """Answer a question from memory. The default lists what `recall` finds, in order of time."""
+        """Answer a question from memory. The default lists what `recall` finds, best first."""
         return evidence_only(self.recall(query))
 
     def briefing(self) -> str:
         """What every new session should be told. The core puts it in a fence."""
         return ""
+
+    def briefing_sources(self) -> dict[str, list[str]]:
+        """For each line of the briefing that has any, the ids of the entries or sessions that it was made from."""
+        return {}
 
     def list_entries(self, listing: Listing) -> list[Entry]:
         """One page of the messages and notes. The default reads them all from `export`."""
@@ -88,6 +94,21 @@ class Backend(ABC):
         records = list(self.export())
         found = next((record for record in records if record.id == id), None)
         return with_messages_around(found, records, context) if found else None
+
+    def list_sessions(self, listing: Listing) -> list[SessionInfo]:
+        """One page of the sessions, newest first. The default works them out from `export`.
+
+        Of the listing, `session`, `since`, `offset` and `limit` apply. The core adds `transcript` and `resume`.
+        """
+        return sessions_in(self.export(), listing, lambda message: message.text)
+
+    def find_ids(self, start: str) -> dict[str, datetime]:
+        """The ids of entries that begin with `start`, each with its time. The default searches through `export`."""
+        return {record.id: record.at for record in self.export() if record.id.startswith(start)}
+
+    def find_session_ids(self, start: str) -> dict[str, datetime]:
+        """The same for the ids of sessions, each with the time of its last record."""
+        return {each.session: each.at for each in self.export() if each.session and each.session.startswith(start)}
 
     def similar_notes(self, text: str, count: int) -> list[Hit]:
         """The notes that a new one with this text might replace. The default picks them from what `recall` finds."""

@@ -1,18 +1,33 @@
-"""Find the messages around an entry, for `Backend.get_entry`."""
+"""Make an entry with its sources and the messages around it, for `Backend.get_entry`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
+from afterword._backend.tool_call import ToolCall
 from afterword._records import Record, record_to_entry
 from afterword._types import Entry
 
 
 def with_messages_around(record: Record, others: Iterable[Record], count: int) -> Entry:
-    """The record as an entry. `others` must hold the messages of its session, in order."""
+    """The record as an entry. `others` must hold its sources, and the messages of its session in order."""
+    others = list(others)
     before, after = messages_around(record, others, count)
+    cited = set(record.details.get("sources", ()))
+    sources = {other.id: other for other in others if other.id in cited}
     return replace(
-        record_to_entry(record), before=tuple(map(record_to_entry, before)), after=tuple(map(record_to_entry, after))
+        whole_entry(record),
+        before=tuple(map(record_to_entry, before)),
+        after=tuple(map(record_to_entry, after)),
+        sources=tuple(map(whole_entry, sources.values())),
     )
+
+
+def whole_entry(record: Record) -> Entry:
+    """A tool call's record has one line of text. Its entry has all that is known of the call."""
+    entry = record_to_entry(record)
+    if record.kind != "tool":
+        return entry
+    return replace(entry, text=_describe_call(record.text, ToolCall.from_json(record.details)))
 
 
 def messages_around(record: Record, others: Iterable[Record], count: int) -> tuple[list[Record], list[Record]]:
@@ -22,7 +37,8 @@ def messages_around(record: Record, others: Iterable[Record], count: int) -> tup
     """
     if not (record.session and count):
         return [], []
-    messages = [other for other in others if other.kind == "turn" and other.session == record.session]
+    conversation = [other for other in others if other.session == record.session]
+    messages = [other for other in conversation if other.kind == "turn"]
     ids = [message.id for message in messages]
     if record.id in ids:
         position = ids.index(record.id)
@@ -31,6 +47,26 @@ def messages_around(record: Record, others: Iterable[Record], count: int) -> tup
         position = min(sources) + 1
         before, after = messages[:position], messages[position:]
     else:
-        before = [message for message in messages if message.at <= record.at]
-        after = [message for message in messages if message.at > record.at]
+        # A hook stores a turn's tool calls after its reply, so the stored order only settles equal times.
+        order = {other.id: position for position, other in enumerate(conversation)}
+        place = record.at, order.get(record.id, len(order))
+        before = [message for message in messages if (message.at, order[message.id]) < place]
+        after = [message for message in messages if (message.at, order[message.id]) > place]
     return before[-count:], after[:count]
+
+
+def _describe_call(line: str, call: ToolCall) -> str:
+    commands = [each.text + (f"  # in {each.folder}" if each.folder else "") for each in call.commands]
+    # The line often is the command, or names the one file, and then they are not repeated.
+    sections = {
+        "Commands": commands if any(command not in line for command in commands) else [],
+        "Files": call.paths if any(path not in line for path in call.paths) else [],
+        "Error": [call.error] if call.error not in line else [],
+        "Pull request": [call.pull_request] if call.pull_request not in line else [],
+    }
+    parts = [line]
+    for title, lines in sections.items():
+        if lines:
+            parts.append(f"{title}:\n" + "\n".join(f"    {each}" for each in lines))
+    parts += [f"Commit message:\n{commit}" for commit in call.commits]
+    return "\n\n".join(parts)

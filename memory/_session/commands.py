@@ -62,8 +62,8 @@ def _use(memory: Memory, words: list[str]) -> str:
 
 def _forget(memory: Memory, words: list[str], reload: Callable[[], None]) -> str:
     if len(words) != 1:
-        raise InputError("Name one id, as in `/memory forget 3f2a9c1d5e7b8a60`. Recall shows ids.")
-    if not memory.forget(words[0]):
+        raise InputError("Name one id, as in `/memory forget 3f2a9c1d`. Recall shows ids.")
+    if not memory.forget(memory.full_id(words[0])):
         return "No memory has that id."
     reload()
     return "Forgotten."

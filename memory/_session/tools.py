@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from afterword._errors import InputError
+from afterword._runtime.ids import id_to_replace
 from afterword._runtime.notes import save_note, similar_notes
 from afterword._runtime.runtime import Runtime
+from afterword._session.follow_up import follow_up
+from afterword._text.dates import DATE_FORMS, parse_date
 from afterword._text.render import NOTHING_FOUND, bullets, fenced, with_sources, within_size
-from afterword._text.strings import parse_time, shorten
+from afterword._text.strings import shorten
 from afterword._text.tool_schemas import checked_arguments, memory_tools
 from afterword._types import Answer
 
@@ -36,6 +39,7 @@ def run_tool(memory: Memory, runtime: Runtime, name: str, arguments: object, *, 
 
 def _retain(runtime: Runtime, given: dict[str, Any], session: str) -> str:
     """The result lists similar notes, so that the agent's own model can judge whether a fact has changed."""
+    given["replaces"] = id_to_replace(runtime, given.get("replaces"))
     id = save_note(runtime, session=session, **given)
     if given.get("replaces"):
         return f"Saved, with id {id}. The note that it replaces is marked superseded."
@@ -48,9 +52,13 @@ def _retain(runtime: Runtime, given: dict[str, Any], session: str) -> str:
 
 
 def _recall(memory: Memory, given: dict[str, Any]) -> str:
+    if id := given.pop("id", "").strip():
+        return follow_up(memory, id, given.get("limit"))
+    if not given.get("query", "").strip():
+        raise InputError("`query` is missing or empty. Give a `query` to search for, or an `id` to follow up.")
     for bound in ("since", "until"):
         text = given.pop(bound, "")
-        given[bound] = parse_time(text)
+        given[bound] = parse_date(text)
         if text and not given[bound]:
-            raise InputError(f"`{bound}` must be a date such as 2026-03-01.")
+            raise InputError(f"`{bound}` must be a date such as {DATE_FORMS}.")
     return fenced(("Recalled", bullets(within_size(memory.recall(**given), _MOST_TOKENS)))) or NOTHING_FOUND

@@ -25,11 +25,14 @@ def memory_tools() -> list[Tool]:
         define_tool(
             "recall",
             "Search memory of earlier sessions. Use it when the user refers to past work, or before repeating "
-            "something that may have been decided or tried already.",
+            "something that may have been decided or tried already. To follow up a result, give its `id` instead of "
+            "a `query`.",
+            has_required=False,
             query=("string", "What to look for, in plain words or identifiers."),
-            limit=("integer", "The most results to return. Default 10."),
-            since=("string", "Only from this date on, as YYYY-MM-DD."),
-            until=("string", "Only before this date, as YYYY-MM-DD."),
+            limit=("integer", "The most results to return. Default 10. With `id`, the messages on each side."),
+            since=("string", "Only from this date on, as YYYY-MM-DD, or as 3d, 2w or yesterday."),
+            until=("string", "Only before this date, in the same forms."),
+            id=("string", "The id of a memory or a session, to read it with the conversation around it."),
         ),
         define_tool(
             "reflect",
@@ -40,13 +43,13 @@ def memory_tools() -> list[Tool]:
     ]
 
 
-def define_tool(name: str, description: str, **arguments: tuple[str, str]) -> Tool:
-    """Each of `arguments` is a JSON type and a description. Only the first is required."""
+def define_tool(name: str, description: str, *, has_required: bool = True, **arguments: tuple[str, str]) -> Tool:
+    """Each of `arguments` is a JSON type and a description. Only the first can be required."""
     properties = {key: {"type": kind, "description": help} for key, (kind, help) in arguments.items()}
     schema = {
         "type": "object",
         "properties": properties,
-        "required": list(arguments)[:1],
+        "required": list(arguments)[:1] if has_required else [],
         "additionalProperties": False,
     }
     return Tool(name, description, schema)

@@ -84,7 +84,7 @@ class _Server:
                     description=tool.description,
                     input_schema=tool.parameters,
                     annotations=types.ToolAnnotations(
-                        read_only_hint="query" in tool.parameters["required"], destructive_hint=tool is _FORGET
+                        read_only_hint="query" in tool.parameters["properties"], destructive_hint=tool is _FORGET
                     ),
                 )
                 for tool in offered
@@ -123,7 +123,7 @@ class _Server:
 
     def _forget(self, arguments: dict[str, Any]) -> str:
         try:
-            forgotten = self._memory.forget(checked_arguments(_FORGET, arguments)["id"])
+            forgotten = self._memory.forget(self._memory.full_id(checked_arguments(_FORGET, arguments)["id"].strip()))
         except AfterwordError as error:
             return f"Error: {error}"
         return "Forgotten." if forgotten else "Error: no memory has that id. Recall shows ids."

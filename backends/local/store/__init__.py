@@ -13,6 +13,7 @@ from afterword._types import Entry
 from afterword.backends.local.prose import all_sentences
 from afterword.backends.local.store.briefing import StoredBriefing
 from afterword.backends.local.store.editions import Editions
+from afterword.backends.local.store.lookup import Lookup
 from afterword.backends.local.store.notes import Note, Notes
 from afterword.backends.local.store.passages import Passages
 from afterword.backends.local.store.records import CUT, Records
@@ -31,7 +32,7 @@ class Store(Tables):
         self.records, self.notes, self.sessions = Records(db, project), Notes(db, project), Sessions(db, project)
         self.passages, self.usage = Passages(db, project), ModelUsage(db)
         self.briefing, self.editions = StoredBriefing(db, project), Editions(db, project)
-        self.user = UserData(db, project)
+        self.user, self.lookup = UserData(db, project), Lookup(db, project)
 
     def transaction(self, *, write: bool = True) -> AbstractContextManager[object]:
         """Make the calls inside the block atomic. They all see the same snapshot of the database."""
@@ -58,11 +59,14 @@ class Store(Tables):
 
     def entry(self, id: str, context: int) -> Entry | None:
         note = self.notes.get(id)
-        record = note.to_record() if note else self.records.get(id)
-        if not record or (note and note.hidden):
+        found = note or self.records.message(id)
+        if not found or (note and note.hidden):
             return None
-        messages = self.records.conversation(record.session) if record.session and context else []
-        return with_messages_around(record, (message.to_record() for message in messages), context)
+        messages = self.records.conversation(found.session) if found.session and context else []
+        in_session = {message.id for message in messages}
+        cited = [source for source in note.sources if source not in in_session] if note else []
+        others = [*messages, *filter(None, map(self.records.message, cited))]
+        return with_messages_around(found.to_record(), (message.to_record() for message in others), context)
 
     def forget(self, selector: Selector) -> list[str]:
         """Delete records for good, with all that was made from them, and return their ids."""

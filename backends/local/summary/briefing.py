@@ -42,6 +42,7 @@ class Briefing:
             rows = store.sessions.latest(min(settings.max_raw_memories_for_global, 2 * _SESSIONS_FOR_EVIDENCE))
             self._cited_notes = store.notes.among(id for line in self._written for id in line.sources)
         self._current = current_notes(self._notes)
+        self._sources: dict[str, list[str]] = {}  # by line, filled in as the lines are made
         # What a script or a subagent did says little about how the user works, or where they left off.
         rows = [row for row in rows if not row.scripted] or rows
         gathered = ((row, Evidence.from_json(row.evidence)) for row in rows[:_SESSIONS_FOR_EVIDENCE])
@@ -55,7 +56,7 @@ class Briefing:
         written = self._valid_lines()
         history = {_HISTORY_HEADING: list(self._history(brief=bool(written)))}
         if written:
-            lines = [(line.kind, f"- {line.text}") for line in written]
+            lines = [(line.kind, self._line(line.text, *line.sources)) for line in written]
             body = markdown.by_heading([*self._quotes(written), *lines])
             if HEADINGS["command"] not in body:
                 body = _joined(body, self._command_section())
@@ -70,6 +71,11 @@ class Briefing:
         rest = markdown.fit(rest, token_budget - size(markdown.render(saved)), size)
         return markdown.render(_joined(saved, rest))
 
+    def sources(self) -> dict[str, list[str]]:
+        """For each line of `render`, the ids of the notes, tool calls or session that it was made from."""
+        lines = self.render().splitlines()
+        return {line: self._sources[line] for line in lines if self._sources.get(line)}
+
     def room_for_lines(self) -> int:
         """How many characters a model may write."""
         saved = min(size(markdown.render(self._saved())), self._limit * _SAVED_SHARE)
@@ -83,6 +89,14 @@ class Briefing:
             return []
         uses = [evidence.commands for _, evidence in self._sessions]
         return known_commands(uses, at_least=2)[:_MOST_COMMANDS]
+
+    def _line(self, text: str, *sources: str) -> str:
+        line = f"- {text}"
+        self._sources[line] = list(dict.fromkeys(filter(None, [*self._sources.get(line, ()), *sources])))
+        return line
+
+    def _dated(self, note: Note) -> str:
+        return self._line(f"{markdown.statement_of(note)} ({note.at.date()})", note.id)
 
     def _valid_lines(self) -> list[Line]:
         """The model's lines, without any that cite a note which has since been replaced or merged into a saved note."""
@@ -102,7 +116,7 @@ class Briefing:
 
     def _saved(self) -> Sections:
         notes = [each.note for each in reversed(self._current) if each.note.is_saved]
-        return markdown.by_heading((markdown.section_of(note), _dated(note)) for note in notes)
+        return markdown.by_heading((markdown.section_of(note), self._dated(note)) for note in notes)
 
     def _quotes(self, written: Sequence[Line]) -> list[tuple[str, str]]:
         """The user's sentences that were meant to last, newest first, except those that a model's line cites."""
@@ -111,11 +125,15 @@ class Briefing:
         for current in reversed(self._current):
             quote = _newest_quote(current)
             if quote and not current.note.is_saved and not cited.intersection(copy.id for copy in current.copies):
-                lines.setdefault(markdown.statement_of(quote).lower(), (markdown.section_of(quote), _dated(quote)))
+                line = markdown.section_of(quote), self._dated(quote)
+                lines.setdefault(markdown.statement_of(quote).lower(), line)
         return list(lines.values())
 
     def _command_section(self) -> Sections:
-        lines = [f"- `{each.text}` works here, and was run in {each.sessions} sessions." for each in self.commands()]
+        lines = [
+            self._line(f"`{each.text}` works here, and was run in {each.sessions} sessions.", each.call)
+            for each in self.commands()
+        ]
         return {HEADINGS["command"]: lines}
 
     def _work_section(self) -> Sections:
@@ -131,11 +149,12 @@ class Briefing:
         if not self._sessions:
             return
         latest, *earlier = [(row, self._without_edited(evidence)) for row, evidence in self._sessions[:11]]
-        lines = activity.latest_session(*latest)
+        yield from (self._line(text, latest[0].id) for text in activity.latest_session(*latest))
         if not brief:
             recent = [each for each in earlier[:10] if each[1].commits] or earlier
-            lines += filter(None, (activity.earlier_session(*each) for each in recent[: _RECENT_SESSIONS - 1]))
-        yield from (f"- {line}" for line in lines)
+            for row, evidence in recent[: _RECENT_SESSIONS - 1]:
+                if text := activity.earlier_session(row, evidence):
+                    yield self._line(text, row.id)
 
     def _without_edited(self, evidence: Evidence) -> Evidence:
         """History must not quote what the user has deleted from MEMORY.md, or corrected there."""
@@ -165,10 +184,6 @@ def _joined(*parts: Sections) -> dict[str, list[str]]:
         for heading, lines in part.items():
             joined[heading] += lines
     return {heading: lines for heading, lines in joined.items() if lines}
-
-
-def _dated(note: Note) -> str:
-    return f"- {markdown.statement_of(note)} ({note.at.date()})"
 
 
 def _newest_quote(current: CurrentNote) -> Note | None:
