@@ -118,14 +118,14 @@ def test_a_pipe_gets_plain_results_whatever_the_locale():
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_tables_and_progress_and_bulk_deletion_asks_first(tmp_path):
+def test_a_terminal_gets_blocks_and_progress_and_bulk_deletion_asks_first(tmp_path):
     cli("use", "local")
     screen = on_a_terminal("consolidate", "--project", ".", t.write(tmp_path / "s.jsonl", t.pi([FACT], "s-0123456789")))
     assert "Reading" in screen
-    assert "Transcript" in screen
+    assert "Digested" in screen
     assert "--yes" in cli("forget", "--all", code=2).stderr
     on_a_terminal("forget", "--all", typed="n\n")
-    assert "Source" in on_a_terminal("list")
+    assert "session s-0123456789" in on_a_terminal("list")
     assert "Forgot 1 item" in on_a_terminal("forget", "--session", "s-01", typed="y\n")
     assert "No memory has the id" in cli("forget", "abc", code=1).stderr
 

@@ -4,24 +4,25 @@ import io
 import logging
 import os
 import sys
+from contextlib import suppress
 
 import click
 
 from afterword import AfterwordError, ConfigError, InputError
-from afterword.cli import doctor, hosts, memories, output, transcripts, transfer
+from afterword.cli import doctor, hosts, listing, memories, output, show, transcripts, transfer
 from afterword.cli.invocation import global_options
 
-_EPILOG = """\b
-Examples:
-  afterword use local
-  afterword consolidate
-  afterword recall "why did we drop Redis?"
+_EPILOG = """Exit codes: 0 done, 1 failed, 2 bad arguments, input or settings, 130 interrupted.
 
 \b
 Shell completion (or zsh_source, fish_source):
   eval "$(_AFTERWORD_COMPLETE=bash_source afterword)"
 
-Exit codes: 0 done, 1 failed, 2 bad arguments, input or settings, 130 interrupted."""
+\b
+To start, in your project:
+  afterword use local
+  afterword consolidate
+  afterword recall "why did we drop Redis?\""""
 
 
 @click.group(epilog=_EPILOG, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -31,9 +32,10 @@ def app() -> None:
     """Long-term memory for AI agents."""
 
 
-for module in (transcripts, memories, transfer, doctor, hosts):
+for module in (transcripts, show, listing, memories, transfer, doctor, hosts):
     for member in vars(module).values():
         if isinstance(member, click.Command):
+            member.short_help = (member.help or "").partition("\n")[0]  # Left to click, a long one would be cut.
             app.add_command(member)
 
 
@@ -41,10 +43,14 @@ def run_app() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
-    logging.getLogger("afterword").addHandler(handler)
+    logging.getLogger("afterword").addHandler(_Warnings())
     sys.exit(_exit_code())
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed stderr must not fail the call that logged.
+            output.remark(f"warning: {self.format(record)}")
 
 
 def _exit_code() -> int:
@@ -55,7 +61,9 @@ def _exit_code() -> int:
             output.progress.hide()
         sys.stdout.flush()
     except click.ClickException as error:
-        error.show()
+        message = io.StringIO()
+        error.show(message)
+        output.remark(message.getvalue().rstrip())
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
         output.remark("Stopped. Finished work is kept.")

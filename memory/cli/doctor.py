@@ -1,13 +1,20 @@
 """The commands that report on health: status and doctor."""
 
+from collections.abc import Mapping, Sequence
+
 import click
 
 from afterword import AfterwordError, Check, ConfigError
 from afterword._settings.schema import Key, Settings
 from afterword._text.secrets import redact
+from afterword._types import status_rows
 from afterword.cli import output
+from afterword.cli.hints import next_step
 from afterword.cli.invocation import Invocation, command
 from afterword.integrations._hooks.hosts import host_names
+
+_VERDICTS = ("ok", "warning", "fault")  # The worst are printed last, where they will be seen.
+_NOT_INSTALLED = "not installed"
 
 
 @command("status", "status --json")
@@ -17,10 +24,16 @@ def status(invocation: Invocation) -> None:
         report = memory.status()
     if invocation.json:
         output.as_json(report)
+    elif output.is_terminal():
+        output.fields(status_rows(report))
     else:
         output.result(str(report))
     if not memory.is_on:
         output.remark("Memory is off. Turn it on with `afterword use local`.")
+    elif not report.healthy or report.warnings:
+        next_step(invocation, "find the cause and the fix", "doctor")
+    elif report.set_aside or report.queued > report.held:
+        next_step(invocation, "deliver what is waiting", "sync")
 
 
 @command("doctor", "doctor --repair")
@@ -29,10 +42,13 @@ def status(invocation: Invocation) -> None:
     is_flag=True,
     help="Salvage a damaged database, and rebuild indexes and summaries. Stop your agents first.",
 )
-def doctor(invocation: Invocation, repair: bool) -> None:
-    """Check the set-up, and show every setting.
+@click.option(
+    "--all", "everything", is_flag=True, help="On a terminal, also show the settings that are at their defaults."
+)
+def doctor(invocation: Invocation, repair: bool, everything: bool) -> None:
+    """Check the set-up, and show the settings.
 
-    Exits with 1 if there is a fault.
+    What needs fixing comes last. Exits with 1 if there is a fault.
     """
     settings = {}
     try:
@@ -45,6 +61,9 @@ def doctor(invocation: Invocation, repair: bool) -> None:
 
     if invocation.json:
         output.as_json({"checks": checks, "settings": settings})
+    elif output.is_terminal():
+        _print_settings(settings, everything=everything)
+        _print_checks(invocation, checks)
     else:
         rows = [(name, str(entry["value"]), str(entry["origin"])) for name, entry in settings.items()]
         if rows:
@@ -54,6 +73,35 @@ def doctor(invocation: Invocation, repair: bool) -> None:
         output.table(("Check", "Verdict", "Detail"), rows, unbroken=2)
     if any(check.verdict == "fault" for check in checks):
         raise click.exceptions.Exit(1)
+
+
+def _print_settings(settings: Mapping[str, Mapping[str, object]], *, everything: bool) -> None:
+    shown = {name: entry for name, entry in settings.items() if everything or entry["origin"] != "default"}
+    lines = [f"- {name}: {entry['value']} ({entry['origin']})" for name, entry in shown.items()]
+    if hidden := len(settings) - len(shown):
+        lines.append(f"- {hidden} at their defaults, which `--all` shows")
+    if lines:
+        output.prose(output.with_tilde("\n".join(["Settings", *lines, ""])))
+
+
+def _print_checks(invocation: Invocation, checks: Sequence[Check]) -> None:
+    fine, *problems = ([check for check in checks if check.verdict == verdict] for verdict in _VERDICTS)
+    if fine:
+        output.result("Checks")
+        output.fields((f"  {check.name}", _brief_detail(check)) for check in fine)
+    for check in (check for each in problems for check in each):
+        output.prose(f"\n{check.verdict.capitalize()} ({check.name}): {check.detail}")
+    if not any(problems):
+        output.result("\nNothing needs fixing.")
+        if sum(_brief_detail(check) == _NOT_INSTALLED for check in fine) == len(host_names()):
+            next_step(invocation, f"connect a coding agent ({', '.join(host_names())})", "setup", "HOST")
+
+
+def _brief_detail(check: Check) -> str:
+    """`status` has the rest of the backend's report, and the advice on hooks is given once, at the end."""
+    if check.name == "backend" or check.detail.startswith(_NOT_INSTALLED):
+        return check.detail.partition("; ")[0]
+    return check.detail
 
 
 def _describe_settings(settings: Settings) -> dict[str, dict[str, object]]:

@@ -1,12 +1,16 @@
 """The commands that connect a coding agent: setup, hook and mcp."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import click
 
 from afterword import AfterwordError, ConfigError
 from afterword.cli import models, output, transcripts, transfer
+from afterword.cli.hints import next_step
 from afterword.cli.invocation import Invocation, command
+from afterword.integrations._hooks.host import Host
 from afterword.integrations._hooks.hosts import host_names, load_host
 
 _host = click.argument("host", type=click.Choice(host_names()))
@@ -19,7 +23,10 @@ _NEEDS_MCP = "The MCP server needs Afterword's `mcp` extra."
 @click.option("--remove", is_flag=True, help="Take the hooks and the MCP entry out again.")
 @click.option("--yes", "-y", is_flag=True, help="Turn memory on and read past transcripts. It chooses no model.")
 def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: bool) -> None:
-    """Install the hooks and the MCP entry in a host."""
+    """Install the hooks and the MCP entry in a host.
+
+    On a terminal it names the files that it changes. --dry-run shows each change in full.
+    """
     from afterword.integrations._hooks import install
 
     if invocation.user is not None or invocation.project_name is not None:
@@ -33,6 +40,9 @@ def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: b
     diffs = {str(change.path): change.diff() for change in changes}
     if invocation.json:
         output.as_json({"changes": diffs, "dry_run": dry_run})
+    elif output.is_terminal() and not dry_run:
+        for change in changes:
+            output.prose(_describe(change.path, agent, remove=remove))
     else:
         for diff in diffs.values():
             output.result(diff)
@@ -40,6 +50,8 @@ def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: b
         output.remark(f"Hooks only. {_NEEDS_MCP}")
     if dry_run:
         output.remark("Nothing was changed." if changes else "There is nothing to change.")
+        if changes:
+            next_step(invocation, "make the change", "setup", host, *(["--remove"] if remove else []))
         return
     if changes and not yes and output.is_interactive():
         click.confirm("Make this change?", default=True, abort=True, err=True)
@@ -47,16 +59,37 @@ def setup(invocation: Invocation, host: str, dry_run: bool, remove: bool, yes: b
         change.apply()
     if remove:
         output.remark("Removed. Stored memories are untouched." if changes else "There was nothing to remove.")
+        if changes:
+            output.remark(f"Restart {agent.title} for that to take effect.")
         return
-    output.remark(f"Installed. {agent.after_setup}" if changes else f"{agent.title} is set up already.")
-    _make_offers(invocation, host, yes)
+    output.remark("Installed." if changes else f"{agent.title} is set up already.")
+    steps: list[str] = []
+    try:
+        _make_offers(invocation, host, yes, steps)
+    finally:  # The hooks are installed even if an offer fails.
+        _print_steps([*steps, f"The hooks are in place. {agent.after_setup}"] if changes else steps)
 
 
-def _make_offers(invocation: Invocation, host: str, yes: bool) -> None:
+def _describe(path: Path, agent: Host, *, remove: bool) -> str:
+    parts = {"hooks": agent.hooks_file, "MCP entry": agent.mcp_file}
+    what = " and ".join(name for name, file in parts.items() if file == path)
+    return f"{'Removing' if remove else 'Adding'} Afterword's {what}: {output.home_relative(path)}"
+
+
+def _print_steps(steps: Sequence[str]) -> None:
+    if steps and output.is_terminal():
+        output.remark("\nNext:\n" + "\n".join(f"- {step}" for step in steps))
+    elif steps:
+        output.remark("\n".join(steps))
+
+
+def _make_offers(invocation: Invocation, host: str, yes: bool, steps: list[str]) -> None:
+    """What is not done now is added to `steps`, which are printed last."""
+
     def accepted(question: str, otherwise: str) -> bool:
         if yes or (output.is_interactive() and click.confirm(question, default=True, err=True)):
             return True
-        output.remark(otherwise)
+        steps.append(otherwise)
         return False
 
     with invocation.open() as memory:
@@ -67,20 +100,23 @@ def _make_offers(invocation: Invocation, host: str, yes: bool) -> None:
             return
         output.remark(f"Memory is now {transfer.choose_backend(invocation, 'local')[0]}.")
     if load_host(host).can_write_briefing:
-        _offer_model(invocation, host, ask=not yes and output.is_interactive())
+        steps += _offer_model(invocation, host, ask=not yes and output.is_interactive())
     advice = "To read past transcripts, run `afterword consolidate`."
     if not invocation.json and accepted("Read this project's past transcripts?", advice):
         with invocation.memory() as memory:
             transcripts.run_consolidation(invocation, memory, [])
 
 
-def _offer_model(invocation: Invocation, host: str, *, ask: bool) -> None:
-    """The host's model spends the user's quota, so only an explicit answer chooses it, and never `--yes`."""
+def _offer_model(invocation: Invocation, host: str, *, ask: bool) -> list[str]:
+    """The host's model spends the user's quota, so only an explicit answer chooses it, and never `--yes`.
+
+    Returns the advice on choosing it later, if it was not chosen.
+    """
     settings = invocation.settings()
     backend = settings.memory.backend
     setting = models.model_setting(invocation, backend)
     if not setting or setting in settings.origins:
-        return
+        return []
     title = load_host(host).title
     if ask:
         with suppress(ConfigError):  # The host's program is not on PATH.
@@ -89,8 +125,8 @@ def _offer_model(invocation: Invocation, host: str, *, ask: bool) -> None:
                 output.remark(estimate.who_pays())
                 if click.confirm(f"Let {title} write the briefing?", default=False, err=True):
                     models.save_model(invocation, backend, host)
-                    return
-    output.remark(f"To have {title} write the briefing, on your quota: `afterword use local --model {host}`.")
+                    return []
+    return [f"To have {title} write the briefing, on your quota: `afterword use local --model {host}`."]
 
 
 @command("hook claude-code < event.json")

@@ -1,4 +1,4 @@
-"""The everyday commands: show, list, retain, recall, reflect, forget and erase."""
+"""The everyday commands: retain, recall, reflect, forget and erase."""
 
 import sys
 from collections.abc import Sequence
@@ -6,13 +6,16 @@ from datetime import datetime
 
 import click
 
-from afterword import AfterwordError, Entry, Hit, InputError, Memory, UnavailableError
+from afterword import AfterwordError, Answer, Memory, UnavailableError
 from afterword._system import limits
 from afterword._system.files import decode
-from afterword._text.render import NOTHING_FOUND, short_session, with_sources
-from afterword._text.strings import one_line, parse_time, plural, shorten
+from afterword._text.ids import SHOWN_CHARS, may_be_short, short_id
+from afterword._text.render import NOTHING_FOUND, numbered, with_sources
+from afterword._text.strings import plural
 from afterword._types import Budget
-from afterword.cli import output
+from afterword.cli import entries, output
+from afterword.cli.dates import since_option, until_option
+from afterword.cli.hints import command_line, next_step
 from afterword.cli.invocation import Invocation, command, confirm
 
 _budget = click.option(
@@ -21,75 +24,41 @@ _budget = click.option(
 _DELIVERY_SECONDS = 60
 
 
-def _date(context: click.Context, option: click.Parameter, value: str | None) -> datetime | None:
-    if value and not parse_time(value):
-        raise click.BadParameter("write it year first, as in 2026-03-01 or 2026-03-01T09:30+01:00.")
-    return parse_time(value)
-
-
-@command("show", "--project ~/code/api show")
-def show(invocation: Invocation) -> None:
-    """Print what a new session is told."""
-    with invocation.memory() as memory:
-        briefing = memory.briefing()
-    if invocation.json:
-        output.as_json({"summary": briefing})
-    elif briefing:
-        output.result(briefing)
-    else:
-        output.remark(
-            f"Nothing is summarised for {memory.scope} yet. Try `afterword consolidate` or `afterword retain`."
-        )
-
-
-@command("list", "list --session 5b613073", "--user ana list --limit 20 --offset 20", name="list")
-@click.option("--session", metavar="ID", help="Only this session; the start of its id will do.")
-@click.option("--limit", type=click.IntRange(1), help="Only this many of the newest.")
-@click.option("--offset", type=click.IntRange(0), default=0, help="Skip this many of the newest, for the next page.")
-def list_memories(invocation: Invocation, session: str | None, limit: int | None, offset: int) -> None:
-    """List what is stored, and where it came from."""
-    with invocation.memory() as memory:
-        if session:
-            entries = [entry for entry in memory.list(newest_first=True) if (entry.session or "").startswith(session)]
-            entries = entries[offset:][:limit]
-        else:
-            entries = memory.list(newest_first=True, offset=offset, limit=limit)
-    entries.reverse()
-    if invocation.json:
-        fields = ("kind", "id", "text", "ref", "speaker", "at", "session", "superseded", "metadata")
-        output.as_json([{name: getattr(entry, name) for name in fields} for entry in entries])
-    elif entries:
-        rows = [
-            (each.id, _day(each), each.kind, _source(each), shorten(one_line(_text(each)), 400)) for each in entries
-        ]
-        output.table(("Id", "Date", "Kind", "Source", "Text"), rows, unbroken=3)
-    else:
-        output.remark("There is nothing more." if offset else "Nothing is stored.")
-
-
-@command('retain "We deploy with Nomad."', 'retain --global "I prefer small commits."', "retain - < note.txt")
+@command(
+    'retain "We deploy with Nomad."',
+    'retain --global "I prefer small commits."',
+    'retain --replaces 3f2a9c1d "We deploy with Dokku."',
+    "retain - < note.txt",
+)
 @click.argument("words", metavar="TEXT", nargs=-1, required=True)
 @click.option("--global", "everywhere", is_flag=True, help="Keep it for every project.")
-def retain(invocation: Invocation, words: Sequence[str], everywhere: bool) -> None:
-    """Keep a note, and print its id. A dash reads it from stdin."""
+@click.option("--replaces", metavar="ID", help="The memory that this makes outdated. It is kept, as superseded.")
+def retain(invocation: Invocation, words: Sequence[str], everywhere: bool, replaces: str | None) -> None:
+    """Keep a note, and print its id.
+
+    With the local backend, every new session is told it. A dash reads the note from stdin.
+    """
     text = decode(sys.stdin.buffer.read(4 * limits.ITEM_CHARS + 4)) if list(words) == ["-"] else _joined(words)
     with invocation.memory() as memory:
-        note = memory.retain(text, everywhere=everywhere)
+        note = memory.retain(text, everywhere=everywhere, replaces=replaces)
         if invocation.json:
             output.as_json({"id": note})
+        elif output.is_terminal():
+            output.prose(f"Saved as {short_id(note)}." + (f" {replaces} is now superseded." if replaces else ""))
         else:
             output.result(note)
         invocation.deliver(memory, _DELIVERY_SECONDS)
+    next_step(invocation, "see what a new session is told", "show")
 
 
-@command('recall "how do we deploy?"', "recall flaky test --since 2026-03-01 --json")
+@command('recall "how do we deploy?"', "recall flaky test --since 2w --json")
 @click.argument("words", metavar="QUERY", nargs=-1, required=True)
 @click.option(
     "--limit", type=click.IntRange(1, limits.RECALL_HITS), default=10, show_default=True, help="The most hits to show."
 )
 @_budget
-@click.option("--since", metavar="DATE", callback=_date, help="Only from then on.")
-@click.option("--until", metavar="DATE", callback=_date, help="Only before then.")
+@since_option
+@until_option
 def recall(
     invocation: Invocation,
     words: Sequence[str],
@@ -104,10 +73,11 @@ def recall(
     if invocation.json:
         output.as_json(hits)
     elif hits:
-        rows = [(hit.id, _day(hit), _source(hit), _text(hit)) for hit in hits]
-        output.table(("Id", "Date", "Source", "Text"), rows, unbroken=2)
+        entries.print_hits(hits)
+        next_step(invocation, "read the first in its conversation", "show", short_id(hits[0].id))
     else:
         output.remark(NOTHING_FOUND)
+        next_step(invocation, "see which sessions are stored", "sessions")
 
 
 @command('reflect "why did we leave Kubernetes?"')
@@ -119,23 +89,29 @@ def reflect(invocation: Invocation, words: Sequence[str], budget: Budget | None)
         answer = memory.reflect(_joined(words), budget=budget)
     if invocation.json:
         output.as_json(answer)
+    elif output.is_terminal():
+        _print_answer(invocation, answer)
     else:
         output.result(with_sources(answer))
 
 
-@command("forget 3f2a9c1d5e7b8a60", "forget --session 5b613073", "forget --all --yes")
+@command("forget 3f2a9c1d", "forget --session 5b613073", "forget --all --yes")
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option("--session", metavar="ID", help="Everything from one session; the start of its id will do.")
 @click.option("--all", "everything", is_flag=True, help="Everything of this project.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def forget(invocation: Invocation, ids: Sequence[str], session: str | None, everything: bool, yes: bool) -> None:
-    """Remove memories for good."""
+    """Remove memories for good.
+
+    The start of an id will do, if it has at least 6 characters (4 for a session) and no other id has it.
+    """
     if len([choice for choice in (ids, session, everything) if choice]) != 1:
         raise click.UsageError("Say what to forget: ids, --session or --all.")
     with invocation.memory() as memory:
         session = _whole_session_id(memory, session) if session else None
         if ids:
-            counts = {id: memory.forget(id) for id in ids}
+            whole_ids = dict.fromkeys(map(memory.full_id, ids))  # If one of them is refused, none is forgotten.
+            counts = {id: memory.forget(id) for id in whole_ids}
             total, missing = sum(counts.values()), [id for id, count in counts.items() if not count]
         else:
             confirm(f"Forget all of session {session}?" if session else f"Forget all of {memory.scope}?", yes=yes)
@@ -146,9 +122,11 @@ def forget(invocation: Invocation, ids: Sequence[str], session: str | None, ever
     else:
         output.remark(f"Forgot {plural(total, 'item')}.")
     if is_unknown_session:
-        raise AfterwordError(f"Nothing is stored from session {session}. `afterword list` shows sessions.")
+        listing = command_line(invocation, "sessions")
+        raise AfterwordError(f"Nothing is stored from session {session}. {listing} shows their ids.")
     if missing:
-        raise AfterwordError(f"No memory has the id {', '.join(missing)}. `afterword list` shows ids.")
+        advice = f"{command_line(invocation, 'list')} shows ids. For a session's, use `forget --session ID`."
+        raise AfterwordError(f"No memory has the id {', '.join(missing)}. {advice}")
 
 
 @command("--user ana erase")
@@ -171,30 +149,26 @@ def erase(invocation: Invocation, yes: bool) -> None:
 
 def _whole_session_id(memory: Memory, start: str) -> str:
     try:
-        sessions = {entry.session for entry in memory.list() if entry.session and entry.session.startswith(start)}
+        return memory.full_id(start, of="session")
     except UnavailableError:
+        if may_be_short(start) and len(start) == SHOWN_CHARS:  # It would be queued, and then match nothing.
+            raise
         output.remark(f"warning: {memory.backend} cannot be asked, so {start} is taken for a session's whole id.")
         return start
-    if start in sessions or not sessions:
-        return start
-    if len(sessions) > 1:
-        raise InputError(f"{start} could be any of {', '.join(sorted(sessions)[:5])}. Give more of the id.")
-    return sessions.pop()
+
+
+def _print_answer(invocation: Invocation, answer: Answer) -> None:
+    """Without a model the text only lists the sources, and they read better as blocks."""
+    if not answer.sources:
+        output.prose(answer.text)
+        return
+    text = answer.text.removesuffix(numbered(answer.sources))
+    output.prose(f"{text.rstrip()}\n")
+    entries.print_sources(answer.sources, is_brief=text == answer.text)
+    next_step(invocation, "read the first in its conversation", "show", short_id(answer.sources[0].id))
 
 
 def _joined(words: Sequence[str]) -> str:
     """The arguments as one text. In an ASCII locale Python leaves other bytes undecoded, so they are decoded here."""
     text = " ".join(words)
     return text if text.isprintable() else decode(text.encode(errors="surrogateescape"))
-
-
-def _day(hit: Hit | Entry) -> str:
-    return str(hit.at.date()) if hit.at else ""
-
-
-def _source(hit: Hit | Entry) -> str:
-    return " ".join(filter(None, [short_session(hit.session or ""), hit.speaker])) or "saved"
-
-
-def _text(hit: Hit | Entry) -> str:
-    return f"(superseded) {hit.text}" if hit.superseded else hit.text

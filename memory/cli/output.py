@@ -1,27 +1,87 @@
-"""Results go to stdout and the rest to stderr: tables and progress on a terminal, plain text in a pipe."""
+"""Results go to stdout and the rest to stderr: wrapped text and progress on a terminal, plain text in a pipe."""
 
 import json
+import os
+import re
+import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, is_dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from afterword._text.strings import one_line, printable
+from afterword._text.strings import one_line, plural, printable
 
 if TYPE_CHECKING:
     from rich import progress as bars
 
+_WIDEST = 110  # Longer lines of prose are hard to read.
+_INDENT = "  "
+_BOLD, _DIM, _PLAIN = "\x1b[1m", "\x1b[2m", "\x1b[0m"
+
 
 def result(text: str) -> None:
+    """Print the text as it is."""
     progress.hide()
     print(printable(text))
 
 
+def prose(text: str) -> None:
+    """A result that is wrapped on a terminal."""
+    result(_wrapped(text, _width()) if is_terminal() else text)
+
+
 def remark(text: str) -> None:
     progress.hide()
-    print(printable(text), file=sys.stderr)
+    print(_wrapped(text, _width()) if sys.stderr.isatty() else printable(text), file=sys.stderr)
+
+
+def block(name: str, facts: Iterable[str], text: str, *, most_lines: int | None = None) -> None:
+    """A heading, and under it a text with its own line breaks. Only a terminal wraps it and keeps to `most_lines`."""
+    name, details = one_line(printable(name)), "  ".join(one_line(printable(fact)) for fact in facts if fact)
+    lines = printable(text).split("\n")
+    if is_terminal():
+        from afterword.cli.wrapping import clip
+
+        details = clip(details, max(_width() - len(name) - 2, 10))
+        name, details = _styled(name, _BOLD), _styled(details, _DIM)
+        lines = _fitted(printable(text), most_lines)
+    progress.hide()
+    print(f"{name}  {details}", *((_INDENT + line).rstrip() for line in lines), "", sep="\n")
+
+
+def clipped(line: str) -> str:
+    """The line, cut to fit in a `block`."""
+    from afterword.cli.wrapping import clip
+
+    return clip(printable(line), _width() - len(_INDENT))
+
+
+def clipped_path(path: str) -> str:
+    """The end of the path, which tells files apart, cut to fit on an indented line."""
+    room = max(_width() - len(_INDENT), 10)
+    return path if len(path) <= room else "…" + path[1 - room :]
+
+
+def fields(rows: Iterable[tuple[str, str]]) -> None:
+    """Labels with their values beside them. On a terminal, a value wraps within its own column."""
+    listed = list(rows)
+    column = max((len(label) for label, _ in listed), default=0) + 2
+    for label, value in listed:
+        if is_terminal():
+            value = _wrapped(with_tilde(value), _width() - column)
+        result(label.ljust(column) + value.replace("\n", "\n" + " " * column))
+
+
+def with_tilde(text: str) -> str:
+    """Shorten the paths in the text that are under the home folder."""
+    home = re.escape(f"{Path.home()}{os.sep}")
+    return re.sub(rf"(?<![^\s(]){home}", lambda _: f"~{os.sep}", text)
+
+
+def is_terminal() -> bool:
+    return sys.stdout.isatty()
 
 
 def as_json(value: object) -> None:
@@ -58,6 +118,34 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, unbroken: i
     for row in cells:
         grid.add_row(*map(Text, row))  # As Text, so that brackets are not read as markup.
     Console().print(grid)
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size().columns, _WIDEST)
+
+
+def _styled(text: str, style: str) -> str:
+    is_wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM", "dumb") != "dumb"
+    return f"{style}{text}{_PLAIN}" if is_wanted else text
+
+
+def _wrapped(text: str, width: int) -> str:
+    from afterword.cli.wrapping import wrap
+
+    return "\n".join(wrap(printable(text), width, keep_long_words=True))
+
+
+def _fitted(text: str, most_lines: int | None) -> list[str]:
+    """A text that must be short loses its blank lines first."""
+    from afterword.cli.wrapping import wrap
+
+    lines = list(wrap(text, _width() - len(_INDENT)))
+    if most_lines is None or len(lines) <= most_lines:
+        return lines
+    lines = [line for line in lines if line]
+    if len(lines) <= most_lines + 1:
+        return lines
+    return [*lines[:most_lines], _styled(f"… {plural(len(lines) - most_lines, 'more line')}", _DIM)]
 
 
 class _ProgressBars:
