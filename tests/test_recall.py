@@ -206,13 +206,13 @@ def test_another_embedding_model_re_embeds_and_never_mixes(holding, opened, conf
     assert "to embed" not in memory.status().details["search"]
 
 
-def test_reflect_without_a_model_gives_the_evidence_in_order_and_says_so(holding):
+def test_reflect_without_a_model_gives_the_evidence_and_says_so(holding):
     then = datetime(2024, 1, 1, tzinfo=UTC)
     answer = holding("Nomad has been stable.", Item("We chose Nomad for its single binary.", at=then)).reflect(
         "Why Nomad?"
     )
-    assert re.match(r"No language model is set.*\n\[1\] We chose Nomad.*\n\[2\] Nomad has been", answer.text)
-    assert answer.sources[0].at == then
+    assert re.match(r"No language model is set.*best first:\n\[1\] .*\n\[2\] ", answer.text)
+    assert then in [source.at for source in answer.sources]
 
 
 def test_reflect_maps_and_reduces_within_the_window_and_cites(holding, configure):

@@ -54,8 +54,6 @@ def _retain(runtime: Runtime, given: dict[str, Any], session: str) -> str:
 def _recall(memory: Memory, given: dict[str, Any]) -> str:
     if id := given.pop("id", "").strip():
         return follow_up(memory, id, given.get("limit"))
-    if not given.get("query", "").strip():
-        raise InputError("`query` is missing or empty. Give a `query` to search for, or an `id` to follow up.")
     for bound in ("since", "until"):
         text = given.pop(bound, "")
         given[bound] = parse_date(text)

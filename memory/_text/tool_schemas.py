@@ -58,10 +58,14 @@ def define_tool(name: str, description: str, *, has_required: bool = True, **arg
 def checked_arguments(tool: Tool, arguments: object) -> dict[str, Any]:
     """Raise `InputError`, with advice for the model, if the arguments do not fit the tool."""
     properties = tool.parameters["properties"]
+    # `recall` needs `query` or `id`. Its schema cannot say so, since providers refuse "anyOf" at the top level.
+    takes_query_or_id = {"query", "id"} <= properties.keys()
+    required = ["query"] if takes_query_or_id else tool.parameters["required"]
     usage = f"{tool.name} takes a JSON object with: " + ", ".join(
-        f"{name} ({schema['type']}{', required' if name in tool.parameters['required'] else ''})"
-        for name, schema in properties.items()
+        f"{name} ({schema['type']}{', required' if name in required else ''})" for name, schema in properties.items()
     )
+    if takes_query_or_id:
+        usage += ". An `id` can take the place of `query`"
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
@@ -75,7 +79,9 @@ def checked_arguments(tool: Tool, arguments: object) -> dict[str, Any]:
             raise InputError(f"`{name}` is not an argument. {usage}.")
         if type(value) is not _JSON_TYPES[properties[name]["type"]]:
             raise InputError(f"`{name}` has the wrong type. {usage}.")
-    for name in tool.parameters["required"]:
+    if takes_query_or_id and given.get("id", "").strip():
+        return given
+    for name in required:
         if not given.get(name, "").strip():
             raise InputError(f"`{name}` is missing or empty. {usage}.")
     return given
