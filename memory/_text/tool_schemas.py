@@ -25,11 +25,14 @@ def memory_tools() -> list[Tool]:
         define_tool(
             "recall",
             "Search memory of earlier sessions. Use it when the user refers to past work, or before repeating "
-            "something that may have been decided or tried already.",
+            "something that may have been decided or tried already. To follow up a result, give its `id` instead of "
+            "a `query`.",
+            has_required=False,
             query=("string", "What to look for, in plain words or identifiers."),
-            limit=("integer", "The most results to return. Default 10."),
-            since=("string", "Only from this date on, as YYYY-MM-DD."),
-            until=("string", "Only before this date, as YYYY-MM-DD."),
+            limit=("integer", "The most results to return. Default 10. With `id`, the messages on each side."),
+            since=("string", "Only from this date on, as YYYY-MM-DD, or as 3d, 2w or yesterday."),
+            until=("string", "Only before this date, in the same forms."),
+            id=("string", "The id of a memory or a session, to read it with the conversation around it."),
         ),
         define_tool(
             "reflect",
@@ -40,13 +43,13 @@ def memory_tools() -> list[Tool]:
     ]
 
 
-def define_tool(name: str, description: str, **arguments: tuple[str, str]) -> Tool:
-    """Each of `arguments` is a JSON type and a description. Only the first is required."""
+def define_tool(name: str, description: str, *, has_required: bool = True, **arguments: tuple[str, str]) -> Tool:
+    """Each of `arguments` is a JSON type and a description. Only the first can be required."""
     properties = {key: {"type": kind, "description": help} for key, (kind, help) in arguments.items()}
     schema = {
         "type": "object",
         "properties": properties,
-        "required": list(arguments)[:1],
+        "required": list(arguments)[:1] if has_required else [],
         "additionalProperties": False,
     }
     return Tool(name, description, schema)
@@ -55,10 +58,14 @@ def define_tool(name: str, description: str, **arguments: tuple[str, str]) -> To
 def checked_arguments(tool: Tool, arguments: object) -> dict[str, Any]:
     """Raise `InputError`, with advice for the model, if the arguments do not fit the tool."""
     properties = tool.parameters["properties"]
+    # `recall` needs `query` or `id`. Its schema cannot say so, since providers refuse "anyOf" at the top level.
+    takes_query_or_id = {"query", "id"} <= properties.keys()
+    required = ["query"] if takes_query_or_id else tool.parameters["required"]
     usage = f"{tool.name} takes a JSON object with: " + ", ".join(
-        f"{name} ({schema['type']}{', required' if name in tool.parameters['required'] else ''})"
-        for name, schema in properties.items()
+        f"{name} ({schema['type']}{', required' if name in required else ''})" for name, schema in properties.items()
     )
+    if takes_query_or_id:
+        usage += ". An `id` can take the place of `query`"
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
@@ -72,7 +79,9 @@ def checked_arguments(tool: Tool, arguments: object) -> dict[str, Any]:
             raise InputError(f"`{name}` is not an argument. {usage}.")
         if type(value) is not _JSON_TYPES[properties[name]["type"]]:
             raise InputError(f"`{name}` has the wrong type. {usage}.")
-    for name in tool.parameters["required"]:
+    if takes_query_or_id and given.get("id", "").strip():
+        return given
+    for name in required:
         if not given.get(name, "").strip():
             raise InputError(f"`{name}` is missing or empty. {usage}.")
     return given
