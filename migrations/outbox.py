@@ -106,6 +106,11 @@ def outbox_002_forgets_and_pauses(connection: sqlite3.Connection) -> None:
         CREATE TABLE imported (
             scope TEXT NOT NULL, id TEXT NOT NULL, text_hash TEXT NOT NULL, PRIMARY KEY (scope, id)
         ) WITHOUT ROWID;
+        -- Where each session ran on this machine, and the path of its transcript.
+        CREATE TABLE session_files (
+            scope TEXT NOT NULL, session TEXT NOT NULL, transcript TEXT NOT NULL, folder TEXT, host TEXT, branch TEXT,
+            hide_branch INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (scope, session)
+        ) WITHOUT ROWID;
         -- What a transcript held that its reader did not know. `file` is a hash of its path.
         CREATE TABLE unknown_shapes (
             file TEXT NOT NULL, shape TEXT NOT NULL, host TEXT NOT NULL, count INTEGER NOT NULL,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from afterword._backend.handle import BackendHandle, Destination
 from afterword._errors import AfterwordError, RejectedError, UnavailableError
+from afterword._outbox.session_files import SessionFiles
 from afterword._outbox.state import SavedPrompt
 from afterword._records import GROUP_PREFIX, Selector
 from afterword._runtime.cut_messages import CutMessages
@@ -34,6 +35,7 @@ def forget(runtime: Runtime, handle: BackendHandle, selector: Selector) -> int:
             runtime.forgets.add_ids(request, runtime.scope, runtime.outbox.withdraw(runtime.scope, selector))
             for other in others:
                 runtime.outbox.withdraw(other.scope, selector)
+            SessionFiles(runtime.database).forget(runtime.scope, selector)
             prompts = runtime.shared.take_prompts(runtime.scope)
         try:
             if not _carry_out(runtime, handle) and selector.id:

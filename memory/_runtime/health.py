@@ -10,6 +10,7 @@ from pathlib import Path
 
 from afterword._errors import AfterwordError
 from afterword._runtime.injected import injected_details
+from afterword._outbox.session_files import SessionFiles
 from afterword._runtime.runtime import Runtime
 from afterword._system.sqlite_repair import check_database
 from afterword._text.strings import plural
@@ -102,6 +103,7 @@ def _redact_queue(runtime: Runtime) -> Iterator[Check]:
     """An earlier release may have let a secret through that today's rules would remove."""
     sanitizer = runtime.handle.sanitizer
     altered = runtime.outbox.rewrite(sanitizer.redacted_again)
+    SessionFiles(runtime.database).redact_again(sanitizer.redacted)
     runtime.shared.take_prompts()
     runtime.database.scrub()
     if altered:

@@ -8,6 +8,7 @@ from afterword._errors import InputError
 from afterword._outbox.pauses import OffTimes
 from afterword._records import Record
 from afterword._runtime.runtime import Runtime
+from afterword._runtime.sessions import record_transcript
 from afterword._text.sanitize import message_key, now, session_record, turn_id
 from afterword._text.strings import fingerprint
 from afterword.transcripts import READER_VERSION, read_transcript
@@ -47,15 +48,17 @@ def queue_new_tool_calls(runtime: Runtime, handle: BackendHandle, session: str, 
     read = turns([message for message in transcript.messages if not message.inherited])
     captured = [turn for turn in read if (message := _identifying_message(turn)) and is_captured(message)]
     _record_originals(runtime, handle, session, [message for turn in read for message in turn], off_times)
-    if captured and "tool" in handle.backend.record_kinds:
+    if captured:
         starting_folder = transcript.cwd if offset == 0 else None
         ingester = Ingester(handle.sanitizer, session, starting_folder or str(runtime.cwd.absolute()))
         calls = [message for turn in captured for message in turn if message.call and not off_times.cover(message.at)]
         hide_title = bool(forgotten.until) or (offset == 0 and captured[0] is not read[0])
         facts = ingester.facts(transcript, hide_title=hide_title)
-        records = [*ingester.records(calls, now(), forgotten).records, session_record(session, facts)]
-        runtime.outbox.add(handle.destination, records)
-        runtime.wake_delivery()
+        record_transcript(runtime, handle, session, path, ingester.cwd, facts)
+        if "tool" in handle.backend.record_kinds:
+            records = [*ingester.records(calls, now(), forgotten).records, session_record(session, facts)]
+            runtime.outbox.add(handle.destination, records)
+            runtime.wake_delivery()
     shared.set_bytes_read(file, size)
 
 

@@ -13,6 +13,7 @@ from afterword._errors import InputError, UnavailableError
 from afterword._outbox.pauses import OffTimes
 from afterword._records import Record
 from afterword._runtime.runtime import Runtime, log
+from afterword._runtime.sessions import record_transcript
 from afterword._scope import Scope, scope_of
 from afterword._settings.load import StrPath
 from afterword._text.strings import fingerprint, plural
@@ -176,6 +177,7 @@ class _Consolidation:
         with runtime.delivery.lock(handle.destination, _DELIVERY_SECONDS if handle.backend.runs_in_process else 0):
             latest_forget = runtime.forgets.latest(runtime.scope)
             parsed, remarks = self._parse(handle, file, signature, transcript)
+            record_transcript(runtime, handle, parsed.session, file, transcript.cwd, parsed.facts)
             result = replace(_result(parsed, handle), detail="; ".join(remarks))
             with handle.use() as backend:
                 if backend.save_transcript(parsed):
