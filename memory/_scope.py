@@ -58,11 +58,17 @@ def named_scope(name: str, user: str | None) -> Scope:
 
 
 def scope_of(folder: Path, user: str | None) -> Scope:
+    """The scope that the folder's path gives. `_projects/` knows better if the repository has been moved."""
     root, git_dir = find_repository(folder)
-    name = redact(root.name.removesuffix(".git")) or "unknown"
     origin = origin_address(git_dir) if git_dir else None
     remote = _key(origin.rpartition("/")[2], origin) if origin else None
-    return Scope(name, _key(name, os.path.normcase(root)), remote, user)
+    return Scope(_name(root), path_key(root), remote, user)
+
+
+def path_key(root: Path, number: int = 1) -> str:
+    """The key of the first project to be in this folder, or of a later one."""
+    path = os.path.normcase(root)
+    return _key(_name(root), path if number == 1 else f"{number}:{path}")
 
 
 def find_repository(folder: Path) -> tuple[Path, Path | None]:
@@ -91,6 +97,11 @@ def find_repository(folder: Path) -> tuple[Path, Path | None]:
 @lru_cache(maxsize=4096)  # A scope's id is asked for many times in each turn, and redacting is slow.
 def _key(name: str, identity: str) -> str:
     return f"{slug(redact(name))}-{fingerprint(identity, length=10)}"
+
+
+@lru_cache(maxsize=4096)
+def _name(root: Path) -> str:
+    return redact(root.name.removesuffix(".git")) or "unknown"
 
 
 def _read(path: Path) -> str:

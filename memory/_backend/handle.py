@@ -24,6 +24,7 @@ from afterword._text.strings import fingerprint, one_line, shorten
 from afterword._types import Event
 
 if TYPE_CHECKING:
+    from afterword._settings.exclude import Exclusion
     from afterword._settings.schema import Settings
 
 log = logging.getLogger("afterword")
@@ -55,6 +56,7 @@ class BackendHandle:
     """This holds everything that a swap replaces, so that a swap is a single assignment.
 
     If it is `among` the open backends of many users, its backend may be closed while idle, and opened again later.
+    With an `exclusion`, the backend is `off`, whichever the settings choose.
     """
 
     def __init__(
@@ -68,8 +70,11 @@ class BackendHandle:
         is_on: Callable[[], bool] = lambda: True,
         on_event: Callable[[Event], None] | None = None,
         among: OpenBackends | None = None,
+        exclusion: Exclusion | None = None,
     ) -> None:
-        self.name, self.settings, self.scope = settings.memory.backend, settings, scope
+        self.settings, self.scope, self.exclusion = settings, scope, exclusion
+        self.name = "off" if exclusion else settings.memory.backend
+        self._backend_class = settings.off_class if exclusion else settings.backend_class
         self.sanitizer = Sanitizer(settings.secrets)
         self.events = Events(self.name, scope, on_event)
         self._context = BackendContext(
@@ -106,7 +111,7 @@ class BackendHandle:
         """The backend, which will not be closed until this block ends."""
         with self._lock, self.translate_errors():
             if self._backend is None:
-                self._backend = self.settings.backend_class(self._context)
+                self._backend = self._backend_class(self._context)
             backend = self._backend
             self._users += 1
         try:

@@ -21,7 +21,7 @@ def status(runtime: Runtime) -> Status:
     """This never raises. A fault in asking the backend or the queue is reported as the last error."""
     handle, outbox, scope = runtime.current_handle(), runtime.outbox, runtime.scope
     faults: list[tuple[float | None, str | None]] = [runtime.last_fault or (None, None)]
-    details: dict[str, str] = {}
+    details = {"excluded": str(handle.exclusion)} if handle.exclusion else {}
     refusals: list[str] = []
     healthy, queued, held, last_success = True, 0, 0, None
     try:
@@ -67,6 +67,9 @@ def checks(runtime: Runtime, *, repair: bool) -> Iterator[Check]:
         yield from _check_transcripts(runtime)
         if repair:
             yield from _redact_queue(runtime)
+    if handle.exclusion:
+        yield Check("backend", "warning", f"This project is excluded, so memory is off here: {handle.exclusion}.")
+        return
     if not handle.is_on:
         yield Check("backend", "warning", "Memory is off. Turn it on with `afterword use local`.")
         return

@@ -3,6 +3,7 @@
 import time
 
 from afterword._outbox.pauses import Pauses
+from afterword._runtime.excluded_times import ExcludedTimes
 from afterword._scope import Scope
 from afterword._settings.load import ConfigFile
 from afterword._settings.schema import Settings
@@ -12,6 +13,7 @@ from afterword._system.sqlite import Database
 class OffTracker:
     def __init__(self, config: ConfigFile, database: Database, scope: Scope) -> None:
         self.pauses = Pauses(database, config.path)
+        self.excluded_times = ExcludedTimes(config)
         self._config, self._database, self._scope = config, database, scope
         self._switched_off_at: float | None = None
 
@@ -28,6 +30,10 @@ class OffTracker:
             self.pauses.end(self._config.changed_at())
         elif not settings.backend_class.stores_memories and self.can_record:
             self.pauses.begin(self._config.changed_at())
+
+    def saw_exclusions(self, settings: Settings) -> None:
+        if self.can_record:
+            self.excluded_times.saw(settings.exclusions_in_file)
 
     def saving_choice(self, before: Settings, *, is_on: bool) -> None:
         """`afterword use` is about to write the file. `before` is what the settings were without that choice."""

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from afterword._backend.handle import BackendHandle
 from afterword._backend.open_backends import OpenBackends
-from afterword._errors import AfterwordError, ConfigError
+from afterword._errors import AfterwordError, ConfigError, InputError
 from afterword._runtime.options import Options
+from afterword._runtime.place import Place
 from afterword._runtime.runtime import Runtime
 from afterword._runtime.user import UserRuntime
 from afterword._scope import Scope
@@ -22,8 +23,11 @@ _SECONDS_TO_RECORD_A_PAUSE = 1
 
 
 class RootRuntime(Runtime):
+    follows_folder = True  # If not, the scope is taken as it is given, and nothing is excluded.
+
     def __init__(self, options: Options, scope: Scope, backend: str | None) -> None:
-        super().__init__(options, scope)
+        self._place = Place(options.config.home, options.cwd, scope) if self.follows_folder else None
+        super().__init__(options, self._place.scope if self._place else scope)
         self.listeners: list[Callable[[str], None]] = []
         # A user's runtime lives as long as something needs it: a `Memory`, an open backend, or a job of a worker.
         self._users: weakref.WeakValueDictionary[str, UserRuntime] = weakref.WeakValueDictionary()
@@ -36,7 +40,7 @@ class RootRuntime(Runtime):
         self._configured = self.load_settings()  # what the settings would be without any `switch`
         # This is read afterwards, since loading may migrate the file.
         self._config_version = self.config.version() if had_file else None
-        self.handle = self.open_handle(self._configured)
+        self.handle = self._open_live(self._configured)
         self._resume()
         _roots.add(self)
 
@@ -80,16 +84,21 @@ class RootRuntime(Runtime):
         with self._swap_lock:
             was_on = self.live_handle().is_on
             settings = self.load_settings(backend)
+            name, stores_memories = settings.memory.backend, settings.backend_class.stores_memories
+            if self.handle.exclusion and stores_memories:
+                if not save:
+                    raise InputError(f"This project is excluded, so its memory stays off: {self.handle.exclusion}.")
+                self.open_handle(settings).close_when_idle()  # The choice is for other projects, and must work there.
             # `afterword use off` must take effect at once, so it leaves the queue as it is.
-            self._apply(settings, wait=settings.backend_class.stores_memories or not save)
+            self._apply(settings, wait=stores_memories or not save)
             self._backend_argument, self._switched_to = None, backend
             with suppress(AfterwordError):
                 self._configured = self.load_settings()
             if save:
-                self.off.saving_choice(self._configured, is_on=self.handle.is_on)
-                self.config.save_backend(self.handle.name)
+                self.off.saving_choice(self._configured, is_on=stores_memories)
+                self.config.save_backend(name)
                 self._configured, self._config_version = self.load_settings(), self.config.version()
-                self._switched_to = None if self._configured.memory.backend == self.handle.name else backend
+                self._switched_to = None if self._configured.memory.backend == name else backend
             elif was_on and not self.handle.is_on:
                 with self.catch_faults():
                     self.off.switched_off()
@@ -120,7 +129,7 @@ class RootRuntime(Runtime):
             user.restart_after_fork()
         if not self.closed:
             with self.catch_faults():
-                inherited, self.handle = self.handle, self.open_handle(self.handle.settings)
+                inherited, self.handle = self.handle, self._open_live(self.handle.settings)
                 self.handle.generation = inherited.generation
 
     def _make_locks_and_workers(self) -> None:
@@ -128,6 +137,11 @@ class RootRuntime(Runtime):
         self.open_backends = OpenBackends()
         self._users_lock = threading.RLock()
         self._is_following = False
+
+    def _open_live(self, settings: Settings) -> BackendHandle:
+        """An excluded project gets the backend `off`, so no other code needs to ask whether it is excluded."""
+        exclusion = self._place.exclusion(settings.exclusions) if self._place else None
+        return self.open_handle(settings, exclusion=exclusion)
 
     def _after_delivery(self, scope: Scope) -> None:
         if self._serves_users and scope.user and scope.key == self.scope.key and scope.id != self.scope.id:
@@ -163,11 +177,16 @@ class RootRuntime(Runtime):
             raise ConfigError(f"{self.config.path} is gone, so memory is off. Turn it on with `afterword use local`.")
 
     def _resume(self) -> None:
-        """Record whether memory is on. If it is, deliver what an earlier process left in the queue."""
+        """Record whether memory is on, and where. If it is, deliver what an earlier process left in the queue."""
         with self.catch_faults(within=_SECONDS_TO_RECORD_A_PAUSE):
             self.off.saw_settings(self.handle.settings)
             if self.handle.is_on:
                 self.off.no_longer_off()
+        with self.catch_faults(within=_SECONDS_TO_RECORD_A_PAUSE):
+            self.off.saw_exclusions(self.handle.settings)
+        with self.catch_faults(within=_SECONDS_TO_RECORD_A_PAUSE):
+            if self._place and self.handle.settings.backend_class.stores_memories:
+                self._place.save(is_excluded=bool(self.handle.exclusion))
         with self.catch_faults():
             if self.handle.is_on and self.background and self.database.path.exists() and self.outbox.has_backlog():
                 self.delivery.wake()
@@ -177,10 +196,11 @@ class RootRuntime(Runtime):
         """Swap to a backend with these settings. With `wait`, the old one first gets time to finish its work."""
         old, section = self.handle, settings.backend_section
         has_same_options = settings.other_sections.get(section) == old.settings.other_sections.get(section)
-        if settings == old.settings and has_same_options:
+        has_same_exclusions = settings.exclusions_in_file == old.settings.exclusions_in_file
+        if settings == old.settings and has_same_options and has_same_exclusions:
             old.settings = settings  # They behave the same, but their warnings may differ.
             return
-        new = self.open_handle(settings)
+        new = self._open_live(settings)
         has_moved = new.destination.key != old.destination.key
         until = time.monotonic()
         if has_moved and wait:

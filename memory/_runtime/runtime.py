@@ -21,10 +21,13 @@ from afterword._outbox.erased_sessions import ErasedSessions
 from afterword._outbox.forgets import Forgets
 from afterword._outbox.queue import Outbox
 from afterword._outbox.state import SharedState
+from afterword._projects.known import ProjectsFile
 from afterword._records import Record
 from afterword._runtime.off import OffTracker
 from afterword._runtime.options import Options
+from afterword._runtime.place import exclusion_of_project
 from afterword._scope import Scope
+from afterword._settings.exclude import Exclusion
 from afterword._settings.schema import Settings
 from afterword._system import deadline
 from afterword._system.recent import RecentSet
@@ -72,7 +75,12 @@ class Runtime(ABC):
         return handle if handle.is_on and not self.closed else None
 
     def open_handle(
-        self, settings: Settings, scope: Scope | None = None, *, among: OpenBackends | None = None
+        self,
+        settings: Settings,
+        scope: Scope | None = None,
+        *,
+        among: OpenBackends | None = None,
+        exclusion: Exclusion | None = None,
     ) -> BackendHandle:
         handle = BackendHandle(
             self.home,
@@ -82,6 +90,7 @@ class Runtime(ABC):
             is_on=lambda: self.current_handle().is_on,
             on_event=self.options.on_event,
             among=among,
+            exclusion=exclusion,
         )
         if handle.is_on:
             self.database.refuse_if_newer()
@@ -228,6 +237,15 @@ class Runtime(ABC):
         if has_moved:
             self.release_held_turns(old)
 
+    def _reopen_for_delivery(self, destination: Destination) -> BackendHandle:
+        """What a project had queued when it was excluded stays queued, as while memory is off. A forget does go."""
+        exclusions = self.handle.settings.exclusions
+        if exclusions and not self.forgets.pending(destination):
+            project = ProjectsFile(self.home).read().get(destination.scope.key)
+            if project and (exclusion := exclusion_of_project(project, exclusions)):
+                raise UnavailableError(f"Writes were kept back while the project was excluded: {exclusion}.")
+        return self.reopen(destination)
+
     def _after_delivery(self, scope: Scope) -> None:
         if scope.id == self.scope.id:
             self.maintenance.request()
@@ -252,7 +270,7 @@ class Runtime(ABC):
             self.outbox,
             self.forgets,
             live=self.handle_if_on,
-            reopen=self.reopen,
+            reopen=self._reopen_for_delivery,
             on_delivery=self._after_delivery,
             on_fault=self.record_fault,
         )

@@ -42,4 +42,4 @@ class UserRuntime(Runtime):
             self.wake_delivery()
 
     def _open_like(self, followed: BackendHandle) -> BackendHandle:
-        return self.open_handle(followed.settings, among=self.root.open_backends)
+        return self.open_handle(followed.settings, among=self.root.open_backends, exclusion=followed.exclusion)

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from afterword._backend.contract import Backend
 from afterword._backend.registry import installed_backends, is_built_in, load_backends
 from afterword._errors import ConfigError, StorageError
 from afterword._settings.cache import SettingsCache
+from afterword._settings.exclude import EXCLUDE, Exclusion, parse_exclusions
 from afterword._settings.omp import OMP_BACKENDS, as_omp_reads
 from afterword._settings.schema import BACKEND, BACKEND_VARIABLE, Key, Schema, Settings
 from afterword._settings.written import WrittenValues, read_config
@@ -91,6 +92,21 @@ class ConfigFile:
 
         edit_file(self.path, self.home, lambda document: with_setting(document, name, value))
 
+    def save_exclusions(self, change: Callable[[list[Exclusion]], list[str]]) -> None:
+        """`change` is given the entries that the file has, and returns those that it is to have."""
+        from afterword._settings.yaml_edit import edit_file
+        from afterword._settings.yaml_file import Document
+        from afterword._settings.yaml_lists import with_list
+
+        def edit(document: Document) -> str:
+            entry = document.values.get(EXCLUDE)
+            value = _expanded(entry.value) if entry else None
+            return with_list(
+                document, EXCLUDE, change(parse_exclusions(value, entry.origin) if entry and value else [])
+            )
+
+        edit_file(self.path, self.home, edit)
+
     def save_backend(self, name: str) -> None:
         from afterword._settings.yaml_edit import edit_file, with_setting
 
@@ -116,12 +132,11 @@ class ConfigFile:
         for key in schema.keys.values():
             if key.attribute == "model":
                 chosen.add(key.name, model, "the model argument")
-        layers = [
-            chosen,
-            _argument_layer(self.overrides, schema, cache),
-            _environment_layer(schema, warnings),
-            _file_layer(written, schema, live_sections, warnings),
-        ]
+        from_argument = _argument_layer(self.overrides, schema, cache)
+        from_environment = _environment_layer(schema, warnings)
+        from_file = _file_layer(written, schema, live_sections, warnings)
+        exclusions, exclusions_in_file = _take_exclusions(from_argument, from_environment, from_file)
+        layers = [chosen, from_argument, from_environment, from_file]
         origins = {name: origin for layer in reversed(layers) for name, origin in layer.origins.items()}
         values = _checked_values(layers, schema, origins, live_sections, cache, warnings)
         if not warnings and text == read_config(self.path):  # A migration may have rewritten it.
@@ -130,8 +145,14 @@ class ConfigFile:
             backends[name].stores_memories or cache.path.exists()
         ):  # While memory is off, no file is created.
             cache.save()
+        if exclusions:
+            values[EXCLUDE] = tuple(each.written for each in exclusions)
+            origins[EXCLUDE] = ", ".join(dict.fromkeys(each.origin for each in exclusions))
         return Settings(
             backend_class=backends[name],
+            off_class=backends["off"],
+            exclusions=exclusions,
+            exclusions_in_file=exclusions_in_file,
             sections=_sections(values, schema),
             other_sections=_other_sections({**written, **self.overrides}, schema),
             keys=schema.keys,
@@ -226,6 +247,22 @@ def _checked_values(
     warnings += (f"{fault} It is ignored while that backend is not in use." for fault in faults.values())
     secrets = (name for name in faults if name in raw and schema.keys[name].rules.get("secret"))
     return values | {name: str(raw[name]) for name in secrets}
+
+
+def _take_exclusions(
+    argument: _Layer, environment: _Layer, file: _Layer
+) -> tuple[tuple[Exclusion, ...], tuple[Exclusion, ...]]:
+    """Those in effect, and those in the file. They depend on the environment, so they are checked outside the cache.
+
+    The variable adds to the file's list. If it replaced that, setting it would let the other folders in unnoticed.
+    """
+
+    def take(layer: _Layer) -> tuple[Exclusion, ...]:
+        return tuple(parse_exclusions(layer.values.pop(EXCLUDE, []), layer.origins.pop(EXCLUDE, "")))
+
+    is_overridden = EXCLUDE in argument.values
+    given, in_variable, in_file = take(argument), take(environment), take(file)
+    return given if is_overridden else in_file + in_variable, in_file
 
 
 def _environment_layer(schema: Schema, warnings: list[str]) -> _Layer:

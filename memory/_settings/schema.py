@@ -10,6 +10,7 @@ from typing import Any
 
 from afterword._backend.contract import Backend
 from afterword._backend.settings import DAY_MS, setting
+from afterword._settings.exclude import EXCLUDE_VARIABLE, Exclusion
 from afterword._types import Budget
 
 BACKEND = "memory.backend"
@@ -20,6 +21,7 @@ _SHORTEST_SECRET = 8  # Masking a token such as "test" wherever it occurs would 
 @dataclass(frozen=True)
 class MemorySettings:
     backend: str = setting("off", BACKEND_VARIABLE)
+    exclude: tuple[str, ...] = setting((), EXCLUDE_VARIABLE)
     auto_recall: bool = True
     auto_retain: bool = True
     retain_every_n_turns: int = setting(3, ge=1)
@@ -75,6 +77,11 @@ class Settings:
     #: For each setting that is not at its default, the file and line, variable or argument that set it.
     origins: Mapping[str, str] = field(compare=False)
     warnings: tuple[str, ...] = field(compare=False)
+    #: The entries of `memory.exclude` that are in effect, and those that config.yml has, whether they are or not.
+    exclusions: tuple[Exclusion, ...] = field(default=(), compare=False)
+    exclusions_in_file: tuple[Exclusion, ...] = field(default=(), compare=False)
+    #: The backend that stands in for the chosen one in an excluded folder.
+    off_class: type[Backend] = field(repr=False, compare=False)
 
     @property
     def backend_section(self) -> str:
@@ -85,7 +92,7 @@ class Settings:
         """The section `memory`, overridden by any settings of the same names in the live backend's section."""
         core: MemorySettings = self.sections["memory"]
         own = self.sections.get(self.backend_section)
-        overrides = {name: getattr(own, name, None) for name in vars(core) if name != "backend"}
+        overrides = {name: getattr(own, name, None) for name in vars(core) if name not in ("backend", "exclude")}
         return replace(core, **{name: value for name, value in overrides.items() if value is not None})
 
     @cached_property

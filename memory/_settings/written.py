@@ -40,7 +40,7 @@ def flattened(settings: object) -> dict[str, WrittenValue]:
 
 
 def _as_text(name: str, value: object) -> str | list[str]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | frozenset):
         return [str(item) for item in value]
     if isinstance(value, Mapping) or callable(value):
         raise ConfigError(f"{_ARGUMENT}: {name} must be text, a number, a boolean or a list.")

@@ -42,7 +42,7 @@ def with_setting(document: Document, setting: str, value: str, *, replacing: str
             text = _without(text, old)
     edited = Document(document.path, text)
     try:
-        edited = Document(document.path, _set(edited, setting, value))
+        edited = Document(document.path, with_value(edited, setting, _as_yaml(value), _quoted(value)))
         expected = {key: each for key, each in _values(document).items() if key != replacing} | {setting: value}
         if _values(edited) == expected:
             return edited.text
@@ -55,13 +55,20 @@ def _values(document: Document) -> dict[str, object]:
     return {name: entry.value for name, entry in document.entries.items() if entry.value not in (None, {})}
 
 
-def _set(document: Document, setting: str, plain: str) -> str:
+def _quoted(plain: str) -> str:
+    return json.dumps(plain, ensure_ascii=False)
+
+
+def _as_yaml(plain: str) -> str:
+    """Other programs read a bare `off` as false."""
+    return plain if re.fullmatch(r"\w[\w.-]*", plain) and plain != "off" else _quoted(plain)
+
+
+def with_value(document: Document, setting: str, value: str, quoted: str) -> str:
+    """`value` is YAML on one line. `quoted` is the same as JSON, for a file that is written in that."""
     section_name, _, key = setting.partition(".")
     text, root = document.text, document.root
     newline = next((ending for ending in ("\r\n", "\n", "\r") if ending in text), "\n")
-    quoted = json.dumps(plain, ensure_ascii=False)
-    # Other programs read a bare `off` as false.
-    value = plain if re.fullmatch(r"\w[\w.-]*", plain) and plain != "off" else quoted
 
     if entry := document.entries.get(setting):
         start, end = entry.node.start_mark.index, entry.node.end_mark.index

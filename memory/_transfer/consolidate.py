@@ -12,14 +12,17 @@ from afterword._backend.handle import BackendHandle
 from afterword._errors import InputError, UnavailableError
 from afterword._outbox.pauses import OffTimes
 from afterword._records import Record
+from afterword._runtime.place import exclusion_of_project
 from afterword._runtime.runtime import Runtime, log
-from afterword._scope import Scope, scope_of
+from afterword._scope import Scope
+from afterword._settings.exclude import Exclusion
 from afterword._settings.load import StrPath
 from afterword._text.strings import fingerprint, plural
+from afterword._transfer.exclusions import TranscriptExclusions
 from afterword._types import ConsolidationReport, CostEstimate, SessionResult
 from afterword.transcripts import READER_VERSION, read_transcript, size_and_time
 from afterword.transcripts.discovery import discover, expand
-from afterword.transcripts.folders import ProjectFinder
+from afterword.transcripts.folders import Filing, ProjectFinder
 from afterword.transcripts.ingest import Ingested, Ingester, copy_key, turns
 from afterword.transcripts.model import Message, Transcript
 
@@ -35,10 +38,15 @@ def consolidate(
 ) -> ConsolidationReport:
     if inspect.iscoroutinefunction(approve):
         raise InputError("approve must be an ordinary function, not an async one. It is called on a thread.")
-    if not runtime.live_handle().is_on:
+    handle = runtime.live_handle()
+    if handle.exclusion:
+        log.warning("This project is excluded, so no transcript was read: %s.", handle.exclusion)
+        named = [] if paths is None else expand(_checked_paths(paths))
+        return ConsolidationReport(sessions=[_excluded(file, handle.exclusion) for file in named])
+    if not handle.is_on:
         log.warning("Memory is off, so no transcript was read. Open it with backend='local'.")
         return ConsolidationReport()
-    finder = ProjectFinder(runtime.cwd, runtime.home)
+    finder = ProjectFinder(runtime.cwd, runtime.home, handle.settings.exclusions)
     files = discover(finder) if paths is None else expand(_checked_paths(paths))
     consolidation = _Consolidation(runtime, finder, one_project)
     try:
@@ -79,6 +87,7 @@ class _Consolidation:
         self.results: dict[Path, SessionResult] = {}
         self._runtime, self._finder, self._one_project = runtime, finder, one_project
         self._live = runtime.handle
+        self._exclusions = TranscriptExclusions(self._live.settings.exclusions, runtime.off.excluded_times)
         self._handles = {runtime.scope.key: self._live}
         self._saved: list[ParsedTranscript] = []
         self._unsent: list[_Unsent] = []
@@ -87,16 +96,19 @@ class _Consolidation:
     def read(self, file: Path) -> None:
         if not self._runtime.handle_if_on():
             raise UnavailableError("Memory was turned off, so the remaining transcripts were not read.")
+        self._stop_if_exclusions_changed()
         try:
             size, changed_at = size_and_time(file)
         except InputError as error:
             self.results[file] = SessionResult(source=file, status="skipped", detail=str(error))
             return
         project = self._one_project and self._runtime.scope.id
-        signature = fingerprint(size, changed_at, project, READER_VERSION)
+        exclusions = self._live.settings.exclusions  # With other entries, other parts of the file are left out.
+        signature = fingerprint(size, changed_at, project, READER_VERSION, *(each.pattern for each in exclusions))
         with self._live.use() as backend:
             known = backend.find_transcript(file, signature)
-        if known:
+        filed_under = self._finder.projects.get(known.scope.key) if known else None
+        if known and not (filed_under and exclusion_of_project(filed_under, exclusions)):
             self._saved.append(known)
             self.results[file] = _result(known, self._handle_for(known.scope))
             return
@@ -133,6 +145,7 @@ class _Consolidation:
                 continue
             if not runtime.handle_if_on():
                 raise UnavailableError("Memory was turned off, so the remaining transcripts were not sent.")
+            self._stop_if_exclusions_changed()
             with runtime.database.transaction():
                 is_current = runtime.forgets.latest(runtime.scope) == unsent.latest_forget
                 if is_current:
@@ -164,10 +177,13 @@ class _Consolidation:
                 handle.close_when_idle()
 
     def _store(self, file: Path, signature: str, transcript: Transcript) -> SessionResult:
-        runtime = self._runtime
+        runtime, filing = self._runtime, self._finder.filing_of(transcript, file)
+        if exclusion := self._exclusions.of_session(filing):
+            return _excluded(file, exclusion)
         scope = runtime.scope
         if not self._one_project:
-            scope = scope_of(self._finder.folder_of(transcript, file), scope.user)
+            self._finder.remember(filing)
+            scope = Scope(filing.project.name, filing.project.key, filing.remote, scope.user)
         handle = self._handle_for(scope)
         if transcript.unknown:
             shapes = {handle.sanitizer.clean(shape): count for shape, count in transcript.unknown.items()}
@@ -175,7 +191,7 @@ class _Consolidation:
         # The lock keeps a forget from being carried out between the check of what is forgotten and the write.
         with runtime.delivery.lock(handle.destination, _DELIVERY_SECONDS if handle.backend.runs_in_process else 0):
             latest_forget = runtime.forgets.latest(runtime.scope)
-            parsed, remarks = self._parse(handle, file, signature, transcript)
+            parsed, remarks = self._parse(handle, file, signature, transcript, filing)
             result = replace(_result(parsed, handle), detail="; ".join(remarks))
             with handle.use() as backend:
                 if backend.save_transcript(parsed):
@@ -187,7 +203,7 @@ class _Consolidation:
         return replace(result, status="retained" if records else "empty")
 
     def _parse(
-        self, handle: BackendHandle, file: Path, signature: str, transcript: Transcript
+        self, handle: BackendHandle, file: Path, signature: str, transcript: Transcript, filing: Filing
     ) -> tuple[ParsedTranscript, list[str]]:
         """What may be stored of the transcript, and remarks on what was left out."""
         runtime, scope = self._runtime, handle.scope
@@ -195,13 +211,9 @@ class _Consolidation:
         session = session or fingerprint(file.resolve(), length=12)
         parent = handle.sanitizer.label((transcript.parent or "")[:200], "session")
         saved_at = datetime.fromtimestamp(_modified(file), UTC)
-        spans = [
-            span for name in (session, parent) if name for span in runtime.off.pauses.of_session(scope, name).spans
-        ]
-        while_on = _while_on(transcript.messages, OffTimes(spans))
-        if while_off := len(transcript.messages) - len(while_on):
-            keys = set(map(copy_key, transcript.messages)) - set(map(copy_key, while_on))
-            runtime.forgets.add_originals_from_while_off(scope, session, filter(None, keys))
+        not_excluded = self._exclusions.messages_kept(transcript, filing)
+        while_on = self._said_while_on(not_excluded, scope, session, parent)
+        is_partial = len(while_on) < len(transcript.messages)
 
         def ingest(session: str, *, inherited: bool) -> Ingested:
             messages = [message for message in while_on if message.inherited == inherited]
@@ -221,17 +233,33 @@ class _Consolidation:
             scope=scope,
             session=session,
             records=own.records,
-            facts=ingester.facts(transcript, hide_title=own.is_partial or bool(while_off)) if own.records else {},
+            facts=ingester.facts(transcript, hide_title=own.is_partial or is_partial) if own.records else {},
             reset_at=transcript.reset_at,
             parent=parent,
             inherited=ingest(parent, inherited=True).records if parent else (),
         )
         skipped = [
             (transcript.skipped, "torn or unknown record", ""),
-            (while_off, "message", " from while memory was off"),
+            (len(transcript.messages) - len(not_excluded), "message", " from while their folder was excluded"),
+            (len(not_excluded) - len(while_on), "message", " from while memory was off"),
             (own.forgotten, "forgotten message", ""),
         ]
         return parsed, [f"skipped {plural(count, noun)}{reason}" for count, noun, reason in skipped if count]
+
+    def _said_while_on(
+        self, messages: Sequence[Message], scope: Scope, session: str, parent: str | None
+    ) -> list[Message]:
+        pauses = self._runtime.off.pauses
+        spans = [span for name in (session, parent) if name for span in pauses.of_session(scope, name).spans]
+        while_on = _while_on(messages, OffTimes(spans))
+        if len(while_on) < len(messages):
+            keys = set(map(copy_key, messages)) - set(map(copy_key, while_on))
+            self._runtime.forgets.add_originals_from_while_off(scope, session, filter(None, keys))
+        return while_on
+
+    def _stop_if_exclusions_changed(self) -> None:
+        if self._runtime.handle.settings.memory.exclude != self._live.settings.memory.exclude:
+            raise UnavailableError("memory.exclude was changed, so consolidating stopped. Run it again.")
 
     def _add_outcome(self, transcript: ParsedTranscript, by_session: Mapping[str | None, SessionResult]) -> None:
         """A fork that added nothing of its own is reported by the session that it copied."""
@@ -261,6 +289,10 @@ def _while_on(messages: Sequence[Message], off_times: OffTimes) -> list[Message]
     """A turn that began while memory was off is left out whole, even if its reply came later."""
     turns_begun_on = [turn for turn in turns(messages) if not off_times.cover(turn[0].at)]
     return [message for turn in turns_begun_on for message in turn if not off_times.cover(message.at)]
+
+
+def _excluded(file: Path, exclusion: Exclusion) -> SessionResult:
+    return SessionResult(source=file, status="skipped", detail=f"excluded: {exclusion}")
 
 
 def _result(transcript: ParsedTranscript, handle: BackendHandle) -> SessionResult:

@@ -120,6 +120,7 @@ class _Reader:
         self._entrypoint = record.get("entrypoint") or self._entrypoint
         transcript.branch = string(record.get("gitBranch")) or transcript.branch
         transcript.cwd = transcript.cwd or string(record.get("cwd"))
+        transcript.note_folder(record.get("cwd"), record.get("timestamp"))
         # The last id is used, because a resumed file starts with records that carry the earlier session's id.
         if session := string(record.get("sessionId")):
             # A subagent's records carry its parent's session id, so the agent's id is added.

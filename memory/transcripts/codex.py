@@ -99,6 +99,8 @@ class _Reader:
         kind, payload = str(record.get("type")), mapping(record.get("payload"))
         if kind == "session_meta" or _is_old_header(record):
             self._header(payload or record, record.get("timestamp"))
+        elif kind == "turn_context":
+            self.transcript.note_folder(payload.get("cwd"), record.get("timestamp"))
         elif kind == "event_msg" and payload.get("type") == "item_completed":
             self._keep(self._completed(mapping(payload.get("item")), record.get("timestamp")))
         elif kind == "event_msg":

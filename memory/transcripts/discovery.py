@@ -11,7 +11,7 @@ from afterword._errors import InputError
 from afterword._system.files import decode
 from afterword.transcripts import cursor, opencode_database
 from afterword.transcripts.compressed import open_decompressed
-from afterword.transcripts.folders import ProjectFinder, gemini_folder
+from afterword.transcripts.folders import ProjectFinder
 
 _SUFFIXES = (".jsonl", ".json", ".jsonl.zst")
 _NEVER_TRANSCRIPTS = {".git", ".venv", "node_modules", "__pycache__"}
@@ -34,20 +34,22 @@ def discover(finder: ProjectFinder) -> list[Path]:
     """The sessions that were recorded in the current repository, its subfolders or its worktrees."""
     found = []
     for file in _usual_files():
-        recorded = _recorded_folder(file, finder.cwd)
+        recorded = _recorded_folder(file, finder)
         if recorded and finder.is_current(recorded, file):
             found.append(file)
     for project in sorted((_folder("CURSOR_DATA_DIR", ".cursor") / "projects").glob("*")):
         files = [file for file in _files(project / "agent-transcripts") if file.suffix == ".jsonl"]
-        if files and (recorded := cursor.workspace(project)) and finder.is_current(recorded):
-            found += files
+        if files and (recorded := cursor.workspace(project) or finder.cursor_folder(project)):
+            found += [file for file in files if finder.is_current(recorded, file)]
     for database in _opencode_databases():
         try:
             sessions = opencode_database.sessions(database)
         except InputError:  # Reading it will tell the user why it cannot be read.
             found.append(database)
         else:
-            found += [path for path, folder in sessions.items() if finder.is_current(Path(folder.replace("\0", "")))]
+            found += [
+                path for path, folder in sessions.items() if finder.is_current(Path(folder.replace("\0", "")), path)
+            ]
     return found
 
 
@@ -95,13 +97,13 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from (file for file in files if file.is_file())
 
 
-def _recorded_folder(file: Path, cwd: Path) -> Path | None:
+def _recorded_folder(file: Path, finder: ProjectFinder) -> Path | None:
     """The working directory that is recorded near the start of the file.
 
     Agents also encode it in the name of the transcript's folder, but that name cannot be decoded reliably.
     """
     if file.parent.name == "chats":
-        return gemini_folder(file, file.parent.parent.name, cwd)
+        return finder.gemini_folder(file, file.parent.parent.name)
     try:
         with open_decompressed(file) as binary:
             found = _RECORDED_CWD.search(decode(binary.read(1 << 18)))

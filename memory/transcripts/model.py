@@ -51,7 +51,7 @@ class Transcript:
 
     `scripted` means that a program wrote the prompts. `skipped` counts the records that could not be read.
     `unknown` counts, by name, the shapes of record that the reader does not know. `remote` is the URL of the
-    repository's origin.
+    repository's origin. `visits` has each folder that the session went into and when, if the host records that.
     """
 
     format: str
@@ -68,6 +68,12 @@ class Transcript:
     messages: list[Message] = field(default_factory=list)
     skipped: int = 0
     unknown: Counter[str] = field(default_factory=Counter)
+    visits: list[tuple[float, str]] = field(default_factory=list)
+
+    def note_folder(self, folder: object, at: object) -> None:
+        is_another = isinstance(folder, str) and folder and not (self.visits and self.visits[-1][1] == folder)
+        if is_another and (time := parse_time(at)):
+            self.visits.append((time.timestamp(), str(folder)))
 
     def count_unknown(self, what: str, name: object) -> None:
         """The name comes from the file and will be shown, so it is used only if it looks like an identifier."""

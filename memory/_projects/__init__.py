@@ -1,0 +1,1 @@
+"""Which project is in which folder, now and in the past."""
