@@ -1,8 +1,9 @@
 """What every command shares: the global options, and an open memory."""
 
 import logging
+import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -10,9 +11,10 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from afterword import AfterwordError, Memory, UnavailableError
+from afterword._settings.exclude import EXCLUDE
 from afterword._settings.load import ConfigFile
 from afterword._settings.schema import BACKEND, Settings
-from afterword.cli import output
+from afterword.cli import output, wrapping
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,6 +35,21 @@ class Invocation:
     def settings(self, *, backend: str | None = None) -> Settings:
         return self.config_file(must_exist=False).load(backend=backend or self.backend)
 
+    def command_line(self, *, with_project: bool = True) -> str:
+        """The start of a command that reaches the same memory, for suggesting a next step."""
+        options = {"--config": self.config, "--backend": self.backend, "--user": self.user}
+        if with_project:
+            options |= {"--project": self.project, "--project-name": self.project_name}
+        given = (f"{name} {shlex.quote(str(value))}" for name, value in options.items() if value)
+        return " ".join(["afterword", *given])
+
+    def require_backend(self) -> None:
+        """Raise if memory is off for every project."""
+        settings = self.settings()
+        if not settings.backend_class.stores_memories:
+            cause = f" (set by {origin})" if (origin := settings.origins.get(BACKEND)) else ""
+            raise AfterwordError(f"Memory is off{cause}. Turn it on with `afterword use local`.")
+
     def open(self, *, backend: str | None = None, model: str | None = None, background: bool = False) -> Memory:
         """Memory, whether it is on or off. Warnings about the settings are not printed."""
         logging.disable(logging.WARNING)
@@ -42,13 +59,17 @@ class Invocation:
             logging.disable(logging.NOTSET)
 
     @contextmanager
-    def memory(self, *, model: str | None = None) -> Iterator[Memory]:
+    def memory(self, *, model: str | None = None, even_if_excluded: bool = False) -> Iterator[Memory]:
         """Memory that is on. Before the command ends, what is queued gets a brief chance to be delivered."""
-        with self._open(None, model, background=False) as memory:
+        with ExitStack() as stack:
+            memory = stack.enter_context(self._open(None, model, background=False))
+            if even_if_excluded and exclusion(memory):
+                self.has_delivered = True  # What the project had queued stays queued.
+                memory = stack.enter_context(self._open(None, model, False, settings={EXCLUDE: []}))
+            if not (memory.is_on or exclusion(memory)):
+                self.require_backend()
             if not memory.is_on:
-                origin = self.settings().origins.get(BACKEND)
-                cause = f" (set by {origin})" if origin else ""
-                raise AfterwordError(f"Memory is off{cause}. Turn it on with `afterword use local`.")
+                raise AfterwordError(why_off(memory))
             yield memory
             if not self.has_delivered:
                 with suppress(AfterwordError):  # It stays queued, and `status` shows why.
@@ -60,12 +81,14 @@ class Invocation:
         try:
             refusals = memory.deliver(timeout)
         except UnavailableError as error:
-            output.remark(f"warning: {error}")
+            wrapping.remark(f"warning: {error}")
         else:
             for refusal in refusals:
-                output.remark(f"warning: set aside {refusal}")
+                wrapping.remark(f"warning: set aside {refusal}")
 
-    def _open(self, backend: str | None, model: str | None, background: bool) -> Memory:
+    def _open(
+        self, backend: str | None, model: str | None, background: bool, settings: dict[str, Any] | None = None
+    ) -> Memory:
         return Memory.open(
             config=self.config,
             cwd=self.project,
@@ -73,9 +96,21 @@ class Invocation:
             user=self.user,
             backend=backend or self.backend,
             model=model,
+            settings=settings,
             background=background,
             progress=output.progress,
         )
+
+
+def exclusion(memory: Memory) -> str | None:
+    """The entry of `memory.exclude` that covers the project, and where it is set."""
+    return None if memory.is_on else memory.status().details.get("excluded")
+
+
+def why_off(memory: Memory) -> str:
+    if entry := exclusion(memory):
+        return f"This project is excluded: {entry}. Take that entry out to have memory here."
+    return "Memory is off. Turn it on with `afterword use local`."
 
 
 class _ProjectFolder(click.Path):

@@ -1,8 +1,9 @@
 """The commands that move memories: use, sync, export and import."""
 
 import os
+import shlex
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,8 +14,8 @@ from afterword import AfterwordError, ConfigError, StorageError
 from afterword._settings.schema import BACKEND_VARIABLE
 from afterword._system.files import write_atomically
 from afterword._text.strings import plural
-from afterword.cli import models, output
-from afterword.cli.invocation import Invocation, command
+from afterword.cli import excluding, models, output, wrapping
+from afterword.cli.invocation import Invocation, command, exclusion, why_off
 
 _BULK_SECONDS = 3600
 
@@ -25,7 +26,7 @@ def _backend_names(context: click.Context, parameter: click.Parameter, start: st
     return [CompletionItem(name) for name in entry_points(group="afterword.backends").names if name.startswith(start)]
 
 
-@command("use local", "use local --model claude-code", "use hindsight --carry", "use off")
+@command("use local", "use local --model claude-code", "use hindsight --carry", "use off", "--project . use off")
 @click.argument("name", metavar="BACKEND", shell_complete=_backend_names)
 @click.option("--carry", is_flag=True, help="Copy this project's memories to the new backend.")
 @models.model_option
@@ -33,11 +34,20 @@ def _backend_names(context: click.Context, parameter: click.Parameter, start: st
 def use(invocation: Invocation, name: str, carry: bool, model: str | None, yes: bool) -> None:
     """Choose the backend, and the model that writes the briefing, in config.yml.
 
-    Running agents follow at their next turn.
+    Running agents follow at their next turn. With --project, `use off` excludes only that project, and `use local`
+    lets it in again.
     """
+    is_off = name.strip().lower() == "off"
+    if is_off:
+        _refuse_what_off_cannot_do(invocation, has_other_options=carry or model is not None)
     config = invocation.config_file(must_exist=False)
     if not config.path.exists() and config.path != config.home / "config.yml":
         write_atomically(config.path, "")  # Memory does not open with a named config file that is missing.
+    if invocation.project and is_off:
+        excluding.exclude(invocation, invocation.project)
+        return
+    if invocation.project and _let_in(invocation, invocation.project, name, is_all=not carry and model is None):
+        return
     _confirm_replacing_omp_choice(invocation, yes=yes)
     estimate = None
     if model is not None:
@@ -51,6 +61,58 @@ def use(invocation: Invocation, name: str, carry: bool, model: str | None, yes: 
         output.result(f"Memory is now {name}." + (f" Carried {plural(carried, 'item')}." if carry else ""))
     if model is not None:
         models.describe_choice(estimate)
+    elif not invocation.json:
+        _suggest_next_step(invocation, name, has_carried=carry)
+
+
+def _refuse_what_off_cannot_do(invocation: Invocation, *, has_other_options: bool) -> None:
+    if invocation.user is not None or invocation.project_name is not None:
+        raise click.UsageError(
+            "Memory cannot be turned off for one user, or for a project that is opened by name. "
+            "To turn it off for all, leave out --user and --project-name."
+        )
+    if invocation.project and has_other_options:
+        raise click.UsageError("--carry and --model do not go with excluding a project. Leave them out.")
+
+
+def _let_in(invocation: Invocation, project: Path, name: str, *, is_all: bool) -> bool:
+    """Take the project out of `memory.exclude`, and return whether the command has no more to do.
+
+    That must not change the backend of every other project as a side effect.
+    """
+    invocation.settings(backend=name)  # A mistyped name changes nothing.
+    if not (folder := excluding.include(invocation, project)):
+        return False
+    settings = invocation.settings()
+    backend, is_done = settings.memory.backend, is_all and settings.backend_class.stores_memories
+    if invocation.json:
+        if is_done:
+            output.as_json({"backend": backend, "carried": 0, "included": str(folder)})
+        return is_done
+    wrapping.result(f"{wrapping.short_path(folder)} is no longer excluded.")
+    wrapping.remark("What was said there while it was excluded will not be stored.")
+    if is_done and backend != name.strip().lower():
+        wrapping.remark(f"It uses {backend}, as every project does.")
+        wrapping.next_step("To change that for all", f"afterword use {shlex.quote(name)}")
+    return is_done
+
+
+def _suggest_next_step(invocation: Invocation, name: str, *, has_carried: bool) -> None:
+    if name == "off":
+        wrapping.remark("That holds for every project. What is stored is kept.")
+        wrapping.next_step("To turn it on again", f"{_for_every_project(invocation)} use local")
+        return
+    with suppress(AfterwordError), invocation.open(backend=name) as memory:
+        if exclusion(memory):
+            wrapping.remark(why_off(memory))
+        elif name != "local" or has_carried:
+            wrapping.next_step("To check that it works", f"{invocation.command_line()} doctor")
+        else:
+            wrapping.next_step("To read this project's past sessions", f"{invocation.command_line()} consolidate")
+
+
+def _for_every_project(invocation: Invocation) -> str:
+    return Invocation(config=invocation.config).command_line()
 
 
 def choose_backend(invocation: Invocation, name: str) -> tuple[str, int]:
@@ -83,11 +145,12 @@ def _switch(invocation: Invocation, name: str, *, carry: bool) -> tuple[str, int
         if carried:
             output.progress("Delivering", 0, 0)
             invocation.deliver(memory, _BULK_SECONDS)
-    if os.environ.get(BACKEND_VARIABLE, "").strip().lower() not in ("", memory.backend):
-        output.remark(
+    name = invocation.settings(backend=name).memory.backend  # In an excluded project, `memory.backend` is "off".
+    if os.environ.get(BACKEND_VARIABLE, "").strip().lower() not in ("", name):
+        wrapping.remark(
             f"warning: {BACKEND_VARIABLE} is set, and overrides config.yml. Unset it for this to take effect."
         )
-    return memory.backend, carried
+    return name, carried
 
 
 @command("sync", "sync --redirect")
@@ -105,7 +168,7 @@ def sync(invocation: Invocation, timeout: float, redirect: bool) -> None:
     if invocation.json:
         output.as_json(status)
     if status.set_aside:
-        raise AfterwordError("\n".join(["Refused again; `afterword forget ID` drops one:", *status.set_aside]))
+        raise AfterwordError("\n".join(["Refused again:", *status.set_aside, "To drop one: afterword forget ID"]))
     output.remark("Everything is delivered.")
 
 
@@ -118,7 +181,8 @@ def export(invocation: Invocation, file: Path, notes: bool) -> None:
     Without --notes, that includes every message of every session.
     """
     with invocation.memory() as memory:
-        text = "".join(f"{line}\n" for line in memory.export(notes_only=notes))
+        lines = memory.export(notes_only=notes)
+    text = "".join(f"{line}\n" for line in lines)
     is_pipe_or_device = file.exists() and not file.is_file()
     if str(file) == "-":
         sys.stdout.write(text)
@@ -126,6 +190,11 @@ def export(invocation: Invocation, file: Path, notes: bool) -> None:
         file.write_bytes(text.encode())
     else:
         write_atomically(file, text)
+    if str(file) != "-" and not (is_pipe_or_device or invocation.json):
+        wrapping.remark(f"Exported {plural(len(lines) - 1, 'item')} to {file}.")
+        wrapping.next_step(
+            "To read it into another project, run there", f"afterword import {wrapping.shell_path(file.absolute())}"
+        )
 
 
 @command("import < memories.jsonl", "--backend hindsight import memories.jsonl", name="import")
@@ -143,3 +212,4 @@ def import_memories(invocation: Invocation, file: BinaryIO) -> None:
         output.as_json({"imported": count})
     else:
         output.remark(f"Imported {plural(count, 'item')}.")
+        wrapping.next_step("To see the briefing", f"{invocation.command_line()} show")
