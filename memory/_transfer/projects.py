@@ -1,0 +1,194 @@
+"""List the projects of an agent dir, and forget one of them."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from afterword._backend.handle import Destination
+from afterword._errors import AfterwordError, InputError, UnavailableError
+from afterword._projects.known import KnownProject, ProjectsFile
+from afterword._projects.locate import exists, is_in_place, without_folder
+from afterword._projects.marks import find_beside
+from afterword._records import Selector
+from afterword._runtime.forget import forget
+from afterword._runtime.place import exclusion_of_project
+from afterword._runtime.project_rows import ProjectRows
+from afterword._runtime.runtime import WAIT_SECONDS, Runtime, log
+from afterword._runtime.unexcluded import runtime_for
+from afterword._scope import Scope, path_key
+from afterword._text.strings import one_line, printable, shorten
+from afterword._types import Project
+
+
+def list_projects(runtime: Runtime) -> list[Project]:
+    """The most recently used first."""
+    if not is_backend_chosen(runtime):
+        return []
+    known = ProjectsFile(runtime.home).read()
+    exclusions = runtime.handle.settings.exclusions
+    parents = {runtime.cwd.absolute(), runtime.cwd.absolute().parent}
+    parents |= {path.parent for project in known.values() for path in project.paths}
+    projects = []
+    with runtime_for(runtime, runtime.scope) as managing:
+        for stored in _stored_projects(managing):
+            project = known.get(stored.key) or _found_by_name(stored, parents)
+            folder, is_gone = _whereabouts(project)
+            is_excluded = bool(exclusion_of_project(project, exclusions))
+            is_named = Scope(stored.name, stored.key).is_named
+            if stored.messages != 0 or stored.notes != 0 or is_gone:
+                projects.append(
+                    replace(stored, folder=folder, is_gone=is_gone, is_excluded=is_excluded, is_named=is_named)
+                )
+    return sorted(projects, key=lambda each: (-each.last_used.timestamp() if each.last_used else 0, each.key))
+
+
+def is_backend_chosen(runtime: Runtime) -> bool:
+    """Whether memory is on, or would be if the project were not excluded."""
+    return runtime.live_handle().settings.backend_class.stores_memories
+
+
+def find_project(runtime: Runtime, wanted: object) -> Project:
+    """By its key, its name, its folder, or the start of its key."""
+    if not isinstance(wanted, str | os.PathLike) or not (text := os.fspath(wanted).strip()) or "\0" in text:
+        raise InputError("Name a project by its key, its name or its folder. `afterword projects` lists them.")
+    if not is_backend_chosen(runtime):
+        raise InputError("Memory is off, so no project can be changed. Turn it on with `afterword use local`.")
+    projects = list_projects(runtime)
+    folder = Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111 - Path's own raises for an unknown user
+    is_path = os.sep in text or text.startswith((".", "~"))
+    matches = (
+        [each for each in projects if each.key == text]
+        or [each for each in projects if each.name == text]
+        or [each for each in projects if is_path and (each.folder == folder or each.key == path_key(folder))]
+        or [each for each in projects if each.key.startswith(text) and len(text) > each.key.rindex("-") + 1]
+    )
+    shown = shorten(one_line(printable(runtime.handle.sanitizer.clean(text))), 200)
+    if not matches:
+        raise InputError(f"There is no project {shown}. `afterword projects` lists them.")
+    if len(matches) > 1:
+        raise InputError(f"{shown} could be any of {', '.join(each.key for each in matches[:5])}. Give one key.")
+    return matches[0]
+
+
+def forget_project(runtime: Runtime, wanted: object) -> int:
+    """Returns how many items went."""
+    project = find_project(runtime, wanted)
+    with runtime_for(runtime, _scope_to_clear(runtime, project)) as managing:
+        handle = managing.handle
+        with handle.events.timed("forget") as outcome:
+            outcome.count = forget(managing, handle, Selector(project=True))
+        if not managing.forgets.pending(handle.destination):  # Otherwise it stays listed, and can be forgotten again.
+            remove_traces(managing)
+    if not ProjectRows(runtime.database).destinations_of_all_users(project.key):
+        _drop_folder(runtime, project.key)
+    return outcome.count
+
+
+def remove_traces(runtime: Runtime) -> None:
+    """Delete the project from the live backend, with its files, and from the shared state."""
+    handle = runtime.handle
+    with runtime.delivery.lock(handle.destination, WAIT_SECONDS) as is_locked:
+        if not is_locked:
+            raise UnavailableError(f"A delivery to {handle.name} is still under way. Try again.")
+        with handle.use() as backend:
+            backend.erase_project()
+        ProjectRows(runtime.database).delete(runtime.scope, handle.destination)
+    runtime.database.scrub()
+
+
+def _stored_projects(runtime: Runtime) -> list[Project]:
+    handle = runtime.handle
+    used = [each for each in runtime.outbox.used_destinations(runtime.scope) if each.backend == handle.name]
+    if handle.backend.runs_in_process:
+        _deliver_backlogs(runtime, used)
+    with handle.use() as backend:
+        listed = backend.list_projects()
+    projects = {project.key: project for project in listed or ()}
+    scopes = {destination.scope.key: destination.scope for destination in used}
+    is_reachable = True
+    for done, scope in enumerate(scopes.values()):
+        if listed is not None:
+            project = projects.get(scope.key, Project(key=scope.key, name=scope.name, messages=0, notes=0))
+            projects[scope.key] = replace(project, name=scope.name)
+            continue
+        runtime.progress("Counting", done, len(scopes))
+        last_write = ProjectRows(runtime.database).last_write(scope)
+        last_used = datetime.fromtimestamp(last_write, UTC) if last_write else None
+        projects[scope.key] = Project(key=scope.key, name=scope.name, last_used=last_used)
+        try:
+            if is_reachable:
+                projects[scope.key] = _counted(runtime, scope, projects[scope.key])
+        except AfterwordError as error:
+            log.warning("Sizes are missing. %s", handle.explain(error))
+            is_reachable = False
+    return list(projects.values())
+
+
+def _deliver_backlogs(runtime: Runtime, destinations: Iterable[Destination]) -> None:
+    """So that the turns that are held count too."""
+    for destination in destinations:
+        if runtime.outbox.counts(destination.scope)[0]:
+            runtime.outbox.release(destination.scope)
+            handle = runtime.reopen(destination)
+            try:
+                runtime.delivery.deliver_in_process(handle, WAIT_SECONDS)
+            finally:
+                handle.close_when_idle()
+
+
+def _counted(runtime: Runtime, scope: Scope, project: Project) -> Project:
+    handle = runtime.open_handle(runtime.handle.settings, scope)
+    try:
+        with handle.use() as backend:
+            records = [(each.kind, each.at) for each in backend.export() if not each.everywhere]
+    finally:
+        handle.close_when_idle()
+    kinds = [kind for kind, _ in records]
+    last_used = max((at for _, at in records), default=project.last_used)
+    return replace(project, messages=kinds.count("turn"), notes=kinds.count("note"), last_used=last_used)
+
+
+def _found_by_name(project: Project, parents: Iterable[Path]) -> KnownProject:
+    """A project that has only been consolidated, or was last used by an earlier release. Its key confirms a guess."""
+    guesses = (Path(os.path.realpath(parent / project.name.replace("\0", ""))) for parent in parents)
+    folder = next((guess for guess in guesses if path_key(guess) == project.key), "")
+    return KnownProject(project.key, project.name, str(folder))
+
+
+def _whereabouts(project: KnownProject) -> tuple[Path | None, bool]:
+    """Its folder, or else its last one, and whether it is gone from there."""
+    if not project.paths:
+        return None, False
+    folder = project.paths[0]
+    if not project.marks:
+        return folder, not (project.folder and exists(folder))
+    if is_in_place(project):
+        return folder, False
+    renamed_to = find_beside(folder, project.marks)
+    return renamed_to or folder, not renamed_to
+
+
+def _scope_to_clear(runtime: Runtime, project: Project) -> Scope:
+    """On a server, clones of one remote share their memories. The others' stay while one is in use here."""
+    used = [each.scope for each in runtime.outbox.used_destinations(runtime.scope)]
+    scopes = [scope for scope in used if scope.key == project.key]
+    scope = scopes[-1] if scopes else Scope(project.name, project.key, user=runtime.scope.user)
+    if runtime.handle.settings.backend_class.runs_in_process or not scope.remote:
+        return scope
+    known = ProjectsFile(runtime.home).read()
+    clones = [each.key for each in (*used, runtime.scope) if each.remote == scope.remote and each.key != scope.key]
+    if in_use := [key for key in clones if key not in known or is_in_place(known[key])]:
+        log.warning("%s is a clone of the same remote, so what other clones stored on the server is kept.", in_use[0])
+        return replace(scope, remote=None)
+    return scope
+
+
+def _drop_folder(runtime: Runtime, key: str) -> None:
+    """Only the hashes of a gone project's paths stay, so that its transcripts are still known to be forgotten."""
+    with ProjectsFile(runtime.home).editing() as projects:
+        project = projects.get(key)
+        if project and _whereabouts(project)[1]:
+            former = tuple(each._replace(path="") for each in without_folder(project).former)
+            projects[key] = KnownProject(key, project.name, former=former)

@@ -1,0 +1,163 @@
+"""The command that lists projects, forgets one, or attaches one to the folder that it was moved to."""
+
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from unicodedata import east_asian_width
+
+import click
+
+from afterword import Memory, Project
+from afterword._scope import find_repository
+from afterword._text.strings import one_line, plural, printable
+from afterword.cli import output, wrapping
+from afterword.cli.invocation import Invocation, command, confirm
+
+_LONGEST_LABEL = 24
+_SHORTEST_FOLDER = 16
+_KEY_DIGITS_SHOWN = 4
+
+
+@command("projects", "projects --forget old-api", "--project ~/new/place projects --attach notes")
+@click.option("--forget", metavar="PROJECT", help="Remove all of this project for good, with its files.")
+@click.option("--attach", metavar="PROJECT", help="Say that this project has been moved to the current folder.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+def projects(invocation: Invocation, forget: str | None, attach: str | None, yes: bool) -> None:
+    """List the projects that have memories.
+
+    PROJECT is a name or a key from the list, or the project's folder. A moved git repository needs no --attach.
+    """
+    if forget is not None and attach is not None:
+        raise click.UsageError("Give --forget or --attach, not both.")
+    with invocation.open() as memory:
+        invocation.require_backend()
+        if forget is not None:
+            _forget(invocation, memory, _one(memory, forget), yes)
+        elif attach is not None:
+            _attach(invocation, memory, _one(memory, attach), yes)
+        else:
+            _list(invocation, memory)
+
+
+def _one(memory: Memory, wanted: str) -> Project:
+    return memory.projects(wanted)[0]
+
+
+def _forget(invocation: Invocation, memory: Memory, project: Project, yes: bool) -> None:
+    confirm(printable(f"Forget all of {project.key} ({_size(project)}; {_place(project)})?"), yes=yes)
+    count = memory.forget_project(project.key)
+    if invocation.json:
+        output.as_json({"project": project.key, "forgotten": count})
+    else:
+        wrapping.remark(f"Forgot {project.key}: {plural(count, 'item')}.")
+
+
+def _attach(invocation: Invocation, memory: Memory, project: Project, yes: bool) -> None:
+    folder = find_repository(invocation.project or Path.cwd())[0]
+    shown = wrapping.short_path(folder)
+    if project.key != memory.scope.key:
+        own = next((each for each in memory.projects() if each.key == memory.scope.key), None)
+        if project.folder and not project.is_gone:
+            confirm(printable(f"{_place(project)} is still there, and would lose its memory. Go ahead?"), yes=yes)
+        if own:
+            confirm(printable(f"{shown} has {_size(own)}. Merge them into {project.key}, for good?"), yes=yes)
+    merged = memory.attach_project(project.key)
+    if invocation.json:
+        output.as_json({"project": project.key, "folder": folder, "merged": merged})
+        return
+    wrapping.result(f"{shown} now has the memory of {project.key}.")
+    if merged:
+        wrapping.remark(f"{plural(merged, 'item')} from this folder went into it.")
+    wrapping.remark("Restart any agent that is running here.")
+    wrapping.next_step("To see the briefing", f"{invocation.command_line()} show")
+
+
+def _list(invocation: Invocation, memory: Memory) -> None:
+    listed = memory.projects()
+    if invocation.json:
+        output.as_json(listed)
+        return
+    start = invocation.command_line(with_project=False)
+    if not listed:
+        wrapping.remark(f"No project has memories{f' of user {memory.scope.user}' if memory.scope.user else ''} yet.")
+        wrapping.next_step("To read this project's past sessions", f"{invocation.command_line()} consolidate")
+        return
+    labels = _labels(listed)
+    if sys.stdout.isatty():
+        _print_table(listed, labels, memory.scope.key)
+    else:
+        rows = [(each.key, *_figures(each), _state(each), str(each.folder or "")) for each in listed]
+        output.table(("Project", "Messages", "Notes", "Last used", "State", "Folder"), rows)
+    if lost := next((each for each in listed if each.is_gone), None):
+        label = shlex.quote(labels[lost.key])
+        wrapping.next_step(f"If {label} was moved, run in its new folder", f"{start} projects --attach {label}")
+        wrapping.next_step("If it no longer exists", f"{start} projects --forget {label}")
+    else:
+        wrapping.next_step("To see a project's briefing", f"{start} --project FOLDER show")
+
+
+def _print_table(listed: Sequence[Project], labels: dict[str, str], current: str) -> None:
+    """One line for each. A long folder loses its start, since its end says more."""
+    rows = [("  Project", "Messages", "Notes", "Last used")]
+    rows += [
+        (f"{'*' if each.key == current else ' '} {_end_of(labels[each.key], _LONGEST_LABEL)}", *_figures(each))
+        for each in listed
+    ]
+    name, messages, notes, day = (max(len(row[column]) for row in rows) for column in range(4))
+    starts = [f"{row[0]:<{name}}  {row[1]:>{messages}}  {row[2]:>{notes}}  {row[3]:<{day}}  " for row in rows]
+    output.result(f"{starts[0]}Folder")
+    for start, project in zip(starts[1:], listed, strict=True):
+        state = f"({_state(project)}) " if _state(project) else ""
+        folder = one_line(printable(wrapping.short_path(project.folder))) if project.folder else ""
+        room = wrapping.width() - 1 - len(start + state)
+        if len(folder) > room and room < _SHORTEST_FOLDER:
+            output.result(f"{start}{state}".rstrip())
+            output.result(f"    {_end_of(folder, wrapping.width() - 5)}")
+        else:
+            output.result(f"{start}{state}{_end_of(folder, room)}".rstrip())
+    output.remark("")
+
+
+def _labels(listed: Sequence[Project]) -> dict[str, str]:
+    """By key. A name that is shared or hard to print gives way to the start of each one's key."""
+    names = Counter(project.name for project in listed)
+    labels = {}
+    for project in listed:
+        short_key = project.key[: project.key.rindex("-") + 1 + _KEY_DIGITS_SHOWN]
+        is_unique = sum(each.key.startswith(short_key) for each in listed) == 1
+        # Columns are aligned by counting characters, which holds only for narrow ones.
+        is_plain = project.name.isprintable() and all(east_asian_width(each) not in "WF" for each in project.name)
+        if names[project.name] == 1 and is_plain:
+            labels[project.key] = project.name
+        else:
+            labels[project.key] = short_key if is_unique else project.key
+    return labels
+
+
+def _figures(project: Project) -> tuple[str, str, str]:
+    separator = "," if sys.stdout.isatty() else ""
+    messages, notes = ("?" if count is None else f"{count:{separator}}" for count in (project.messages, project.notes))
+    return messages, notes, str(project.last_used.astimezone().date()) if project.last_used else ""
+
+
+def _state(project: Project) -> str:
+    if project.is_named:
+        return "by name"
+    states = {"gone": project.is_gone, "excluded": project.is_excluded, "folder unknown": not project.folder}
+    return ", ".join(state for state, holds in states.items() if holds)
+
+
+def _size(project: Project) -> str:
+    if project.messages is None or project.notes is None:
+        return "an unknown number of memories"
+    return f"{plural(project.messages, 'message')}, {plural(project.notes, 'note')}"
+
+
+def _place(project: Project) -> str:
+    return wrapping.short_path(project.folder) if project.folder else _state(project)
+
+
+def _end_of(text: str, room: int) -> str:
+    return text if len(text) <= room else f"…{text[1 - room :]}"
