@@ -500,6 +500,15 @@ def test_use_local_with_a_project_lets_it_in_without_what_was_said_meanwhile(cli
 
 
 @pytest.mark.slow
+def test_a_project_can_be_excluded_before_memory_is_first_on(client, tmp_path):
+    cli("--project", client, "use", "off")
+    file = claude_session(tmp_path, "s", client, (SECRET, {"timestamp": now()}))
+    cli("--project", client, "use", "local")
+    cli("consolidate", file, cwd=client)
+    assert cli_json("list", cwd=client) == []
+
+
+@pytest.mark.slow
 def test_letting_a_project_in_does_not_change_the_backend_of_the_others(client, exclude):
     exclude(client, backend="hindsight")
     assert cli_json("--project", client, "use", "local")["backend"] == "hindsight"

@@ -169,6 +169,11 @@ def test_a_project_is_not_guessed(wanted, tmp_path, opened):
         opened().forget_project(wanted)
 
 
+def test_a_renamed_project_is_found_by_either_name(tmp_path, opened):
+    move(project_at(repository(tmp_path / "shop")), tmp_path / "store")
+    assert opened().projects("store") == opened().projects("shop")
+
+
 def test_a_name_that_two_projects_share_is_refused(tmp_path, opened):
     project_at(tmp_path / "one/shop")
     project_at(tmp_path / "two/shop")

@@ -32,7 +32,8 @@ class OffTracker:
             self.pauses.begin(self._config.changed_at())
 
     def saw_exclusions(self, settings: Settings) -> None:
-        if self.can_record:
+        has_run_use = (self._config.home / "run").exists()  # A project may be excluded before memory is first on.
+        if self.can_record or has_run_use:
             self.excluded_times.saw(settings.exclusions_in_file)
 
     def saving_choice(self, before: Settings, *, is_on: bool) -> None:

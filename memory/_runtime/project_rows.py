@@ -20,9 +20,9 @@ class ProjectRows:
         return [Destination.from_json(description) for (description,) in self._db.rows(query, key)]
 
     def delete(self, scope: Scope, cleared: Destination) -> None:
-        """The project was forgotten up to now. That one row in `forgets` is all that its transcripts need."""
+        """The project was forgotten up to now. That time and the forgotten ids stay, to keep its transcripts out."""
         with self._db.transaction() as db:
-            for table in _GUARDS:
+            for table in set(_GUARDS) - {"forgotten"}:
                 db.execute(f"DELETE FROM {table} WHERE scope = ?", (scope.id,))
             db.execute(
                 "DELETE FROM destinations WHERE scope = ? AND (key = ? OR last_success IS NULL)"

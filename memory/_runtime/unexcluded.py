@@ -18,7 +18,8 @@ class _ManagingRuntime(RootRuntime):
 def runtime_for(runtime: Runtime, scope: Scope) -> Iterator[Runtime]:
     """A runtime like the given one, but for any project, whether or not that is excluded or has a folder."""
     backend = runtime.live_handle().settings.memory.backend
-    other = _ManagingRuntime(runtime.options._replace(background=False), scope, backend)
+    options = runtime.options._replace(background=False, model_function=None)  # Closing would cancel its calls.
+    other = _ManagingRuntime(options, scope, backend)
     try:
         yield other
     finally:

@@ -16,9 +16,8 @@ from afterword._text.strings import one_line, printable, shorten
 EXCLUDE = "memory.exclude"
 EXCLUDE_VARIABLE = "AFTERWORD_EXCLUDE"
 
-_WILDCARD = re.compile(r"[*?[]")
 # A folder's name may hold a comma or a colon, so one separates only where the start of another folder follows.
-_SEPARATOR = re.compile(rf"[,{os.pathsep}]\s*(?=[/~*$]|[A-Za-z]:[\\/]|$)|\n")
+_SEPARATOR = rf"[,{os.pathsep}]\s*(?=[/~*$]|[A-Za-z]:[\\/]|$)|\n"
 _EXAMPLE = '[~/clients/acme, "~/work/secret-*"]'
 
 
@@ -30,7 +29,9 @@ class Exclusion(NamedTuple):
     pattern: str
 
     def __str__(self) -> str:
-        return printable(f"{EXCLUDE} has {self.written} ({self.origin})")
+        home = f"{Path.home()}{os.sep}"
+        origin = f"~{os.sep}{self.origin.removeprefix(home)}" if self.origin.startswith(home) else self.origin
+        return one_line(printable(f"{EXCLUDE} has {self.written} ({origin})"))
 
     def covers(self, folders: Iterable[Path]) -> bool:
         """Whether one of the folders matches, or is inside one that does."""
@@ -47,7 +48,7 @@ class Exclusion(NamedTuple):
 
     def folders(self) -> list[Path]:
         """The real paths of what it names now. A pattern with `**` gives none, as it could take a walk of the disk."""
-        if not _WILDCARD.search(self.pattern):
+        if not _has_wildcard(self.pattern):
             return [Path(os.path.realpath(self.pattern))]
         if "**" in self.pattern:
             return []
@@ -58,7 +59,7 @@ class Exclusion(NamedTuple):
 
 def parse_exclusions(value: object, origin: str) -> list[Exclusion]:
     """`value` is a list of entries, or a text with one or several. A bad one raises, so that nothing slips through."""
-    entries = _SEPARATOR.split(value) if isinstance(value, str) else value
+    entries = re.split(_SEPARATOR, value) if isinstance(value, str) else value
     if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
         raise ConfigError(f"{origin}: {EXCLUDE} must be a list of folders or globs, such as {_EXAMPLE}.")
     return [_exclusion(entry.strip(), origin) for entry in entries if entry.strip()]
@@ -117,4 +118,8 @@ def _starts_with(path: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def _matches(name: str, wanted: str) -> bool:
-    return name == wanted or (bool(_WILDCARD.search(wanted)) and fnmatchcase(name, wanted))
+    return name == wanted or (_has_wildcard(wanted) and fnmatchcase(name, wanted))
+
+
+def _has_wildcard(text: str) -> bool:
+    return "*" in text or "?" in text or "[" in text

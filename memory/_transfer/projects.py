@@ -61,7 +61,9 @@ def find_project(runtime: Runtime, wanted: object) -> Project:
     matches = (
         [each for each in projects if each.key == text]
         or [each for each in projects if each.name == text]
-        or [each for each in projects if is_path and (each.folder == folder or each.key == path_key(folder))]
+        or [each for each in projects if is_path and each.folder == folder]
+        or [each for each in projects if is_path and each.key == path_key(folder)]
+        or [each for each in projects if each.folder and each.folder.name == text]
         or [each for each in projects if each.key.startswith(text) and len(text) > each.key.rindex("-") + 1]
     )
     shown = shorten(one_line(printable(runtime.handle.sanitizer.clean(text))), 200)
