@@ -22,7 +22,7 @@ class ProjectRows:
     def delete(self, scope: Scope, cleared: Destination) -> None:
         """The project was forgotten up to now. That time and the forgotten ids stay, to keep its transcripts out."""
         with self._db.transaction() as db:
-            for table in set(_GUARDS) - {"forgotten"}:
+            for table in set(self._db.tables_with_column("scope")) - {"destinations", "forgets", "forgotten"}:
                 db.execute(f"DELETE FROM {table} WHERE scope = ?", (scope.id,))
             db.execute(
                 "DELETE FROM destinations WHERE scope = ? AND (key = ? OR last_success IS NULL)"
