@@ -58,6 +58,7 @@ from afterword._types import (
     Item,
     Metadata,
     Progress,
+    Project,
     SessionInfo,
     Status,
 )
@@ -201,6 +202,7 @@ class Memory:
         If a server is down, its part is queued. While memory is off nothing is forgotten, and `status` says so.
         """
         from afterword._runtime.forget import forget
+        from afterword._runtime.unexcluded import runtime_for
 
         runtime, handle = self._runtime, self._runtime.live_handle()
         if project not in (True, False, None):
@@ -208,6 +210,9 @@ class Memory:
         given = [value for value in (id, session, project or None) if value is not None]
         if len(given) != 1 or not str(given[0]).strip():
             raise InputError("Say what to forget: exactly one of an id, a session or the project.")
+        if handle.exclusion and handle.settings.backend_class.stores_memories:  # What was stored can still go.
+            with runtime_for(runtime, runtime.scope) as unexcluded:
+                return Memory(unexcluded).forget(id, session=session, project=project)
         if not handle.is_on:
             runtime.record_fault(InputError("Memory is off, so nothing was forgotten. Turn it on, and forget again."))
             return 0
@@ -416,6 +421,31 @@ class Memory:
                 listeners.remove(listener)
 
         return unsubscribe
+
+    # Projects
+
+    def projects(self, only: StrPath | None = None) -> builtins.list[Project]:
+        """This user's projects, the last used first. `only` picks one by its key, name or folder, or raises."""
+        from afterword._transfer.projects import find_project, list_projects
+
+        return list_projects(self._runtime) if only is None else [find_project(self._runtime, only)]
+
+    def forget_project(self, project: StrPath) -> int:
+        """Remove one of `projects` for good, even if it is gone or excluded. Returns how many items went."""
+        from afterword._transfer.projects import forget_project
+
+        self._turn_writer.write_waiting()
+        return forget_project(self._runtime, project)
+
+    def attach_project(self, project: StrPath) -> int:
+        """Say that one of `projects` has been moved to this memory's folder. Open memory again afterwards.
+
+        What the folder has gathered since the move is merged into that project, and the number of items is returned.
+        """
+        from afterword._transfer.attach import attach_project
+
+        self._turn_writer.write_waiting()
+        return attach_project(self._runtime, project)
 
     # Pending work and health
 

@@ -153,4 +153,4 @@ def has_metadata(metadata: Metadata, where: Metadata) -> bool:
 
 def is_note(found: Hit | Entry) -> bool:
     """A hit has no kind, so it is told by its speaker: a note has none, or has the summariser."""
-    return found.kind != "turn" if isinstance(found, Entry) else found.speaker in (None, SUMMARISER)
+    return found.kind not in ("turn", "tool") if isinstance(found, Entry) else found.speaker in (None, SUMMARISER)

@@ -187,6 +187,25 @@ class Event:
     error: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Project:
+    """One project that has memories. `messages` and `notes` are None if the backend could not be asked.
+
+    `last_used` is the time of its newest memory. If it `is_gone`, `folder` is where it was last. One that `is_named`
+    has no folder, and any other may have one that is not known yet.
+    """
+
+    key: str
+    name: str
+    messages: int | None = None
+    notes: int | None = None
+    last_used: datetime | None = None
+    folder: Path | None = None
+    is_gone: bool = False
+    is_excluded: bool = False
+    is_named: bool = False
+
+
 @dataclass(frozen=True)
 class Check:
     """One finding of `Memory.check`. The `detail` of a fault says how to fix it."""

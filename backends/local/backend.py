@@ -18,7 +18,7 @@ from afterword._records import Listing, Query, Record, Selector
 from afterword._system.sqlite import Database
 from afterword._text.injected import OWN_REQUEST
 from afterword._text.strings import plural
-from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit, SessionInfo
+from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit, Project, SessionInfo
 from afterword.backends.local.settings import LocalSettings
 from afterword.migrations.local import DERIVED_TABLES, LOCAL_MIGRATIONS
 
@@ -77,6 +77,13 @@ class LocalBackend(Backend):
         if self._db.path.exists() or self._files.folder.exists():
             self._files.erase_user()
             self._store.passages.scrub(is_thorough=True)
+
+    def list_projects(self) -> list[Project]:
+        return self._store.projects.sizes() if self._db.path.exists() else []
+
+    def erase_project(self) -> None:
+        self._files.erase_project()
+        self._store.passages.scrub()
 
     def export(self) -> Iterator[Record]:
         from afterword.backends.local.store.export import export

@@ -16,7 +16,7 @@ from afterword._backend.entries import with_messages_around
 from afterword._backend.sessions import sessions_in
 from afterword._records import Kind, Listing, Query, Record, Selector, is_note, record_to_entry
 from afterword._text.evidence import evidence_only
-from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit, SessionInfo
+from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit, Project, SessionInfo
 
 log = logging.getLogger("afterword")
 
@@ -114,6 +114,16 @@ class Backend(ABC):
         """The notes that a new one with this text might replace. The default picks them from what `recall` finds."""
         hits = self.recall(Query(text=text, limit=_HITS_SEARCHED_FOR_NOTES, automatic=True))
         return [hit for hit in hits if is_note(hit) and not hit.superseded][:count]
+
+    # Optional: whole projects
+
+    def list_projects(self) -> Sequence[Project] | None:
+        """The key, name, size and last use of each of this user's projects. None makes the core count with `export`."""
+        return None
+
+    def erase_project(self) -> None:
+        """Remove the project's records, and any file or row that is kept for it. Global notes stay."""
+        self.forget(Selector(project=True))
 
     # Optional: erasing a user
 

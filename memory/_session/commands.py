@@ -33,6 +33,8 @@ def run_command(line: str, memory: Memory, system_prompt: str | None, reload: Ca
         case "use":
             return _use(memory, words)
         case "view" | "sync" | "reload" | "forget" | "clear" if not memory.is_on:
+            if entry := memory.status().details.get("excluded"):
+                return f"Memory is off here, because this project is excluded: {entry}."
             return "Memory is off. Turn it on with `/memory use local`."
         case "view":
             return (

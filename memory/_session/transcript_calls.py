@@ -12,6 +12,7 @@ from afterword._runtime.sessions import record_transcript
 from afterword._text.sanitize import message_key, now, session_record, turn_id
 from afterword._text.strings import fingerprint
 from afterword.transcripts import READER_VERSION, read_transcript
+from afterword.transcripts.excluded import without_excluded_turns
 from afterword.transcripts.ingest import Ingester, copy_key, turns
 from afterword.transcripts.model import Message
 
@@ -45,7 +46,8 @@ def queue_new_tool_calls(runtime: Runtime, handle: BackendHandle, session: str, 
         is_forgotten = forgotten.covers(turn_id(key, times), message.at or now())
         return bool(times) and not is_forgotten and not off_times.cover(message.at)
 
-    read = turns([message for message in transcript.messages if not message.inherited])
+    allowed = without_excluded_turns(transcript, handle.settings.exclusions)
+    read = turns([message for message in allowed if not message.inherited])
     captured = [turn for turn in read if (message := _identifying_message(turn)) and is_captured(message)]
     _record_originals(runtime, handle, session, [message for turn in read for message in turn], off_times)
     if captured:
@@ -53,6 +55,7 @@ def queue_new_tool_calls(runtime: Runtime, handle: BackendHandle, session: str, 
         ingester = Ingester(handle.sanitizer, session, starting_folder or str(runtime.cwd.absolute()))
         calls = [message for turn in captured for message in turn if message.call and not off_times.cover(message.at)]
         hide_title = bool(forgotten.until) or (offset == 0 and captured[0] is not read[0])
+        hide_title |= len(allowed) < len(transcript.messages)
         facts = ingester.facts(transcript, hide_title=hide_title)
         record_transcript(runtime, handle, session, path, ingester.cwd, facts)
         if "tool" in handle.backend.record_kinds:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from afterword._text.ids import short_id
 from afterword._text.injected import FENCE_TAG
 from afterword._text.strings import estimate_tokens, one_line, printable, shorten
 from afterword._types import Answer, Hit
@@ -19,11 +20,10 @@ _CONTEXT_OPENING = f"<{FENCE_TAG}>\n{_SHORT_PREAMBLE}\n"
 _CLOSING = f"\n</{FENCE_TAG}>"
 _SECTION_START = r"\n\n(?=###? )"
 _HIT_LINE = r"(?m)^- (?P<text>.*) \(.*?\bid (?P<id>.+?)(?:, superseded)?\)$"
-_SHORT_ID_CHARS = 8
 BRIEFING_TITLE = "Briefing"
 _MOST_CHARS_PER_TOKEN = 8
 NOTHING_FOUND = "Nothing in memory matches."
-OFF_NOTICE = "Memory is off. The user can turn it on with `afterword use local`."
+OFF_NOTICE = "Memory is off. The user can see why, and how to turn it on, with `afterword status`."
 
 
 def fenced(*sections: tuple[str, str]) -> str:
@@ -104,25 +104,12 @@ def numbered(hits: Sequence[Hit]) -> str:
     return "\n".join(f"[{number}] {describe(hit)}" for number, hit in enumerate(hits, 1))
 
 
-def short_id(id: str) -> str:
-    """The start of an id that is a hash. The start of any other id may be the same for many."""
-    return id[:_SHORT_ID_CHARS] if re.fullmatch("[0-9a-f]{16,}", id) else id
-
-
 def short_session(session: str) -> str:
     return session if len(session) <= 20 else session[:8]
 
 
 def in_order_of_time(hits: Sequence[Hit]) -> list[Hit]:
     return sorted(hits, key=lambda hit: hit.at.timestamp() if hit.at else 0)
-
-
-def evidence_only(hits: Sequence[Hit], reason: str = "No language model is set") -> Answer:
-    """What `reflect` gives when it cannot reason."""
-    if not hits:
-        return Answer(NOTHING_FOUND)
-    evidence = in_order_of_time(hits)
-    return Answer(f"{reason}, so this is the evidence itself, oldest first:\n{numbered(evidence)}", evidence)
 
 
 def with_sources(answer: Answer) -> str:

@@ -10,7 +10,7 @@ from afterword._text.secrets import redact
 from afterword._types import status_rows
 from afterword.cli import output
 from afterword.cli.hints import next_step
-from afterword.cli.invocation import Invocation, command
+from afterword.cli.invocation import Invocation, command, why_off
 from afterword.integrations._hooks.hosts import host_names
 
 _VERDICTS = ("ok", "warning", "fault")  # The worst are printed last, where they will be seen.
@@ -29,7 +29,7 @@ def status(invocation: Invocation) -> None:
     else:
         output.result(str(report))
     if not memory.is_on:
-        output.remark("Memory is off. Turn it on with `afterword use local`.")
+        output.remark(why_off(memory))
     elif not report.healthy or report.warnings:
         next_step(invocation, "find the cause and the fix", "doctor")
     elif report.set_aside or report.queued > report.held:

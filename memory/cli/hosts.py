@@ -9,7 +9,7 @@ import click
 from afterword import AfterwordError, ConfigError
 from afterword.cli import models, output, transcripts, transfer
 from afterword.cli.hints import next_step
-from afterword.cli.invocation import Invocation, command
+from afterword.cli.invocation import Invocation, command, exclusion, why_off
 from afterword.integrations._hooks.host import Host
 from afterword.integrations._hooks.hosts import host_names, load_host
 
@@ -94,6 +94,9 @@ def _make_offers(invocation: Invocation, host: str, yes: bool, steps: list[str])
 
     with invocation.open() as memory:
         is_on = memory.is_on
+        if exclusion(memory):
+            output.remark(why_off(memory))
+            return
     if not is_on:
         advice = "Memory is off. Turn it on with `afterword use local`."
         if not accepted("Memory is off. Turn it on, on this machine only?", advice):

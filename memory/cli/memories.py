@@ -107,7 +107,7 @@ def forget(invocation: Invocation, ids: Sequence[str], session: str | None, ever
     """
     if len([choice for choice in (ids, session, everything) if choice]) != 1:
         raise click.UsageError("Say what to forget: ids, --session or --all.")
-    with invocation.memory() as memory:
+    with invocation.memory(even_if_excluded=True) as memory:
         session = _whole_session_id(memory, session) if session else None
         if ids:
             whole_ids = dict.fromkeys(map(memory.full_id, ids))  # If one of them is refused, none is forgotten.

@@ -29,12 +29,12 @@ def result(text: str) -> None:
 
 def prose(text: str) -> None:
     """A result that is wrapped on a terminal."""
-    result(_wrapped(text, _width()) if is_terminal() else text)
+    result(_wrapped(text, width()) if is_terminal() else text)
 
 
 def remark(text: str) -> None:
     progress.hide()
-    print(_wrapped(text, _width()) if sys.stderr.isatty() else printable(text), file=sys.stderr)
+    print(_wrapped(text, width()) if sys.stderr.isatty() else printable(text), file=sys.stderr)
 
 
 def block(name: str, facts: Iterable[str], text: str, *, most_lines: int | None = None) -> None:
@@ -44,7 +44,7 @@ def block(name: str, facts: Iterable[str], text: str, *, most_lines: int | None 
     if is_terminal():
         from afterword.cli.wrapping import clip
 
-        details = clip(details, max(_width() - len(name) - 2, 10))
+        details = clip(details, max(width() - len(name) - 2, 10))
         name, details = _styled(name, _BOLD), _styled(details, _DIM)
         lines = _fitted(printable(text), most_lines)
     progress.hide()
@@ -55,12 +55,12 @@ def clipped(line: str) -> str:
     """The line, cut to fit in a `block`."""
     from afterword.cli.wrapping import clip
 
-    return clip(printable(line), _width() - len(_INDENT))
+    return clip(printable(line), width() - len(_INDENT))
 
 
 def clipped_path(path: str) -> str:
     """The end of the path, which tells files apart, cut to fit on an indented line."""
-    room = max(_width() - len(_INDENT), 10)
+    room = max(width() - len(_INDENT), 10)
     return path if len(path) <= room else "…" + path[1 - room :]
 
 
@@ -70,7 +70,7 @@ def fields(rows: Iterable[tuple[str, str]]) -> None:
     column = max((len(label) for label, _ in listed), default=0) + 2
     for label, value in listed:
         if is_terminal():
-            value = _wrapped(with_tilde(value), _width() - column)
+            value = _wrapped(with_tilde(value), width() - column)
         result(label.ljust(column) + value.replace("\n", "\n" + " " * column))
 
 
@@ -102,6 +102,12 @@ def home_relative(path: Path) -> str:
     return str(path)
 
 
+def short_path(path: Path) -> str:
+    """With a tilde for the home folder, even in a pipe."""
+    home = Path(os.path.realpath(Path.home()))
+    return f"~{os.sep}{path.relative_to(home)}" if path != home and path.is_relative_to(home) else str(path)
+
+
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, unbroken: int = 0) -> None:
     """The first `unbroken` columns never wrap, so that an id can be copied."""
     progress.hide()
@@ -120,7 +126,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, unbroken: i
     Console().print(grid)
 
 
-def _width() -> int:
+def width() -> int:
     return min(shutil.get_terminal_size().columns, _WIDEST)
 
 
@@ -129,17 +135,17 @@ def _styled(text: str, style: str) -> str:
     return f"{style}{text}{_PLAIN}" if is_wanted else text
 
 
-def _wrapped(text: str, width: int) -> str:
+def _wrapped(text: str, columns: int) -> str:
     from afterword.cli.wrapping import wrap
 
-    return "\n".join(wrap(printable(text), width, keep_long_words=True))
+    return "\n".join(wrap(printable(text), columns, keep_long_words=True))
 
 
 def _fitted(text: str, most_lines: int | None) -> list[str]:
     """A text that must be short loses its blank lines first."""
     from afterword.cli.wrapping import wrap
 
-    lines = list(wrap(text, _width() - len(_INDENT)))
+    lines = list(wrap(text, width() - len(_INDENT)))
     if most_lines is None or len(lines) <= most_lines:
         return lines
     lines = [line for line in lines if line]

@@ -16,6 +16,7 @@ from afterword.backends.local.store.editions import Editions
 from afterword.backends.local.store.lookup import Lookup
 from afterword.backends.local.store.notes import Note, Notes
 from afterword.backends.local.store.passages import Passages
+from afterword.backends.local.store.projects import Projects
 from afterword.backends.local.store.records import CUT, Records
 from afterword.backends.local.store.sessions import Sessions
 from afterword.backends.local.store.tables import Tables
@@ -33,6 +34,7 @@ class Store(Tables):
         self.passages, self.usage = Passages(db, project), ModelUsage(db)
         self.briefing, self.editions = StoredBriefing(db, project), Editions(db, project)
         self.user, self.lookup = UserData(db, project), Lookup(db, project)
+        self.projects = Projects(db, project)
 
     def transaction(self, *, write: bool = True) -> AbstractContextManager[object]:
         """Make the calls inside the block atomic. They all see the same snapshot of the database."""

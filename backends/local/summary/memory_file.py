@@ -93,6 +93,12 @@ class MemoryFiles:
             with storage_errors(self._user_folder), suppress(FileNotFoundError):
                 shutil.rmtree(self._user_folder)
 
+    def erase_project(self) -> None:
+        with self._locked():
+            self._store.projects.delete()
+            with storage_errors(self.folder), suppress(FileNotFoundError):
+                shutil.rmtree(self.folder)
+
     def rewrite(self) -> None:
         """Like `publish`, after text was removed from the store. No earlier copy of a file is left."""
         with self._locked():

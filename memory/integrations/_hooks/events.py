@@ -18,6 +18,7 @@ from afterword._system.files import decode
 from afterword._text.injected import WORKER_VARIABLE
 from afterword._text.secrets import redact
 from afterword.integrations._hooks import worker
+from afterword.integrations._hooks.excluded import has_strayed
 from afterword.integrations._hooks.host import Event, Host
 from afterword.integrations._hooks.hosts import load_host
 from afterword.integrations._hooks.notice import notice
@@ -83,6 +84,8 @@ def _handle(host: Host, event: Event, options: Mapping[str, str]) -> list[str]:
     state = SessionState(home, event["session_id"])
     start = Start.at(Path(options["project"])) if options.get("project") else _start(host, event, state)
     cwd = start.cwd
+    if name != "SessionEnd" and has_strayed(config, backend, cwd, start.folder, event.get("cwd")):
+        backend = "off"
     with Memory.open(config=config, cwd=cwd, project=project, user=user, backend=backend, background=False) as memory:
         session = memory.session(event["session_id"])
         has_been_on = memory.is_on or (home / "cache").exists()  # Until then, no file is created.

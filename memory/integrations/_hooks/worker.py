@@ -76,7 +76,7 @@ def _work(
     transcript: str = "",
     checkout: str = "",
 ) -> None:
-    from afterword.transcripts import worktrees
+    from afterword._projects import worktrees
 
     start = Start(Path(cwd), Path(checkout)) if checkout else Start.at(Path(cwd))
     is_default_config = Path(config) == home / "config.yml"  # Unlike any other, this one need not exist.
