@@ -7,7 +7,7 @@ memory:
   autoRecall: true            # recall for a session's first prompt
   autoRetain: true            # capture turns
   retainEveryNTurns: 3        # how often captured turns go to the backend; each is on disk at once
-  recallEveryTurn: false      # also recall for every later prompt, into turn.context
+  recallEveryTurn:            # recall for later prompts too; if unset, hooks do and before_turn does not
   recallBudget: mid           # low, mid or high
   recallMaxTokens: 1024       # the most that one recall adds to a prompt; if you set it, it caps direct calls too
   recallContextTurns: 1       # turns in an automatic query, the prompt included

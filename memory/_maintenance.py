@@ -10,6 +10,7 @@ from afterword._backend.handle import BackendHandle
 from afterword._errors import UnavailableError
 from afterword._system.pool import ThreadPool, Worker
 from afterword._system.threads import BackgroundCall
+from afterword._types import Progress
 
 # The work starts once there has been no write for a moment, so that it does not compete with a burst of turns.
 _QUIET_SECONDS = 1.0
@@ -81,9 +82,10 @@ class Maintenance:
         finally:
             self._is_running = False
 
-    def flush(self, handle: BackendHandle, timeout: float) -> None:
+    def flush(self, handle: BackendHandle, timeout: float, progress: Progress) -> None:
         """Make everything searchable, and give the summaries whatever time is left."""
         run = self.new_run(handle, timeout)
+        run.progress = progress
 
         def update_index() -> bool:
             with handle.use() as backend:

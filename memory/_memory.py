@@ -25,8 +25,6 @@ from afterword._arguments import (
     checked_project,
     checked_user,
 )
-from afterword._backend.arguments import MaintenanceRun
-from afterword._backend.handle import BackendHandle
 from afterword._backend.open_backends import MOST_OPEN
 from afterword._errors import InputError
 from afterword._records import Listing, Query, Selector
@@ -35,6 +33,7 @@ from afterword._runtime.notes import mark_replaced, save_note
 from afterword._runtime.options import Options
 from afterword._runtime.root import RootRuntime
 from afterword._runtime.runtime import Runtime, log
+from afterword._runtime.search import TOKENS_PER_HIT, default_max_tokens, note_index_backlog, search
 from afterword._scope import Scope, named_scope, scope_of
 from afterword._session.recall import AutoRecall
 from afterword._session.session import Session
@@ -63,7 +62,6 @@ from afterword._types import (
     Status,
 )
 
-_TOKENS_PER_HIT = 400
 _HITS_TO_REFLECT_ON = {"low": 8, "mid": 16, "high": 40}
 
 
@@ -264,19 +262,12 @@ class Memory:
             text=handle.sanitizer.query(query),
             limit=limit,
             budget=checked_budget(handle, budget),
-            max_tokens=max_tokens or _default_max_tokens(handle, limit),
+            max_tokens=max_tokens or default_max_tokens(handle, limit),
             since=aware_datetime(since, "since"),
             until=aware_datetime(until, "until"),
             where=checked_filter(handle, where),
         )
-        if not (request.text and limit):
-            return []
-        with handle.events.timed("recall") as outcome:
-            self._update_index_for(request, handle)
-            with self._runtime.reading(handle) as backend:
-                hits = mark_replaced(self._runtime, backend.recall(request)[:limit])
-            outcome.count = len(hits)
-        return hits
+        return search(self._runtime, handle, request)
 
     def reflect(self, query: str, *, budget: Budget | None = None) -> Answer:
         """Answer a question from what is remembered."""
@@ -285,12 +276,12 @@ class Memory:
         if not text:
             raise InputError("The question is empty. Say what to reflect on.")
         limit = _HITS_TO_REFLECT_ON[budget]
-        request = Query(text=text, budget=budget, limit=limit, max_tokens=limit * _TOKENS_PER_HIT)
+        request = Query(text=text, budget=budget, limit=limit, max_tokens=limit * TOKENS_PER_HIT)
         with handle.events.timed("reflect") as outcome:
-            self._update_index_for(request, handle)
             with self._runtime.reading(handle) as backend:
                 answer = backend.reflect(request)
             outcome.count = len(answer.sources)
+        note_index_backlog(self._runtime, handle, request)
         return answer
 
     def briefing(self) -> str:
@@ -556,18 +547,3 @@ class Memory:
     def _close_sessions(self) -> None:
         for name in self._runtime.open_sessions:
             self.session(name).close()
-
-    def _update_index_for(self, query: Query, handle: BackendHandle) -> None:
-        """Without background threads nothing else would do it. A search on a low budget does not wait."""
-        if not self._runtime.background and query.budget != "low":
-            with self._runtime.reading(handle) as backend:
-                backend.update_index(MaintenanceRun(progress=self._runtime.progress))
-
-
-def _default_max_tokens(handle: BackendHandle, limit: int) -> int:
-    """The setting's default is sized for a prompt, so it is raised to fit `limit` hits. A value the user set is not."""
-    settings = handle.settings
-    is_set = any(f"{section}.recallMaxTokens" in settings.origins for section in ("memory", settings.backend_section))
-    if is_set:
-        return settings.memory.recall_max_tokens
-    return max(settings.memory.recall_max_tokens, limit * _TOKENS_PER_HIT)

@@ -123,7 +123,7 @@ def test_progress_is_reported(opened, session_file):
     steps = set()
     memory = opened(background=False, progress=lambda what, done, total: steps.add(what))
     memory.consolidate(session_file(t.filler(2)), one_project=True)
-    memory.recall("widget")
+    memory.flush()
     assert steps == {"Reading", "Embedding"}
 
 

@@ -317,4 +317,4 @@ class LocalBackend(Backend):
     def _searcher(self) -> Searcher:
         from afterword.backends.local.search.searcher import Searcher
 
-        return Searcher(self._store, self._embedder, self._embedding_backlog)
+        return Searcher(self._store, self._embedder, self._embedding_backlog, self._settings.profile)

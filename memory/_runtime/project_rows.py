@@ -6,6 +6,7 @@ from afterword._system.sqlite import Database
 
 # These keep what was forgotten, or said while memory was off, from being read out of a transcript later.
 _GUARDS = ("forgotten", "originals", "sessions", "replaced", "imported", "pauses")
+_ABOUT_SESSIONS = ("session_files", "injections")
 
 
 class ProjectRows:
@@ -34,7 +35,7 @@ class ProjectRows:
     def hand_over_guards(self, source: Scope, target: Scope) -> None:
         """The source's transcripts will be filed under the target from now on."""
         with self._db.transaction() as db:
-            for table in _GUARDS:
+            for table in _GUARDS + _ABOUT_SESSIONS:
                 db.execute(f"UPDATE OR IGNORE {table} SET scope = ? WHERE scope = ?", (target.id, source.id))
             db.execute("UPDATE forgets SET scope = ? WHERE scope = ? AND NOT project", (target.id, source.id))
             # A saved system prompt lacks the target's briefing.

@@ -174,7 +174,7 @@ class Runtime(ABC):
         if handle.is_on:
             self.outbox.release(self.scope)
             self.delivery.drain(handle, timeout, keep_trying=True)
-            self.maintenance.flush(handle, max(until - time.monotonic(), 0.1))
+            self.maintenance.flush(handle, max(until - time.monotonic(), 0.1), self.progress)
 
     def maintain(self) -> None:
         """Do on this thread what the workers would."""

@@ -3,11 +3,13 @@
 import time
 from collections import deque
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from afterword._backend.handle import BackendHandle
 from afterword._errors import StorageError
 from afterword._outbox.injections import Injection, Injections
 from afterword._outbox.state import SessionState
+from afterword._records import Query
 from afterword._runtime.runtime import Runtime
 from afterword._session.capture import TurnCapture
 from afterword._session.injector import Fit, Injector
@@ -200,7 +202,7 @@ class SessionPrompt:
     def _fetch_first(self, handle: BackendHandle, prompt: str, state: SessionState) -> Recalled:
         return self._recall.fetch(
             handle,
-            self._query(handle, prompt),
+            Query(text=self._query(handle, prompt), session=self._session),
             briefing=True,
             wanted=lambda hit: not self._is_from_before_reset(hit, state),
             key=(self._session, self._latest_forget, state.reset_at),
@@ -213,7 +215,9 @@ class SessionPrompt:
             is_in_context = hit.session == self._session and hit.at and hit.at.timestamp() > state.compacted_at
             return not (is_in_context or self._is_from_before_reset(hit, state)) and told.is_new(hit)
 
-        return self._recall.fetch(handle, query, briefing=False, wanted=is_new)
+        in_context_since = datetime.fromtimestamp(state.compacted_at, UTC)
+        request = Query(text=query, session=self._session, in_context_since=in_context_since)
+        return self._recall.fetch(handle, request, briefing=False, wanted=is_new)
 
     def _query(self, handle: BackendHandle, prompt: str) -> str:
         """This is empty if nothing should be recalled."""

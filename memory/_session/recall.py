@@ -6,7 +6,7 @@ failed it is left alone for a minute. Both hold for one user. If several users' 
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from afterword._backend.handle import BackendHandle
 from afterword._errors import AfterwordError, UnavailableError
@@ -37,13 +37,13 @@ class Recalled:
 class _Fetch:
     """The briefing and the search, each on a thread of its own. They go on after their caller has stopped waiting."""
 
-    def __init__(self, runtime: Runtime, handle: BackendHandle, query: str, briefing: bool, key: object) -> None:
+    def __init__(self, runtime: Runtime, handle: BackendHandle, query: Query, briefing: bool, key: object) -> None:
         self.handle, self.key = handle, key
         self.briefing = ""
         self.hits: list[Hit] = []
         self._runtime = runtime
         self.calls = [BackgroundCall(self._get_briefing)] if briefing else []
-        if query:
+        if query.text:
             self.calls.append(BackgroundCall(lambda: self._search(query)))
 
     @property
@@ -54,10 +54,10 @@ class _Fetch:
         with self._runtime.reading(self.handle) as backend:
             self.briefing = backend.briefing()
 
-    def _search(self, text: str) -> None:
+    def _search(self, query: Query) -> None:
         settings = self.handle.settings.memory
         budget, max_tokens = settings.recall_budget, settings.recall_max_tokens
-        query = Query(text=text, limit=_CANDIDATES, budget=budget, max_tokens=max_tokens, automatic=True)
+        query = replace(query, limit=_CANDIDATES, budget=budget, max_tokens=max_tokens, automatic=True)
         with self._runtime.reading(self.handle) as backend:
             self.hits = mark_replaced(self._runtime, backend.recall(query))
 
@@ -69,10 +69,10 @@ class AutoRecall:
         self._late_of_all_users: set[_Fetch] = root._late_of_all_users if root else set()
 
     def fetch(
-        self, handle: BackendHandle, query: str, *, briefing: bool, wanted: Callable[[Hit], bool], key: object = None
+        self, handle: BackendHandle, query: Query, *, briefing: bool, wanted: Callable[[Hit], bool], key: object = None
     ) -> Recalled:
         """If an earlier fetch with the same `key` was late, and has finished since, its result is used."""
-        if not (query or briefing):
+        if not (query.text or briefing):
             return Recalled(is_complete=True)
         with handle.events.timed("recall", automatic=True) as outcome:
             if not (fetch := self._start(handle, query, briefing, key)):
@@ -84,7 +84,7 @@ class AutoRecall:
             outcome.count = len(hits)
         return Recalled(fetch.briefing, hits, is_complete=not outcome.error)
 
-    def _start(self, handle: BackendHandle, query: str, briefing: bool, key: object) -> _Fetch | None:
+    def _start(self, handle: BackendHandle, query: Query, briefing: bool, key: object) -> _Fetch | None:
         overdue = self._overdue if self._overdue and self._overdue.handle is handle else None
         if overdue and overdue.is_running:
             return None

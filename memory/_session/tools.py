@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from afterword._errors import InputError
+from afterword._records import Query
 from afterword._runtime.ids import id_to_replace
 from afterword._runtime.notes import save_note, similar_notes
 from afterword._runtime.runtime import Runtime
+from afterword._runtime.search import default_max_tokens, search
 from afterword._session.follow_up import follow_up
+from afterword._system import limits
 from afterword._text.dates import DATE_FORMS, parse_date
 from afterword._text.render import NOTHING_FOUND, bullets, fenced, with_sources, within_size
 from afterword._text.strings import shorten
@@ -18,7 +22,7 @@ from afterword._types import Answer
 if TYPE_CHECKING:
     from afterword._memory import Memory
 
-_SIMILAR_NOTES = 3
+_HITS, _SIMILAR_NOTES = 10, 3
 _MOST_TOKENS, _MOST_ANSWER_CHARS = 4000, 30_000  # in one result
 
 
@@ -31,7 +35,8 @@ def run_tool(memory: Memory, runtime: Runtime, name: str, arguments: object, *, 
     if name == "retain":
         return _retain(runtime, given, session)
     if name == "recall":
-        return _recall(memory, given)
+        id = given.get("id", "").strip()
+        return follow_up(memory, id, given.get("limit")) if id else _recall(runtime, given, session)
     answer = memory.reflect(**given)
     answer = Answer(shorten(answer.text, _MOST_ANSWER_CHARS), within_size(answer.sources, _MOST_TOKENS))
     return fenced(("Reflection", with_sources(answer))) or NOTHING_FOUND
@@ -51,12 +56,25 @@ def _retain(runtime: Runtime, given: dict[str, Any], session: str) -> str:
     return f"Saved, with id {id}. {advice}\n{fenced(('Closest notes', listed))}"
 
 
-def _recall(memory: Memory, given: dict[str, Any]) -> str:
-    if id := given.pop("id", "").strip():
-        return follow_up(memory, id, given.get("limit"))
-    for bound in ("since", "until"):
-        text = given.pop(bound, "")
-        given[bound] = parse_date(text)
-        if text and not given[bound]:
-            raise InputError(f"`{bound}` must be a date such as {DATE_FORMS}.")
-    return fenced(("Recalled", bullets(within_size(memory.recall(**given), _MOST_TOKENS)))) or NOTHING_FOUND
+def _recall(runtime: Runtime, given: dict[str, Any], session: str) -> str:
+    handle, limit = runtime.live_handle(), given.get("limit", _HITS)
+    if not 0 <= limit <= limits.RECALL_HITS:
+        raise InputError(f"limit must be a whole number from 0 to {limits.RECALL_HITS:,}.")
+    query = Query(
+        text=handle.sanitizer.query(given["query"]),
+        limit=limit,
+        budget=handle.settings.memory.recall_budget,
+        max_tokens=default_max_tokens(handle, limit),
+        since=_date(given, "since"),
+        until=_date(given, "until"),
+        session=session,
+    )
+    return fenced(("Recalled", bullets(within_size(search(runtime, handle, query), _MOST_TOKENS)))) or NOTHING_FOUND
+
+
+def _date(given: dict[str, Any], name: str) -> datetime | None:
+    text = given.get(name, "")
+    date = parse_date(text)
+    if text and not date:
+        raise InputError(f"`{name}` must be a date such as {DATE_FORMS}.")
+    return date

@@ -75,6 +75,19 @@ class Invocation:
                 with suppress(AfterwordError):  # It stays queued, and `status` shows why.
                     memory.deliver(self.settings().memory.close_deadline_ms / 1000)
 
+    def index_in_background(self, memory: Memory) -> None:
+        """After a search, which does not wait for what a backfill has left to embed."""
+        if not (memory.has_pending_work and memory.status().details.get("search", "").endswith("to embed")):
+            return
+        from afterword.integrations._hooks import worker
+        from afterword.integrations._hooks.session_state import Start
+
+        options = {name: str(value) for name, value in (("config", self.config), ("backend", self.backend)) if value}
+        with suppress(AfterwordError, OSError):  # The search has its answer, and the next one tries again.
+            worker.request_indexing(memory, Start.at(self.project or Path.cwd()), options)
+            if output.is_terminal():
+                output.remark("Indexing goes on in the background, so a search may find more in a minute or two.")
+
     def deliver(self, memory: Memory, timeout: float) -> None:
         """The writes are safe in the queue, so a backend that is down causes only a warning."""
         self.has_delivered = True

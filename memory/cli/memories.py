@@ -70,6 +70,7 @@ def recall(
     """Search memory."""
     with invocation.memory() as memory:
         hits = memory.recall(_joined(words), limit=limit, budget=budget, since=since, until=until)
+        invocation.index_in_background(memory)
     if invocation.json:
         output.as_json(hits)
     elif hits:
@@ -87,6 +88,7 @@ def reflect(invocation: Invocation, words: Sequence[str], budget: Budget | None)
     """Answer a question from memory, with sources."""
     with invocation.memory() as memory:
         answer = memory.reflect(_joined(words), budget=budget)
+        invocation.index_in_background(memory)
     if invocation.json:
         output.as_json(answer)
     elif output.is_terminal():

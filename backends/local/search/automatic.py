@@ -6,6 +6,7 @@ a question if it ends with a question mark, and is otherwise held to the highest
 
 import math
 import re
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -46,9 +47,12 @@ _TROUBLE = _pattern("""
     fail(?:s|ed|ing|ure)? | errors? | exception | panics? | crash(?:es|ed|ing)? | broken? | flaky | hang(?:s|ing)?
     time[sd]? ?out | (?:not|n['’]t) work(?:ing)?
 """)
-_EXPLAINS = _pattern("because | caus(?:e[ds]?|ing) | fix(?:e[ds])? | instead | need(?:s|ed) | must | resolved | solved")
-_ABOUT_ONESELF = _pattern("i | my | we | our")
+_EXPLAINS = _pattern("""
+    because | caus(?:e[ds]?|ing) | fix(?:e[ds])? | instead | need(?:s|ed) | must | (?:re)?solved | unless | without
+""")
+_ABOUT_ONESELF = _pattern("i | my | we | our | always | never")
 _LONGEST_STATEMENT = 300
+_SMALL_STORE, _LARGE_STORE = 20, 200  # in passages
 _PASTED_BACK = 0.5  # the share of a long passage's terms that a prompt has if it only quotes the passage
 
 
@@ -101,34 +105,49 @@ def most_hits(prompt: Prompt) -> int:
 
 
 def is_worth_injecting(prompt: Prompt, passage: Passage, candidates: Candidates, place: int) -> bool:
-    role, evidence = candidates.roles[place], ranking.evidence(candidates)
-    signals = {name: values[place] for name, values in candidates.signals.items()}
-    bar = _BARS[prompt]
-    least = 0.35 + 0.085 * math.log(candidates.store_size)  # The best chance match gets better as a store grows.
-    if role == Role.NOTE or (role == Role.SAID and not signals["request"] and _states_a_fact(passage.record.text)):
+    role, evidence, size = candidates.roles[place], ranking.evidence(candidates), candidates.store_size
+    signals = {name: float(values[place]) for name, values in candidates.signals.items()}
+    bar, least = _BARS[prompt], 0.35 + 0.085 * math.log(size)  # The best chance match gets better as a store grows.
+    # In a small store, what matches is seldom just one more time that the same thing was said.
+    strictness = min(max(math.log(size / _SMALL_STORE) / math.log(_LARGE_STORE / _SMALL_STORE), 0), 1)
+    is_remark = role == Role.SAID and not signals["request"] and len(passage.record.text) <= _LONGEST_STATEMENT
+    is_fact = is_remark and signals["quoted"] < 1 and _states_a_fact(passage, of_oneself=strictness == 1)
+    if role == Role.NOTE or is_fact:
         return bool(evidence[place] >= least * min(bar.evidence, 1))
-    is_pasted_back = signals["quoted"] >= _PASTED_BACK and len(passage.text) > _LONGEST_STATEMENT
-    is_conclusion = role in (Role.REPLY, Role.COMMIT) and not (signals["interim"] or is_pasted_back)
-    if prompt is Prompt.ABOUT_THE_PAST:
-        is_answer = role in (Role.REPLY, Role.COMMIT, Role.RELAYED) or (role == Role.SAID and not _asks(passage.text))
-    elif prompt is Prompt.TROUBLE:
-        is_answer = is_conclusion and bool(_EXPLAINS.search(passage.text))
-    else:
-        is_answer = is_conclusion
+    if not (signals["beats_context"] and _may_answer(prompt, passage, role, signals)):
+        return False
     # An answer need not repeat the words of its question. But what was done for a like request does not help.
     best = evidence[place] if prompt is Prompt.OTHER else evidence[candidates.turns == candidates.turns[place]].max()
-    is_close = best >= least * bar.evidence and signals["keywords_nearby"] >= bar.keywords_nearby
-    return bool(is_answer and is_close and signals["beats_context"] and candidates.specificity >= bar.specificity)
+    return bool(
+        best >= least * min(bar.evidence, 1 + strictness * (bar.evidence - 1))
+        and signals["keywords_nearby"] >= strictness * bar.keywords_nearby
+        and candidates.specificity >= strictness * bar.specificity
+    )
 
 
-def _states_a_fact(message: str) -> bool:
-    """As in "I am allergic to nuts", and unlike a request, a complaint, or a remark on the work of the moment."""
-    return len(message) <= _LONGEST_STATEMENT and any(map(_is_statement, all_sentences(message)))
+def _may_answer(prompt: Prompt, passage: Passage, role: int, signals: Mapping[str, float]) -> bool:
+    if role in (Role.SAID, Role.RELAYED):
+        is_asked = prompt in (Prompt.ABOUT_THE_PAST, Prompt.QUESTION)
+        return is_asked and signals["quoted"] < 1 and not _CONTINUES.search(passage.text) and _states_a_fact(passage)
+    if prompt is Prompt.ABOUT_THE_PAST:
+        return role in (Role.REPLY, Role.COMMIT)
+    is_pasted_back = signals["quoted"] >= _PASTED_BACK and len(passage.text) > _LONGEST_STATEMENT
+    if role not in (Role.REPLY, Role.COMMIT) or signals["interim"] or is_pasted_back:
+        return False
+    return prompt is not Prompt.TROUBLE or bool(_EXPLAINS.search(passage.text))
 
 
-def _is_statement(sentence: str) -> bool:
-    is_of_the_moment = any(each.search(sentence) for each in (_CONTINUES, _POINTS_AT_THE_PRESENT, _TROUBLE))
-    return bool(_ABOUT_ONESELF.search(sentence)) and not (is_of_the_moment or _asks(sentence))
+def _states_a_fact(passage: Passage, *, of_oneself: bool = False) -> bool:
+    """Whether it has a sentence that is no question, request or bare complaint.
+
+    With `of_oneself`, that must be like "I am allergic to nuts", and not an order or a remark on the work at hand.
+    """
+    for sentence in all_sentences(passage.text):
+        if _asks(sentence) or (_TROUBLE.search(sentence) and not _EXPLAINS.search(sentence)):
+            continue
+        if not of_oneself or (_ABOUT_ONESELF.search(sentence) and not _CONTINUES.search(sentence)):
+            return True
+    return False
 
 
 def _asks(text: str) -> bool:

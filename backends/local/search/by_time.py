@@ -48,7 +48,7 @@ def _earlier_sessions(query: Query, index: Index, wanted: Mask) -> list[Position
     asking = index.sessions.get(query.session or "", NOWHERE)
     sessions = [each for each in _by_session(wanted, index) if index["session"][each[0]] != asking]
     sessions.sort(key=lambda session: index["epoch"][session[-1]], reverse=True)
-    if len(sessions) > 1 and not query.session:
+    if len(sessions) > 1 and asking == NOWHERE:
         last = sessions[0][-1]
         is_unanswered = index["speaker"][last] == index.speakers.get("user")
         if is_unanswered and time.time() - index["epoch"][last] < _WAITING_SECONDS:

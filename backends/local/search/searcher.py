@@ -40,7 +40,7 @@ _QUERY_CHARS = 2000
 _LOOKED_AT_FOR_A_TURN = 8
 _NEAR_COPY_OVERLAP = 0.85
 # A hit is compared with this many of the best hits, if their scores are close, to find a newer one on its subject.
-_COMPARED_HITS, _CLOSE_SCORE = 20, 3
+_COMPARED_HITS, _CLOSE_SCORE = 20, 4.5
 _LONGEST_CHAIN = 20
 # `similar_notes` needs at least this cosine similarity, or this share of terms in common.
 _CLOSE_MEANING, _CLOSE_WORDING = 0.25, 0.25
@@ -59,9 +59,7 @@ class _Found:
 
 
 class Searcher:
-    def __init__(
-        self, store: Store, loader: EmbedderLoader, backlog: EmbeddingBacklog, profile: str = "coding"
-    ) -> None:
+    def __init__(self, store: Store, loader: EmbedderLoader, backlog: EmbeddingBacklog, profile: str) -> None:
         self._store, self._loader, self._backlog = store, loader, backlog
         self._is_assistant = profile == "assistant"
         self._index = Index(store, loader.name)

@@ -1,6 +1,7 @@
 """The short-lived process that delivers and consolidates for hooks. At most one works at a time.
 
-A hook leaves a request as a file. The process serves requests until none is left, and then ends.
+A hook, or a search from the command line, leaves a request as a file. The process serves requests until none is left,
+and then ends.
 """
 
 import json
@@ -28,6 +29,21 @@ def request(memory: Memory, start: Start, options: Mapping[str, str], session: s
     is_needed = memory.has_pending_work
     if not (is_needed or transcript):
         return
+    details = {"session": session, "transcript": str(Path(transcript).expanduser().absolute())} if transcript else {}
+    home = _leave_request(memory, start, options, f"-{fingerprint(session)}" if transcript else "", details)
+    if is_needed:
+        _start(home)
+
+
+def request_indexing(memory: Memory, start: Start, options: Mapping[str, str]) -> None:
+    """For a command that found the search index behind. The user only searched, so no language model is called."""
+    _start(_leave_request(memory, start, options, "-index", {"only_index": True}))
+
+
+def _leave_request(
+    memory: Memory, start: Start, options: Mapping[str, str], suffix: str, details: Mapping[str, object]
+) -> Path:
+    """Returns the agent dir."""
     config = ConfigFile.locate(None, options.get("config"))
     # A backend that config.yml chose is not named here, since the user may turn memory off before the worker starts.
     is_overridden = options.get("backend") or os.environ.get(BACKEND_VARIABLE, "").strip()
@@ -36,6 +52,7 @@ def request(memory: Memory, start: Start, options: Mapping[str, str], session: s
         "checkout": str(start.checkout),
         "config": str(config.path),
         "backend": memory.backend if is_overridden else "",
+        **details,
     }
     scope = memory.scope
     name = scope.key
@@ -43,12 +60,8 @@ def request(memory: Memory, start: Start, options: Mapping[str, str], session: s
         wanted["project"] = scope.name
     if scope.user:  # `erase` finds the user's requests by the start of their names.
         wanted["user"], name = scope.user, f"{scope.user_key}+{name}"
-    if transcript:
-        wanted |= {"session": session, "transcript": str(Path(transcript).expanduser().absolute())}
-        name += f"-{fingerprint(session)}"
-    write_atomically(_requests(config.home) / f"{name}.json", json.dumps(wanted))
-    if is_needed and not _is_running(config.home):
-        _spawn(config.home)
+    write_atomically(_requests(config.home) / f"{name}{suffix}.json", json.dumps(wanted))
+    return config.home
 
 
 def serve(home: Path) -> None:
@@ -75,6 +88,7 @@ def _work(
     session: str = "",
     transcript: str = "",
     checkout: str = "",
+    only_index: bool = False,
 ) -> None:
     from afterword._projects import worktrees
 
@@ -87,6 +101,7 @@ def _work(
         project=project,
         user=user,
         backend=backend,
+        settings={"memories.maxCallsPerRun": 0} if only_index else None,
         background=False,
     ) as memory:
         if memory.is_on:
@@ -96,9 +111,11 @@ def _work(
         memory.maintain()
 
 
-def _is_running(home: Path) -> bool:
-    with file_lock(_lock(home), wait=0) as won:
-        return not won
+def _start(home: Path) -> None:
+    with file_lock(_lock(home), wait=0) as is_free:
+        pass
+    if is_free:
+        _spawn(home)
 
 
 def _spawn(home: Path) -> None:
