@@ -14,6 +14,7 @@ from typing import Any
 # The benchmarks share the tests' real components.
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import support
+from support.helpers import workers
 
 CACHE = support.CACHE
 AFTERWORD = str(Path(sys.executable).with_name("afterword"))
@@ -44,6 +45,11 @@ def afterword(*arguments: object) -> Any:
     return json.loads(
         subprocess.run([AFTERWORD, *map(str, arguments), "--json"], capture_output=True, check=True).stdout
     )
+
+
+def wait_for_worker(home: Path) -> None:
+    while workers(home):
+        time.sleep(0.2)
 
 
 def timed(call: Callable[..., object], *arguments: Any, **options: Any) -> float:

@@ -111,8 +111,10 @@ def time_small_talk(project: Path) -> tuple[float, float]:
     return percentile(hook), percentile(bare)
 
 
-def run_hook(name: str, event: dict[str, str]) -> None:
+def run_hook(name: str, event: dict[str, str]) -> bytes:
     """A hook exits with 0 even if it fails, and one that failed would look fast."""
     stdin = json.dumps({"hook_event_name": name, **event}).encode()
-    if fault := subprocess.run([AFTERWORD, "hook", "claude-code"], input=stdin, capture_output=True).stderr:
-        raise RuntimeError(fault.decode())
+    done = subprocess.run([AFTERWORD, "hook", "claude-code"], input=stdin, capture_output=True)
+    if done.stderr:
+        raise RuntimeError(done.stderr.decode())
+    return done.stdout

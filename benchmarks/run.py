@@ -8,7 +8,9 @@ from pathlib import Path
 import ablation
 import briefing
 import hindsight_backfill
+import hook_replay
 import lifecycle
+import project_recall
 import recall_quality
 import recall_speed
 import redaction
@@ -26,6 +28,8 @@ BENCHMARKS = {
     "redaction": redaction.measure,
     "quality": recall_quality.ours,
     "peers": recall_quality.peers,
+    "projects": project_recall.quality,
+    "first-recall": project_recall.first_recall,
     "ablation": ablation.ablate,
     "speed": recall_speed.against_peers,
     "scale": recall_speed.at_scale,
@@ -34,6 +38,7 @@ BENCHMARKS = {
     "hindsight-backfill": hindsight_backfill.measure,
     "import": lifecycle.importing,
     "hooks": lifecycle.hooks,
+    "hook-replay": hook_replay.replay,
     "service": service.local,
     "service-on-hindsight": service.hindsight,
 }

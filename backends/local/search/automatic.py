@@ -52,6 +52,7 @@ _EXPLAINS = _pattern("""
 """)
 _ABOUT_ONESELF = _pattern("i | my | we | our | always | never")
 _LONGEST_STATEMENT = 300
+_FEWEST_TERMS = 4  # A reply with fewer, such as "Noted.", says nothing unless it answers a question.
 _SMALL_STORE, _LARGE_STORE = 20, 200  # in passages
 _PASTED_BACK = 0.5  # the share of a long passage's terms that a prompt has if it only quotes the passage
 
@@ -72,11 +73,12 @@ class _Bar(NamedTuple):
     most_hits: int
 
 
+_QUESTIONS = (Prompt.ABOUT_THE_PAST, Prompt.QUESTION)
 _BARS = {
     Prompt.ABOUT_THE_PAST: _Bar(1.2, 0.75, 0, most_hits=4),
     Prompt.QUESTION: _Bar(1.2, 1.0, 0.6, most_hits=3),
     Prompt.TROUBLE: _Bar(1.2, 1.1, 0.7, most_hits=2),
-    Prompt.OTHER: _Bar(2, 1.35, 0.7, most_hits=1),
+    Prompt.OTHER: _Bar(2, 1.35, 0.7, most_hits=2),
 }
 
 
@@ -111,7 +113,8 @@ def is_worth_injecting(prompt: Prompt, passage: Passage, candidates: Candidates,
     # In a small store, what matches is seldom just one more time that the same thing was said.
     strictness = min(max(math.log(size / _SMALL_STORE) / math.log(_LARGE_STORE / _SMALL_STORE), 0), 1)
     is_remark = role == Role.SAID and not signals["request"] and len(passage.record.text) <= _LONGEST_STATEMENT
-    is_fact = is_remark and signals["quoted"] < 1 and _states_a_fact(passage, of_oneself=strictness == 1)
+    is_echo = signals["quoted"] >= 1 and prompt not in _QUESTIONS
+    is_fact = is_remark and not is_echo and states_a_fact(passage, of_oneself=strictness == 1)
     if role == Role.NOTE or is_fact:
         return bool(evidence[place] >= least * min(bar.evidence, 1))
     if not (signals["beats_context"] and _may_answer(prompt, passage, role, signals)):
@@ -127,8 +130,9 @@ def is_worth_injecting(prompt: Prompt, passage: Passage, candidates: Candidates,
 
 def _may_answer(prompt: Prompt, passage: Passage, role: int, signals: Mapping[str, float]) -> bool:
     if role in (Role.SAID, Role.RELAYED):
-        is_asked = prompt in (Prompt.ABOUT_THE_PAST, Prompt.QUESTION)
-        return is_asked and signals["quoted"] < 1 and not _CONTINUES.search(passage.text) and _states_a_fact(passage)
+        return prompt in _QUESTIONS and not _CONTINUES.search(passage.text) and states_a_fact(passage)
+    if len(passage.terms) < _FEWEST_TERMS and not (signals["question_before"] or signals["keywords"]):
+        return False
     if prompt is Prompt.ABOUT_THE_PAST:
         return role in (Role.REPLY, Role.COMMIT)
     is_pasted_back = signals["quoted"] >= _PASTED_BACK and len(passage.text) > _LONGEST_STATEMENT
@@ -137,7 +141,7 @@ def _may_answer(prompt: Prompt, passage: Passage, role: int, signals: Mapping[st
     return prompt is not Prompt.TROUBLE or bool(_EXPLAINS.search(passage.text))
 
 
-def _states_a_fact(passage: Passage, *, of_oneself: bool = False) -> bool:
+def states_a_fact(passage: Passage, *, of_oneself: bool = False) -> bool:
     """Whether it has a sentence that is no question, request or bare complaint.
 
     With `of_oneself`, that must be like "I am allergic to nuts", and not an order or a remark on the work at hand.

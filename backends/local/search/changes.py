@@ -1,5 +1,7 @@
 """Tell when one record updates another, so that search can put the newer one first."""
 
+import re
+
 from afterword._records import Record
 from afterword.backends.local.copies import is_copy
 from afterword.backends.local.prose import all_sentences
@@ -9,6 +11,8 @@ from afterword.backends.local.store.passages import Passage
 _NOT_PEOPLE = ("assistant", "tool", "pasted", "host", "agent", "script")
 _LONGEST_STATEMENT = 400
 _SHARED_TERMS = 0.5
+_LONGEST_CHAIN = 20
+_CHANGE = re.compile(r"\b(?:now|instead|no longer|any ?more|switched|moved|changed|replaced|renamed)\b", re.I)
 
 
 def is_statement(record: Record) -> bool:
@@ -34,6 +38,10 @@ def is_newer_on_same_subject(later: Passage, earlier: Passage) -> bool:
     return follows_an_agent and shared >= max(_SHARED_TERMS * max(sizes), 2)
 
 
+def tells_of_a_change(passage: Passage) -> bool:
+    return bool(_CHANGE.search(passage.text))
+
+
 class Successors:
     """Finds the note that replaces a passage. Make one for each search."""
 
@@ -49,6 +57,17 @@ class Successors:
             note = self._store.notes.get(record.id)
             return note.superseded_by if note else None
         return self._correction_of(passage) or self._replacement_of(record)
+
+    def latest(self, passage: Passage) -> Passage | None:
+        """The last note in a chain of replacements. Imported notes could form a loop, so the chain is bounded."""
+        latest = None
+        for _ in range(_LONGEST_CHAIN):
+            id = self.id_for(latest or passage)
+            successor = self._store.passages.whole_record(id) if id else None
+            if not successor:
+                break
+            latest = successor
+        return latest
 
     def _correction_of(self, passage: Passage) -> str | None:
         """The user's correction in MEMORY.md outranks every earlier message that has the wrong fact."""

@@ -39,7 +39,7 @@ def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], li
     # Each column holds five positions: a candidate in row 2, and the two passages on each side of it.
     window = np.stack([index.step("before", before), before, positions, after, index.step("after", after)])
     meaning, meaning_before = match.meaning(positions), match.meaning(before)
-    answers = (before != NOWHERE) & index["asks"][before]
+    answers = (before != NOWHERE) & index["asks"][before] & (index["role"][positions] != Role.NARRATION)
     signals = {
         "keywords": match.keywords[positions],
         "meaning": meaning,

@@ -1,0 +1,115 @@
+"""The bar for a hit that nobody asked for."""
+
+import pytest
+
+from afterword import Item
+from afterword.backends.local.search.automatic import Prompt, kind_of
+
+from support import transcripts as t
+from support.helpers import found
+
+FIX = "The lint job failed because the pinned ruff was too old. I fixed the pin in constraints.txt."
+DECISION = "We dropped Redis for the job queue, because Postgres already gives us locks."
+
+
+@pytest.fixture(params=["none", "Xenova/all-MiniLM-L6-v2"], ids=["keywords", "embeddings"])
+def memory(request, opened, monkeypatch):
+    monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", request.param)
+    return opened()
+
+
+def store(memory, *sessions):
+    for number, texts in enumerate(sessions):
+        memory.retain_many(Item(text, role, session=f"s{number}") for _, role, text in t.roles(texts))
+    memory.flush()
+
+
+def injected(memory, prompt):
+    return [hit.text for hit in memory.session().before_turn(prompt).hits]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "kind"),
+    [
+        ("Why did we drop Redis?", Prompt.ABOUT_THE_PAST),
+        ("what caused the outage", Prompt.ABOUT_THE_PAST),
+        ("Remind me how releases are signed.", Prompt.ABOUT_THE_PAST),
+        ("Which port does staging use?", Prompt.QUESTION),
+        ("ステージングのポートは何番ですか？", Prompt.QUESTION),
+        ("lint is failing", Prompt.TROUBLE),
+        ("why did that crash?", Prompt.TROUBLE),
+        ("Did you run the migration?", Prompt.OTHER),
+        ("can you rename the helper?", Prompt.OTHER),
+        ("ok, and what was the second option?", Prompt.OTHER),
+    ],
+)
+def test_the_kind_of_a_prompt(prompt, kind):
+    assert kind_of(prompt) is kind
+
+
+def test_a_complaint_gets_the_fix_and_not_old_complaints(memory):
+    store(memory, ["lint is failing", "Looking."], ["lint is failing again", "Hm."], ["lint is still failing", FIX])
+    assert injected(memory, "lint is failing") == [FIX]
+
+
+def test_a_request_does_not_get_the_same_request_from_before(memory):
+    store(memory, ["can you rebase the branch onto main?", "Done."])
+    assert injected(memory, "can you rebase the branch onto main?") == []
+
+
+@pytest.mark.parametrize("fact", ["We now deploy with Nomad.", "No, deploys go through Nomad."])
+def test_what_the_user_stated_is_given(memory, fact):
+    store(memory, [fact, "Noted."])
+    assert injected(memory, "How do we deploy to Nomad's cluster?") == [fact]
+
+
+@pytest.mark.slow
+def test_in_a_large_store_a_search_finds_what_a_prompt_is_not_given(memory):
+    store(memory, list(t.filler(110)), ["Could we simplify the job queue?", DECISION])
+    prompt = "can you add a metric to the job queue"
+    assert DECISION in found(memory, prompt)
+    assert injected(memory, prompt) == []
+    assert injected(memory, "Why did we drop Redis for the job queue?") == [DECISION]
+
+
+def test_nothing_is_given_if_the_session_has_a_better_answer(memory, configure):
+    store(memory, ["Any news on the queue?", "Redis was considered for the queue at one point, among other things."])
+    prompt = "Why did we drop Redis for the job queue?"
+    assert injected(memory, prompt)
+    session = memory.session("current")
+    session.after_turn("Decide on the queue.", DECISION)
+    memory.flush()
+    assert session.context_for(prompt) == ""
+
+
+@pytest.mark.slow
+def test_a_saved_note_is_found_after_forty_turns_on_its_subject(memory):
+    session = memory.session("long")
+    for number in range(40):
+        session.after_turn(
+            f"How is the staging database restored, try {number}?", f"Staging database restore {number}."
+        )
+    memory.retain("The staging database is restored from the Sunday snapshot.")
+    memory.flush()
+    assert "Sunday snapshot" in session.context_for("How is the staging database restored?")
+
+
+def test_where_work_stopped_is_given_only_when_it_is_asked_for(memory):
+    store(memory, ["Add retries to the webhook sender.", "Retries are in. Jitter is missing."])
+    assert "Retries are in. Jitter is missing." in injected(memory, "where did we leave off?")
+    assert injected(memory, "show the latest changes") == []
+
+
+@pytest.mark.slow
+def test_an_assistant_recalls_for_a_request_too(opened):
+    recipe = "For the lasagne, swap the ricotta for cashew cream."
+    store(opened(), list(t.filler(110)), ["Any ideas for Sunday?", recipe])
+    prompt = "Please write a shopping list for a lasagne and a green salad."
+    assert injected(opened(), prompt) == []
+    assert recipe in injected(opened(settings={"memories.profile": "assistant"}), prompt)
+
+
+def test_a_fact_comes_after_what_updates_it_even_if_that_matches_less(memory):
+    old, new = "Our metrics exporter listens on port 9100.", "Our metrics exporter now listens elsewhere."
+    store(memory, [old, "Noted."], [new, "Noted."])
+    assert injected(memory, "point the scraper at the metrics exporter port 9100") == [new, old]
