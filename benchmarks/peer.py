@@ -40,7 +40,8 @@ def mem0_memory() -> Any:
     from tokenizers import Tokenizer
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.intra_op_num_threads = min(os.cpu_count() or 1, 4)
     model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model_quantized.onnx"), options)
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.no_padding()

@@ -118,7 +118,7 @@ def choose(query: Query, match: Match, eligible: Mask) -> Choice:
     ranked = shortlist[np.argsort(-(scores + who_and_when[shortlist]), kind="stable")]
     is_agent_work = index["has_work"][index["turn"][ranked[:wanted]]].any()
     seeds = ranked[: wanted * (_AGENT_WORK_FACTOR if is_agent_work else 1)]
-    positions = np.unique(np.concatenate([seeds, _context_of(ranked[: wanted // 2], index)]))
+    positions = np.unique(np.concatenate([seeds, _context_of(ranked[: len(seeds) // 3], index)]))
     seen_replies = np.flatnonzero(seen & (index["role"] == Role.REPLY))
     best_in_context = match.cheap_scores(seen_replies).max() if seen_replies.size else -np.inf
     return Choice(positions.compress(eligible[positions] & (positions != NOWHERE)), turn_scores, float(best_in_context))

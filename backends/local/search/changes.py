@@ -20,8 +20,8 @@ def is_statement(record: Record) -> bool:
     return record.speaker not in _NOT_PEOPLE and len(record.text) <= _LONGEST_STATEMENT
 
 
-def is_newer_on_same_subject(later: Passage, earlier: Passage) -> bool:
-    """Whether `later` is a newer statement on the subject of `earlier`, by the same speaker or after an agent's.
+def may_update(later: Passage, earlier: Passage) -> bool:
+    """Whether `later` is a statement on the subject of `earlier`, by the same speaker or after an agent's.
 
     Both may still be true, but the newer one is more likely to be wanted.
     """
@@ -29,7 +29,7 @@ def is_newer_on_same_subject(later: Passage, earlier: Passage) -> bool:
     shared, sizes = len(later.terms & earlier.terms), (len(later.terms), len(earlier.terms))
     if shared < max(_SHARED_TERMS * min(sizes), 1):
         return False
-    if (new.at, later.seq) <= (old.at, earlier.seq) or later.text.rstrip().endswith("?"):
+    if later.text.rstrip().endswith("?"):
         return False
     if is_statement(new) and is_statement(old):
         return _speaker_of(new) == _speaker_of(old)

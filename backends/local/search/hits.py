@@ -10,8 +10,8 @@ from afterword._types import Hit
 from afterword.backends.local.prose import split
 from afterword.backends.local.search.changes import (
     Successors,
-    is_newer_on_same_subject,
     is_statement,
+    may_update,
     tells_of_a_change,
 )
 from afterword.backends.local.search.index import NOWHERE
@@ -29,6 +29,11 @@ class Found:
     score: float
     superseded: bool = False
     place: int = NOWHERE  # among the candidates
+
+    @cached_property
+    def order(self) -> tuple[float, int]:
+        """In time, and then in the store."""
+        return self.passage.record.at.timestamp(), self.passage.seq
 
     @cached_property
     def words(self) -> frozenset[str]:
@@ -52,9 +57,10 @@ def _updates_of(hit: Found, successor: Passage | None, ranked: Sequence[Found], 
     """The note that supersedes the hit, or else the other hits that say something newer on its subject."""
     if successor and _is_wanted(successor.record, query):
         return [other for other in ranked if other.passage.seq == successor.seq] or [Found(successor, hit.score)]
-    newer = [other for other in ranked[:_COMPARED_HITS] if is_newer_on_same_subject(other.passage, hit.passage)]
+    later = (other for other in ranked[:_COMPARED_HITS] if other.order > hit.order)
+    newer = [other for other in later if may_update(other.passage, hit.passage)]
     close = [other for other in newer if other.score > hit.score - _allowance(other.passage)]
-    return sorted(close, key=lambda other: (other.passage.record.at, other.passage.seq), reverse=True)
+    return sorted(close, key=lambda other: other.order, reverse=True)
 
 
 def _allowance(newer: Passage) -> float:
@@ -78,10 +84,11 @@ def without_near_copies(ranked: Iterable[Found], limit: int) -> list[Found]:
 
 def _is_near_copy(one: Found, other: Found) -> bool:
     """Two passages that differ in a number, a negation or the thing that they name state different facts."""
+    shared = len(one.words & other.words)
+    if shared < _NEAR_COPY_OVERLAP * (len(one.words) + len(other.words) - shared):
+        return False
     if one.words == other.words:
         return bool(one.words) or one.passage.text == other.passage.text
-    if len(one.words & other.words) < _NEAR_COPY_OVERLAP * len(one.words | other.words):
-        return False
     # "t" is what remains of "n't" after tokenising.
     if any(word[-1].isdigit() or word in ("not", "never", "t") for word in one.words ^ other.words):
         return False
@@ -92,9 +99,10 @@ def _is_near_copy(one: Found, other: Found) -> bool:
 def within_budget(found: Sequence[Found], max_tokens: int) -> list[Hit]:
     """The best hit is cut to fit if it must be. A later one that does not fit is skipped."""
     hits: list[Hit] = []
+    all_fit = 2 * sum(len(each.passage.text.encode()) for each in found) < max_tokens  # This spares estimating.
     for each in found:
         text = each.passage.text
-        size = estimate_tokens(text)
+        size = 0 if all_fit else estimate_tokens(text)
         if size > max_tokens and not hits:
             text, size = split(text, max(max_tokens - 3, 1), estimate_tokens)[0].rstrip() + "…", max_tokens
         if size <= max_tokens:

@@ -88,6 +88,10 @@ class Index:
                 self._add_vectors(seen.vectors)
                 self._seen = latest
 
+    def waiting(self) -> Positions:
+        """The ids of the passages whose vectors have not been read, and may not exist yet."""
+        return self["id"].compress(self["alive"] & self["needs_vector"] & ~self["embedded"])
+
     def step(self, direction: Literal["before", "after"], positions: Positions) -> Positions:
         return np.where(positions == NOWHERE, NOWHERE, self[direction][positions])
 
@@ -201,7 +205,7 @@ class Index:
                 self._session_ends[int(self["session"][position])] = int(earlier)
 
     def _add_vectors(self, after: int) -> None:
-        waiting = self["id"][self["alive"] & self["needs_vector"] & ~self["embedded"]]
+        waiting = self.waiting()
         if not waiting.size:
             return
         first = int(waiting[0])

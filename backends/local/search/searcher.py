@@ -59,7 +59,7 @@ class Searcher:
         if not (question := question or self._understand(query)):
             return None
         embedder = self._embedder_for(query)
-        embedding = embedder.embed([plain_text(question.subject)])[0] if embedder else None
+        embedding = embedder.embed([plain_text(question.subject.rstrip("? ") or "?")])[0] if embedder else None
         with index.lock:
             if embedder:
                 index.refresh(with_vectors=True)
@@ -100,6 +100,10 @@ class Searcher:
         """None after a backfill, until most of it is embedded: a few vectors would only favour the oldest passages."""
         if query.budget == "low" or self._loader.is_disabled:
             return None
+        with self._index.lock:
+            is_complete = not self._index.waiting().size
+        if is_complete:
+            return self._loader.get(download=not query.automatic)
         most = _MOST_EMBEDDED_FOR_A_TURN if query.automatic else _MOST_EMBEDDED_FOR_A_SEARCH
         if self._backlog.exceeds(max(most, self._index.count // 3)):
             return None

@@ -38,8 +38,9 @@ def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], li
     before, after = index["before"][positions], index["after"][positions]
     # Each column holds five positions: a candidate in row 2, and the two passages on each side of it.
     window = np.stack([index.step("before", before), before, positions, after, index.step("after", after)])
-    meaning, meaning_before = match.meaning(positions), match.meaning(before)
+    meaning, meaning_before = match.meaning(positions), np.zeros(len(positions), np.float32)
     answers = (before != NOWHERE) & index["asks"][before] & (index["role"][positions] != Role.NARRATION)
+    meaning_before[answers] = match.meaning(before[answers])
     signals = {
         "keywords": match.keywords[positions],
         "meaning": meaning,
