@@ -103,6 +103,13 @@ def test_a_forgotten_commit_leaves_no_trace(worked, home):
     assert files_holding(home, "walrus") == []
 
 
+def test_each_run_of_a_command_can_be_found_and_forgotten(worked, home):
+    memory = worked(t.worked_session("s", "Go ahead with the plan.", [t.bash("deploy --to walrus")] * 2))
+    for _ in range(2):
+        memory.forget(memory.recall("walrus", budget="low")[0].id)
+    assert files_holding(home, "walrus") == []
+
+
 def test_a_repair_indexes_commits_again(worked):
     memory = worked(committing())
     memory.check(repair=True)

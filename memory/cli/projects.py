@@ -92,7 +92,7 @@ def _list(invocation: Invocation, memory: Memory) -> None:
         output.table(("Project", "Messages", "Notes", "Last used", "State", "Folder"), rows)
     if lost := next((each for each in listed if each.is_gone), None):
         label = shlex.quote(labels[lost.key])
-        hints.suggest(f"If {label} was moved, go to its new folder. Then", f"{start} projects --attach {label}")
+        hints.suggest(f"If {label} was moved, go to its new folder. There", f"{start} projects --attach {label}")
         hints.suggest("If it no longer exists", f"{start} projects --forget {label}")
     else:
         hints.suggest("To see a project's briefing", f"{start} --project FOLDER show")

@@ -74,8 +74,10 @@ def _is_within(spans: Sequence[Span], index: Index) -> Mask:
 
 
 def _where_it_stopped(session: Positions, index: Index) -> list[int]:
-    requests, replies, commits = _parts(session, index)
-    return _distinct([*replies[-1:], *requests[-1:], *commits[-1:], *requests[:1]] or session[-1:].tolist())
+    """The agent's last words come first, even if they are narration, as they are in a session that was cut off."""
+    requests, _, commits = _parts(session, index)
+    last_words = session[np.isin(index["role"][session], (Role.REPLY, Role.NARRATION))][-1:].tolist()
+    return _distinct([*last_words, *requests[:1], *requests[-1:], *commits[-1:]] or session[-1:].tolist())
 
 
 def _what_it_did(session: Positions, index: Index) -> list[int]:

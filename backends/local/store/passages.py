@@ -20,7 +20,6 @@ from afterword.backends.local.words import terms, terms_of_token, tokens
 
 PASSAGE_CHARS = 600
 _PAGE = 8192
-_RECENT_RECORDS = 200
 _NARRATION_CHARS = 300
 _TEXT = "coalesce(p.text, substr(r.text, start + 1, stop - start))"
 _LACKS_VECTOR = "needs_vector AND NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = :model)"
@@ -103,19 +102,17 @@ class Passages(Tables):
             )
 
     def add_call(self, seq: int, scope: str, session: str | None, call: ToolCall, label: str) -> None:
-        """Index a tool call, unless its session has just done the same.
+        """Index a tool call.
 
-        A short reply just before it mostly announces it. Such replies are many, so only their keywords are indexed.
+        A short reply just before it mostly announces it. Such replies are many, so they are not embedded. But a reply
+        that was captured live ends its turn, though the turn's calls may be stored after it.
         """
-        recent = "SELECT * FROM records WHERE scope = ? AND session = ? AND seq < ? ORDER BY seq DESC LIMIT ?"
-        # A reply that was captured live ends its turn, though the turn's calls may be stored after it.
-        is_narration = f"speaker = 'assistant' AND from_file AND length(text) < {_NARRATION_CHARS}"
-        narration = f"SELECT seq FROM ({recent}) WHERE {is_narration}"
-        self.db.rows(f"UPDATE passages SET needs_vector = 0 WHERE record = ({narration})", scope, session, seq, 1)
-        is_repeat = f"SELECT 1 FROM ({recent}) CROSS JOIN passages p ON record = seq WHERE p.text = ?"
+        previous = "SELECT * FROM records WHERE scope = ? AND session = ? AND seq < ? ORDER BY seq DESC LIMIT 1"
+        narration = f"SELECT seq FROM ({previous}) WHERE speaker = 'assistant' AND from_file AND length(text) < ?"
+        query = f"UPDATE passages SET needs_vector = 0 WHERE record = ({narration})"
+        self.db.rows(query, scope, session, seq, _NARRATION_CHARS)
         for source, text in searchable_texts(call, label):
-            if not self.db.value(is_repeat, scope, session, seq, _RECENT_RECORDS, text):
-                self.add(seq, scope, text, source)
+            self.add(seq, scope, text, source)
 
     def rebuild(self) -> None:
         """Rebuild the passages of every project, since all projects share one keyword index."""
