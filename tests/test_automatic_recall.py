@@ -113,3 +113,10 @@ def test_a_fact_comes_after_what_updates_it_even_if_that_matches_less(memory):
     old, new = "Our metrics exporter listens on port 9100.", "Our metrics exporter now listens elsewhere."
     store(memory, [old, "Noted."], [new, "Noted."])
     assert injected(memory, "point the scraper at the metrics exporter port 9100") == [new, old]
+
+
+def test_a_replaced_note_is_given_only_for_a_question_about_the_past(memory):
+    old, new = "Releases go out on Fridays.", "Releases go out on Mondays."
+    memory.retain(new, replaces=memory.retain(old))
+    assert injected(memory, "When do releases go out?") == [new]
+    assert injected(memory, "When did releases go out?") == [new, old]

@@ -143,7 +143,9 @@ class Searcher:
         found = without_near_copies(worthy, query.limit)
         # What updates a hit comes with it even if it is below the bar, or the agent would be told an outdated fact.
         updates = [each for each in without_near_copies(ranked, len(ranked)) if automatic.states_a_fact(each.passage)]
-        return newer_first(found, updates, query, Successors(self._store))[: automatic.most_hits(prompt)]
+        found = newer_first(found, updates, query, Successors(self._store))
+        current = [each for each in found if prompt is Prompt.ABOUT_THE_PAST or not each.superseded]
+        return current[: automatic.most_hits(prompt)]
 
     def _read(self, candidates: Candidates, places: Positions, scores: Floats, page_size: int) -> Iterator[Found]:
         for start in range(0, len(places), max(page_size, 1)):
