@@ -4,7 +4,7 @@
 memory:
   backend: "off"              # off, local, hindsight or a plug-in's name [AFTERWORD_BACKEND]
   exclude: []                 # folders or globs where memory is off; the variable adds to them [AFTERWORD_EXCLUDE]
-  autoRecall: true            # recall for a session's first prompt
+  autoRecall: true            # recall for prompts, without being asked
   autoRetain: true            # capture turns
   retainEveryNTurns: 3        # how often captured turns go to the backend; each is on disk at once
   recallEveryTurn:            # recall for later prompts too; if unset, hooks do and before_turn does not

@@ -3,7 +3,7 @@
 import pytest
 
 from afterword import Item
-from afterword.backends.local.search.automatic import Prompt, kind_of
+from afterword.backends.local.search.wording import Prompt, kind_of
 
 from support import transcripts as t
 from support.helpers import found
@@ -112,7 +112,7 @@ def test_an_assistant_recalls_for_a_request_too(opened):
 def test_a_fact_comes_after_what_updates_it_even_if_that_matches_less(memory):
     old, new = "Our metrics exporter listens on port 9100.", "Our metrics exporter now listens elsewhere."
     store(memory, [old, "Noted."], [new, "Noted."])
-    assert injected(memory, "point the scraper at the metrics exporter port 9100") == [new, old]
+    assert injected(memory, "point the scraper at the metrics exporter port 9100")[0] == new
 
 
 def test_a_replaced_note_is_given_only_for_a_question_about_the_past(memory):
@@ -120,3 +120,54 @@ def test_a_replaced_note_is_given_only_for_a_question_about_the_past(memory):
     memory.retain(new, replaces=memory.retain(old))
     assert injected(memory, "When do releases go out?") == [new]
     assert injected(memory, "When did releases go out?") == [new, old]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "prompt"),
+    [
+        ("Our demo server is on port 7070.", "The demo server moved to port 7171.", "Which port has the demo server?"),
+        ("We use Redis for the job queue.", "We dropped Redis; jobs are in Postgres now.", "What is our job queue?"),
+        ("Maria owns the billing module.", "Maria left. Tom has taken over billing.", "Who owns the billing module?"),
+    ],
+)
+def test_a_reported_change_comes_first(memory, old, new, prompt):
+    store(memory, [old, "Noted."], [new, "Noted."])
+    assert injected(memory, prompt)[0] == new
+
+
+def test_a_change_in_other_words_is_found_by_its_meaning(opened):
+    memory, new = opened(), "Actually we release on Thursdays now."
+    store(memory, ["Deploys go out on Tuesdays.", "Noted."], [new, "Noted."])
+    assert injected(memory, "Which day do deploys go out?")[0] == new
+
+
+def test_an_outdated_fact_is_not_given_just_because_the_briefing_has_the_new_one(memory):
+    old = ["Let's look at the login page.", "Sure.", "Our demo server is on port 7070.", "Noted."]
+    store(memory, old, ["The demo server moved to port 7171.", "Noted."])
+    assert "7070" not in memory.session().before_turn("Which port does the demo server use?").system_prompt
+
+
+def test_a_reply_that_repeats_a_replaced_fact_is_not_given(memory):
+    store(memory, ["We use Redis for the job queue.", "Understood, Redis for the job queue."])
+    memory.retain("The job queue is in Postgres.", replaces=memory.list(kind="turn")[0].id)
+    assert injected(memory, "Do we use Redis for the job queue?") == ["The job queue is in Postgres."]
+
+
+def test_a_question_that_was_asked_before_still_gets_its_answer(memory):
+    prompt = "Why did we drop Redis for the job queue?"
+    store(memory, ["Could we simplify things?", DECISION], *[[prompt, "OK."]] * 10)
+    assert injected(memory, prompt) == [DECISION]
+
+
+def test_a_session_of_no_substance_is_not_where_work_stopped(memory):
+    work = ["Add retries to the webhook sender.", "Retries are in. Jitter is missing."]
+    store(memory, work, ["Where did I leave off?", "Understood."])
+    assert injected(memory, "Where did I leave off?") == work[::-1]
+
+
+@pytest.mark.slow
+def test_the_user_s_correction_comes_before_what_the_agent_once_did(memory):
+    work = ["Set up releases.", "The macOS binaries are signed in the release job, with the Apple certificate."]
+    correction = "We no longer sign the macOS binaries, the Apple account expired."
+    store(memory, list(t.filler(110)), work, [correction, "Noted."])
+    assert injected(memory, "How are macOS binaries signed?")[0] == correction

@@ -484,7 +484,7 @@ def test_use_off_with_a_project_excludes_only_that_project_and_says_how_to_undo_
     done = cli("--project", client / "src", "use", "off")
     assert config.read_text() == 'memory:\n  exclude: ["~/clients/acme"]\n  backend: local  # mine\n'
     assert "~/clients/acme is now excluded" in done.stdout
-    assert done.stderr.endswith("To undo: afterword --project ~/clients/acme use local\n")
+    assert done.stderr.endswith("To undo, run `afterword --project ~/clients/acme use local`.\n")
     assert is_on(Path.cwd())
     assert not is_on(client)
 
@@ -569,3 +569,13 @@ def test_saving_the_list_keeps_the_file_s_layout(before, entries, after, configu
     config = configure(before)
     ConfigFile.locate(None, None).save_exclusions(lambda old: entries)
     assert config.read_bytes().decode() == after
+
+
+@pytest.mark.slow
+def test_an_entry_with_an_accent_holds_in_an_ascii_locale(configure, tmp_path, monkeypatch):
+    folder = tmp_path / "klienté"
+    folder.mkdir()
+    configure(f"memory: {{backend: local, exclude: ['{folder}']}}")
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert "excluded" in cli_json("status", cwd=folder)["details"]

@@ -72,6 +72,22 @@ def test_the_answer_outranks_the_question_and_the_narration(worked, budget):
 
 
 @budgets
+def test_the_answer_outranks_the_same_question_from_before_and_filler_is_no_hit(opened, budget):
+    memory, question, answer = opened(), "Who owns billing?", "Tom has taken over billing."
+    memory.retain_many([*exchange("told", 9, answer, "Noted."), *exchange("asked", 1, question, "Done.")])
+    assert found(memory, question, budget=budget) == [answer, question]
+
+
+@budgets
+def test_an_exact_hash_outranks_messages_about_other_hashes(opened, budget):
+    memory = opened()
+    wanted = "The parser is rewritten, the docs follow it, and all of that is in beba8a7 on the main branch."
+    others = [f"Committed as `b22{number}ccc`." for number in range(5)]
+    memory.retain_many(Item(text, "assistant", session=text[-9:]) for text in [wanted, *others])
+    assert found(memory, "commit beba8a7", budget=budget)[0] == wanted
+
+
+@budgets
 def test_a_commit_is_found_by_its_body_and_has_no_trailers(worked, budget):
     assert found(worked(committing()), "stale prices", budget=budget)[0] == f"Commit: {COMMIT}"
 
@@ -253,3 +269,8 @@ def test_a_search_by_the_command_has_embedding_catch_up_and_calls_no_language_mo
     eventually(lambda: not workers(home))
     assert cli_json("recall", "car trouble")[0]["text"] == "My vehicle would not start."
     assert not called.exists()
+
+
+def test_a_range_of_no_time_is_refused_with_the_fix():
+    done = cli("--backend", "local", "recall", "x", "--since", "2026-02-26", "--until", "2026-02-26", code=2)
+    assert "for one day give the next day" in done.stderr

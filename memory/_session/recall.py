@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from afterword._backend.handle import BackendHandle
 from afterword._errors import AfterwordError, UnavailableError
-from afterword._records import Query
+from afterword._records import Query, is_note
 from afterword._runtime.notes import mark_replaced
 from afterword._runtime.runtime import Runtime
 from afterword._system import deadline
@@ -59,7 +59,9 @@ class _Fetch:
         budget, max_tokens = settings.recall_budget, settings.recall_max_tokens
         query = replace(query, limit=_CANDIDATES, budget=budget, max_tokens=max_tokens, automatic=True)
         with self._runtime.reading(self.handle) as backend:
-            self.hits = mark_replaced(self._runtime, backend.recall(query))
+            hits = mark_replaced(self._runtime, backend.recall(query))
+        # A replaced message has nothing to say beside the note that replaced it, and the agent might obey it.
+        self.hits = [hit for hit in hits if is_note(hit) or not hit.superseded]
 
 
 class AutoRecall:

@@ -88,7 +88,9 @@ def _exclusion(written: str, origin: str) -> Exclusion:
     problem = f"{origin}: {EXCLUDE} has {shorten(one_line(printable(redact(written))), 80)!r}"
     if "\0" in written:
         raise ConfigError(f"{problem}, which holds a null character. Remove that.")
-    pattern = os.path.expanduser(os.path.expandvars(written))  # noqa: PTH111 - Path's own raises for an unknown user
+    # In an ASCII locale, paths on disk reach Python with their other bytes escaped, so the entry must be spelled alike.
+    path = os.fsdecode(written.encode(errors="surrogateescape")) if sys.getfilesystemencoding() == "ascii" else written
+    pattern = os.path.expanduser(os.path.expandvars(path))  # noqa: PTH111 - Path's own raises for an unknown user
     if pattern.startswith("*"):
         return Exclusion(written, origin, os.path.join(Path.home().anchor, "**", pattern))  # noqa: PTH118
     if pattern.startswith("$"):

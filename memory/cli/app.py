@@ -65,8 +65,9 @@ def _exit_code() -> int:
         error.show(message)
         output.remark(message.getvalue().rstrip())
         return error.exit_code
-    except (click.Abort, KeyboardInterrupt):
-        output.remark("Stopped. Finished work is kept.")
+    except (click.Abort, KeyboardInterrupt) as stop:
+        is_interrupted = isinstance(stop, KeyboardInterrupt) or isinstance(stop.__cause__, KeyboardInterrupt)
+        output.remark("Stopped. Finished work is kept." if is_interrupted else "Stopped.")
         return 130
     except AfterwordError as error:
         output.remark(f"error: {error}")

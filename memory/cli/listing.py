@@ -15,6 +15,7 @@ from afterword.cli.invocation import Invocation, command
 
 _PAGE_ON_A_TERMINAL = 10
 _JSON_FIELDS = ("kind", "id", "text", "ref", "speaker", "at", "session", "superseded", "metadata")
+_KINDS = "message, note (of any kind), global, or a kind of note such as rule"
 _KIND_ALIASES = {"message": "turn", "messages": "turn", "turns": "turn", "notes": "note"}
 
 _limit = click.option(
@@ -33,7 +34,7 @@ _offset = click.option(
 @_limit
 @_offset
 @since_option
-@click.option("--kind", metavar="KIND", help="message, note (of any kind), global, or a kind of note such as rule.")
+@click.option("--kind", metavar="KIND", help=f"{_KINDS}.")
 def list_memories(
     invocation: Invocation,
     session: str | None,
@@ -62,6 +63,8 @@ def list_memories(
         next_step(invocation, "read one in full", "show", short_id(shown[-1].id))
     else:
         _say_there_is_nothing(invocation, offset, is_filtered=bool(session or kind or since))
+        if kind and output.is_terminal():
+            output.remark(f"--kind takes {_KINDS}. Commits and commands are found by `recall`.")
 
 
 @command("sessions", "sessions --since 2w", "sessions --limit 5 --json")

@@ -67,7 +67,12 @@ def recall(
     since: datetime | None,
     until: datetime | None,
 ) -> None:
-    """Search memory."""
+    """Search memory.
+
+    Put -- before a query that starts with a dash.
+    """
+    if since and until and until <= since:
+        raise click.UsageError("--until must be after --since. It is not included, so for one day give the next day.")
     with invocation.memory() as memory:
         hits = memory.recall(_joined(words), limit=limit, budget=budget, since=since, until=until)
         invocation.index_in_background(memory)

@@ -1,67 +1,26 @@
-"""The bar for a hit that nobody asked for. Most prompts are about the work at hand, and need no past.
-
-How high the bar is depends on the kind of prompt. Those are told by English wording, so in other languages a prompt is
-a question if it ends with a question mark, and is otherwise held to the highest bar.
-"""
+"""The bar for a hit that nobody asked for. Most prompts are about the work at hand, and need no past."""
 
 import math
-import re
-from collections.abc import Mapping
-from enum import Enum, auto
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from afterword.backends.local.prose import all_sentences, any_of
-from afterword.backends.local.search import ranking
+from afterword._records import Query
+from afterword.backends.local.search import ranking, wording
+from afterword.backends.local.search.changes import Successors, is_reported_change, may_update
+from afterword.backends.local.search.hits import Found, newer_first, without_near_copies
 from afterword.backends.local.search.index import Role
 from afterword.backends.local.search.signals import Candidates
+from afterword.backends.local.search.wording import Prompt
 from afterword.backends.local.store.passages import Passage
+from afterword.backends.local.words import overlap
 
-
-def _pattern(phrases: str, start: str = r"\b") -> re.Pattern[str]:
-    return re.compile(rf"{start}{any_of(phrases)}\b", re.I)
-
-
-_ASKS = _pattern("what | why | how | which | when | where | who | whose | did | do(?:es)? (?:i|we|the)", start="^")
-_ASKS_TO_REMEMBER = _pattern("""
-    remind me | (?:do|can) you (?:remember|recall) | (?:remember|recall) (?:when|what|how|why|that time)
-    last time | the other day | (?:previous|earlier|last|another) (?:session|conversation)
-""")
-_ASKS_TO_CATCH_UP = _pattern("(?:leave|left) off | catch me up | recap | summari[sz]e")
-_PAST_TENSE = _pattern(
-    "did(?:n['’]t)? | was(?:n['’]t)? | were(?:n['’]t)? | had | have(?:n['’]t)? we | (?:what|who) \\w+ed"
-)
-# These point at something that is in the conversation already.
-_CONTINUES = _pattern(
-    "ok(?:ay)? | y(?:es|eah|ep) | no | but | and | so | also | then | wait | hm+ | sorry | (?:what|how) about",
-    start="^",
-)
-_POINTS_AT_THE_PRESENT = _pattern("""
-    this | these | here | now | just | above | (?:did|do|have|are|were) you
-    ^\\w+ (?:did|does|is|was|would|about) (?:it|that|they|those)
-""")
-_ASKS_FOR_WORK = _pattern("""
-    (?:can|could|would|will) you | (?:can|should|shall) we | let['’]?s | please | i (?:want|need|would|['’]d)
-    we (?:should|need|want|could)
-""")
-_TROUBLE = _pattern("""
-    fail(?:s|ed|ing|ure)? | errors? | exception | panics? | crash(?:es|ed|ing)? | broken? | flaky | hang(?:s|ing)?
-    time[sd]? ?out | (?:not|n['’]t) work(?:ing)?
-""")
-_EXPLAINS = _pattern("""
-    because | caus(?:e[ds]?|ing) | fix(?:e[ds])? | instead | need(?:s|ed) | must | (?:re)?solved | unless | without
-""")
-_ABOUT_ONESELF = _pattern("i | my | we | our | always | never")
 _LONGEST_STATEMENT = 300
 _FEWEST_TERMS = 4  # A reply with fewer, such as "Noted.", says nothing unless it answers a question.
 _SMALL_STORE, _LARGE_STORE = 20, 200  # in passages
 _PASTED_BACK = 0.5  # the share of a long passage's terms that a prompt has if it only quotes the passage
-
-
-class Prompt(Enum):
-    ABOUT_THE_PAST = auto()
-    QUESTION = auto()
-    TROUBLE = auto()
-    OTHER = auto()
+LOOKED_AT = 8  # Only this many of the best may be given, and any note.
+_FAR_BELOW_THE_BEST = 8  # in score
+_RELATED_MEANING = 0.25  # how like the prompt a reported change must be, if it shares no word with a hit
 
 
 class _Bar(NamedTuple):
@@ -82,31 +41,58 @@ _BARS = {
 }
 
 
-def kind_of(prompt: str) -> Prompt:
-    """Earlier turns may come before the prompt, and so may a pasted log, so the last line is what counts."""
-    line = prompt.strip().rpartition("\n")[2].strip()
-    if _ASKS_TO_REMEMBER.search(line):
-        return Prompt.ABOUT_THE_PAST
-    stands_alone = not (_CONTINUES.search(line) or _POINTS_AT_THE_PRESENT.search(line) or _ASKS_FOR_WORK.search(line))
-    if stands_alone and is_question(line):
-        return Prompt.ABOUT_THE_PAST if _PAST_TENSE.search(line) else Prompt.QUESTION
-    return Prompt.TROUBLE if _TROUBLE.search(prompt) else Prompt.OTHER
-
-
-def is_question(text: str) -> bool:
-    return text.rstrip().endswith(("?", "？")) or bool(_ASKS.search(text.strip()))
-
-
-def asks_what_happened(prompt: str) -> bool:
-    """For a prompt that names a time and no topic. "Commit the latest changes" is one, but asks nothing."""
-    return is_question(prompt) or bool(_ASKS_TO_REMEMBER.search(prompt) or _ASKS_TO_CATCH_UP.search(prompt))
-
-
 def most_hits(prompt: Prompt) -> int:
     return _BARS[prompt].most_hits
 
 
-def is_worth_injecting(prompt: Prompt, passage: Passage, candidates: Candidates, place: int) -> bool:
+def worth_injecting(
+    query: Query, prompt: Prompt, ranked: Sequence[Found], candidates: Candidates, successors: Successors
+) -> list[Found]:
+    """Those of `ranked` that clear the bar, each after whatever updates it, even if that does not clear it."""
+    best_few = [each for each in ranked if not candidates.signals["echo"][each.place]][:LOOKED_AT]
+    notes = [each for each in ranked if candidates.roles[each.place] == Role.NOTE and each not in best_few]
+    worthy = [each for each in best_few + notes if _clears_the_bar(prompt, each.passage, candidates, each.place)]
+    least = max((each.score for each in worthy), default=0) - _FAR_BELOW_THE_BEST
+    worthy = [each for each in worthy if each.score > least or candidates.roles[each.place] == Role.NOTE]
+    worthy = [each for each in worthy if not _only_acknowledges(each, ranked, candidates)]
+    changes = [each for each in ranked if any(_may_change(each, hit, candidates) for hit in worthy)]
+    changes.sort(key=lambda change: change.order, reverse=True)
+    facts = [each for each in best_few + notes if wording.states_a_fact(each.passage.text)]
+    found = newer_first(without_near_copies([*changes, *worthy], query.limit), facts, query, successors)
+    if prompt is not Prompt.ABOUT_THE_PAST:
+        found = [each for each in found if not (each.superseded or _is_outdated(each, changes))]
+    return found[: most_hits(prompt)]
+
+
+def _may_change(later: Found, hit: Found, candidates: Candidates) -> bool:
+    """A wrong line is worse than one too many, so a reported change needs only a weak link to the hit."""
+    if not (later.order > hit.order and is_reported_change(later.passage)):
+        return False
+    meaning, shares_a_term = candidates.signals["meaning"][later.place], bool(later.passage.terms & hit.passage.terms)
+    is_fact = candidates.roles[hit.place] in (Role.SAID, Role.NOTE) and wording.only_states_facts(hit.passage.text)
+    if is_fact and not candidates.signals["request"][later.place]:
+        return shares_a_term or bool(meaning >= _RELATED_MEANING)
+    # An agent's reply has words in common with much, so the change must be about the prompt itself.
+    is_about_the_prompt = candidates.signals["keywords"][later.place] >= 0.6 or meaning >= 2 * _RELATED_MEANING
+    return bool(is_about_the_prompt) and may_update(later.passage, hit.passage)
+
+
+def _is_outdated(hit: Found, changes: Sequence[Found]) -> bool:
+    """Only a change that has half of the hit's terms keeps the hit out."""
+    later = (change for change in changes if change.order > hit.order)
+    return any(overlap(hit.passage.terms, change.passage.terms) >= 0.5 for change in later)
+
+
+def _only_acknowledges(reply: Found, ranked: Sequence[Found], candidates: Candidates) -> bool:
+    """As "Understood, Redis for the queue" does. It adds nothing, and would outlive a correction of what it repeats."""
+    turn, roles = candidates.turns[reply.place], candidates.roles
+    if roles[reply.place] != Role.REPLY or candidates.signals["question_before"][reply.place]:
+        return False
+    said = (each.passage for each in ranked if roles[each.place] == Role.SAID and candidates.turns[each.place] == turn)
+    return any(overlap(reply.passage.terms, each.terms) >= 0.6 and wording.states_a_fact(each.text) for each in said)
+
+
+def _clears_the_bar(prompt: Prompt, passage: Passage, candidates: Candidates, place: int) -> bool:
     role, evidence, size = candidates.roles[place], ranking.evidence(candidates), candidates.store_size
     signals = {name: float(values[place]) for name, values in candidates.signals.items()}
     bar, least = _BARS[prompt], 0.35 + 0.085 * math.log(size)  # The best chance match gets better as a store grows.
@@ -114,7 +100,8 @@ def is_worth_injecting(prompt: Prompt, passage: Passage, candidates: Candidates,
     strictness = min(max(math.log(size / _SMALL_STORE) / math.log(_LARGE_STORE / _SMALL_STORE), 0), 1)
     is_remark = role == Role.SAID and not signals["request"] and len(passage.record.text) <= _LONGEST_STATEMENT
     is_echo = signals["quoted"] >= 1 and prompt not in _QUESTIONS
-    is_fact = is_remark and not is_echo and states_a_fact(passage, of_oneself=strictness == 1)
+    states_a_fact = wording.is_about_oneself if strictness == 1 else wording.states_a_fact
+    is_fact = is_remark and not is_echo and states_a_fact(passage.text)
     if role == Role.NOTE or is_fact:
         return bool(evidence[place] >= least * min(bar.evidence, 1))
     if not (signals["beats_context"] and _may_answer(prompt, passage, role, signals)):
@@ -130,7 +117,11 @@ def is_worth_injecting(prompt: Prompt, passage: Passage, candidates: Candidates,
 
 def _may_answer(prompt: Prompt, passage: Passage, role: int, signals: Mapping[str, float]) -> bool:
     if role in (Role.SAID, Role.RELAYED):
-        return prompt in _QUESTIONS and not _CONTINUES.search(passage.text) and states_a_fact(passage)
+        return (
+            prompt in _QUESTIONS
+            and not wording.continues_the_conversation(passage.text)
+            and wording.states_a_fact(passage.text)
+        )
     if len(passage.terms) < _FEWEST_TERMS and not (signals["question_before"] or signals["keywords"]):
         return False
     if prompt is Prompt.ABOUT_THE_PAST:
@@ -138,21 +129,4 @@ def _may_answer(prompt: Prompt, passage: Passage, role: int, signals: Mapping[st
     is_pasted_back = signals["quoted"] >= _PASTED_BACK and len(passage.text) > _LONGEST_STATEMENT
     if role not in (Role.REPLY, Role.COMMIT) or signals["interim"] or is_pasted_back:
         return False
-    return prompt is not Prompt.TROUBLE or bool(_EXPLAINS.search(passage.text))
-
-
-def states_a_fact(passage: Passage, *, of_oneself: bool = False) -> bool:
-    """Whether it has a sentence that is no question, request or bare complaint.
-
-    With `of_oneself`, that must be like "I am allergic to nuts", and not an order or a remark on the work at hand.
-    """
-    for sentence in all_sentences(passage.text):
-        if _asks(sentence) or (_TROUBLE.search(sentence) and not _EXPLAINS.search(sentence)):
-            continue
-        if not of_oneself or (_ABOUT_ONESELF.search(sentence) and not _CONTINUES.search(sentence)):
-            return True
-    return False
-
-
-def _asks(text: str) -> bool:
-    return is_question(text) or bool(_ASKS_FOR_WORK.search(text))
+    return prompt is not Prompt.TROUBLE or wording.explains(passage.text)

@@ -15,7 +15,7 @@ from afterword.backends.local.search.when import Span
 
 _LATEST_SESSIONS = 3
 _MOST_OF_THE_LATEST = 4  # passages from each of those
-_FEWEST_TERMS = 3  # A prompt with fewer, such as "go on", does not say what the work was.
+_FEWEST_TERMS = 3  # A message with fewer, such as "go on", does not say what the work was.
 # A session that ends with a prompt this new is waiting for its reply, so it is the one that is asking.
 _WAITING_SECONDS = 300
 
@@ -26,7 +26,9 @@ def passages_of_the_time(query: Query, question: Question, index: Index, eligibl
     if question.speakers:
         wanted &= np.isin(index["speaker"], question.speakers)
     if question.names_latest_session:
-        sessions = _earlier_sessions(query, index, wanted)[:_LATEST_SESSIONS]
+        sessions = _earlier_sessions(query, index, wanted)
+        sessions = [each for each in sessions if _last_words(each, index)] or sessions
+        sessions = sessions[: 1 if query.automatic else _LATEST_SESSIONS]
         return [each for session in sessions for each in _where_it_stopped(session, index)[:_MOST_OF_THE_LATEST]]
     wanted &= _is_within(question.spans, index)
     notes = [np.array([each]) for each in np.flatnonzero(wanted & (index["session"] == NOWHERE))[-query.limit :]]
@@ -74,10 +76,15 @@ def _is_within(spans: Sequence[Span], index: Index) -> Mask:
 
 
 def _where_it_stopped(session: Positions, index: Index) -> list[int]:
-    """The agent's last words come first, even if they are narration, as they are in a session that was cut off."""
     requests, _, commits = _parts(session, index)
-    last_words = session[np.isin(index["role"][session], (Role.REPLY, Role.NARRATION))][-1:].tolist()
-    return _distinct([*last_words, *requests[:1], *requests[-1:], *commits[-1:]] or session[-1:].tolist())
+    parts = [*_last_words(session, index), *requests[:1], *requests[-1:], *commits[-1:]]
+    return _distinct(parts or session[-1:].tolist())
+
+
+def _last_words(session: Positions, index: Index) -> list[int]:
+    """The last thing of substance that the agent said. In a session that was cut off, that is narration."""
+    is_by_agent = np.isin(index["role"][session], (Role.REPLY, Role.NARRATION))
+    return list(session[is_by_agent & (index["size"][session] >= _FEWEST_TERMS)][-1:].tolist())
 
 
 def _what_it_did(session: Positions, index: Index) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ _HIGH_BUDGET_FACTOR = 4
 _AGENT_WORK_FACTOR = 2
 _ACTION_DISCOUNT = 0.6  # An action is short, so one word in common gives it a high keyword score.
 _DAY = 86_400
+_CODE = re.compile(r"(?=.*\d)[0-9a-f]{7,}")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Match:
     """How every passage matches a question. `postings` has each term's share of the query, and where it occurs.
 
     `specificity` is how much the question's terms narrow the store down. A term that is in no passage adds 1.
+    `exact` has where each of its hashes and long numbers occurs, since an embedding cannot tell those apart.
     """
 
     index: Index
@@ -38,6 +41,7 @@ class Match:
     keywords: Floats
     postings: list[tuple[float, Positions]]
     specificity: float
+    exact: list[Positions]
     speaker: Mask
     time: Floats
 
@@ -50,7 +54,8 @@ class Match:
         rarity = np.array([_rarity(len(each), index) for each in found], np.float32)
         postings = list(zip((rarity / max(rarity.sum(), 1e-6)).tolist(), found, strict=True))
         specificity, time = float(rarity.sum()) / _rarity(0, index), _timeliness(question.spans, index)
-        return cls(index, embedding, _keyword_scores(postings, index), postings, specificity, speaker, time)
+        exact = [each for term, each in zip(question.terms, found, strict=True) if _CODE.fullmatch(term)]
+        return cls(index, embedding, _keyword_scores(postings, index), postings, specificity, exact, speaker, time)
 
     def meaning(self, positions: Positions) -> Floats:
         """Similarity to the query. For a passage with no vector, it is estimated from the keyword score."""
@@ -107,13 +112,15 @@ def choose(query: Query, match: Match, eligible: Mask) -> Choice:
         rough += np.where(index["embedded"], index.rough_similarity(match.embedding.vector), 0.7 * match.keywords)
     rough[index["role"] == Role.ACTION] *= _ACTION_DISCOUNT
     rough[~eligible] = -np.inf
-    shortlist = _without_repeated_actions(_best(rough, max(factor * _SHORTLIST, wanted)), index)
-    shortlist = shortlist.compress(eligible[shortlist])
+    shortlist = _best(rough, max(factor * _SHORTLIST, wanted))
+    shortlist = _without_repeated_actions(shortlist.compress(eligible[shortlist]), index)
 
     scores = match.cheap_scores(shortlist)
     scores[index["role"][shortlist] == Role.ACTION] *= _ACTION_DISCOUNT
+    # The same question, asked before, would match so well that no other turn seemed to.
+    best = scores.compress(~index["asks"][shortlist]).max(initial=1e-6)
     turn_scores = np.zeros(index.count, np.float32)
-    np.maximum.at(turn_scores, index["turn"][shortlist], scores / max(scores.max(initial=0), 1e-6))
+    np.maximum.at(turn_scores, index["turn"][shortlist], np.minimum(scores / best, 1))
 
     ranked = shortlist[np.argsort(-(scores + who_and_when[shortlist]), kind="stable")]
     is_agent_work = index["has_work"][index["turn"][ranked[:wanted]]].any()

@@ -5,6 +5,7 @@ import re
 from afterword._records import Record
 from afterword.backends.local.copies import is_copy
 from afterword.backends.local.prose import all_sentences
+from afterword.backends.local.search import wording
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.passages import Passage
 
@@ -12,7 +13,11 @@ _NOT_PEOPLE = ("assistant", "tool", "pasted", "host", "agent", "script")
 _LONGEST_STATEMENT = 400
 _SHARED_TERMS = 0.5
 _LONGEST_CHAIN = 20
-_CHANGE = re.compile(r"\b(?:now|instead|no longer|any ?more|switched|moved|changed|replaced|renamed)\b", re.I)
+_CHANGE = re.compile(
+    r"\b(?:now|instead|actually|no longer|any ?more|these days|switched|moved|changed|replaced|renamed|dropped|removed"
+    r"|reverted|stopped|left|t(?:aken|ook) over)\b",
+    re.I,
+)
 
 
 def is_statement(record: Record) -> bool:
@@ -27,6 +32,8 @@ def may_update(later: Passage, earlier: Passage) -> bool:
     """
     new, old = later.record, earlier.record
     shared, sizes = len(later.terms & earlier.terms), (len(later.terms), len(earlier.terms))
+    if shared >= min(2, *sizes) > 0 and is_reported_change(later):
+        return True
     if shared < max(_SHARED_TERMS * min(sizes), 1):
         return False
     if later.text.rstrip().endswith("?"):
@@ -40,6 +47,12 @@ def may_update(later: Passage, earlier: Passage) -> bool:
 
 def tells_of_a_change(passage: Passage) -> bool:
     return bool(_CHANGE.search(passage.text))
+
+
+def is_reported_change(passage: Passage) -> bool:
+    """Whether the user says that something has changed. That may update anyone's words, even with few in common."""
+    is_by_user = is_statement(passage.record) and _speaker_of(passage.record) == "user"
+    return is_by_user and tells_of_a_change(passage) and wording.only_states_facts(passage.text)
 
 
 class Successors:

@@ -22,6 +22,9 @@ _EITHER_WAY = {
     "request": -0.5,
     "commit": -0.7,
     "action": -2.0,
+    # These two are set by hand, since the labelled questions name no hash and were not asked before.
+    "exact": 20.0,
+    "echo": -14.0,
 }
 WITH_EMBEDDINGS = {
     "tokens": 10.5,
@@ -89,7 +92,7 @@ def relevant(candidates: Candidates) -> Mask:
     if "tokens" in signals:
         strength, threshold = evidence(candidates) + 0.2 * speaker_or_time, 0.42 + 0.04 * log_size
         convincing |= (strength >= threshold) | (keywords >= 0.2 + 0.045 * log_size)
-        plausible = strength >= max(0.7 * threshold, 0.5 * strength.max())
+        plausible = strength >= max(0.7 * threshold, 0.5 * strength.max(initial=0, where=signals["echo"] == 0))
     else:
         convincing |= (keywords > 0) & (keywords + 0.3 * speaker_or_time >= min(0.05 * log_size, 0.33))
         plausible = convincing

@@ -10,11 +10,11 @@ import numpy as np
 
 from afterword._records import Query
 from afterword._text.sanitize import now
+from afterword._text.small_talk import is_small_talk
 from afterword._text.strings import shorten_middle
 from afterword._types import Hit
 from afterword.backends.local.models.embedder_loader import EmbedderLoader
-from afterword.backends.local.search import automatic, ranking
-from afterword.backends.local.search.automatic import Prompt
+from afterword.backends.local.search import automatic, ranking, wording
 from afterword.backends.local.search.by_time import latest_session_span, passages_of_the_time
 from afterword.backends.local.search.candidates import Match, choose, eligible_for
 from afterword.backends.local.search.changes import Successors
@@ -25,7 +25,9 @@ from afterword.backends.local.search.index import Floats, Index, Positions, Role
 from afterword.backends.local.search.plain_text import plain_text
 from afterword.backends.local.search.question import Question, understand
 from afterword.backends.local.search.signals import Candidates, measure
+from afterword.backends.local.search.wording import Prompt
 from afterword.backends.local.store import Store
+from afterword.backends.local.store.passages import Passage
 from afterword.backends.local.words import overlap, whole_terms
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 # turn is waiting for it.
 _MOST_EMBEDDED_FOR_A_TURN, _MOST_EMBEDDED_FOR_A_SEARCH = 32, 200
 _QUERY_CHARS = 2000
-_LOOKED_AT_FOR_A_TURN = 8
+_LONGEST_FILLER = 30
 # `similar_notes` needs at least this cosine similarity, or this share of terms in common.
 _CLOSE_MEANING, _CLOSE_WORDING = 0.25, 0.25
 
@@ -114,7 +116,7 @@ class Searcher:
     def _of_the_time(self, query: Query, question: Question) -> list[Found]:
         index = self._index
         if query.automatic:
-            if not automatic.asks_what_happened(query.text):
+            if not wording.asks_what_happened(query.text):
                 return []
             query = replace(query, limit=min(query.limit, automatic.most_hits(Prompt.ABOUT_THE_PAST)))
         with index.lock:
@@ -128,24 +130,22 @@ class Searcher:
         candidates = self.candidates(query, question)
         if not candidates:
             return []
-        places, scores = ranking.in_order(candidates, ranking.relevant(candidates))
+        allowed = ranking.relevant(candidates)
+        if query.automatic and allowed.any():  # A correction may have few of the prompt's words.
+            allowed |= candidates.roles == Role.SAID
+        places, scores = ranking.in_order(candidates, allowed)
         if query.automatic:
             return self._worth_injecting(query, candidates, places, scores)
         found = without_near_copies(self._read(candidates, places, scores, query.limit + 2), query.limit)
         return newer_first(found, found, query, Successors(self._store))
 
     def _worth_injecting(self, query: Query, candidates: Candidates, places: Positions, scores: Floats) -> list[Found]:
-        """Only the best few are looked at, and any note, since messages on its subject may outrank it."""
-        prompt = Prompt.ABOUT_THE_PAST if self._is_assistant else automatic.kind_of(query.text)
-        is_looked_at = (np.arange(len(places)) < _LOOKED_AT_FOR_A_TURN) | (candidates.roles[places] == Role.NOTE)
+        """Only the best few are read, and any note or remark by the user, since one of those may correct them."""
+        prompt = Prompt.ABOUT_THE_PAST if self._is_assistant else wording.kind_of(query.text)
+        is_among_the_best = np.cumsum(candidates.signals["echo"][places] == 0) <= automatic.LOOKED_AT
+        is_looked_at = is_among_the_best | np.isin(candidates.roles[places], (Role.NOTE, Role.SAID))
         ranked = list(self._read(candidates, places[is_looked_at], scores[is_looked_at], len(places)))
-        worthy = (each for each in ranked if automatic.is_worth_injecting(prompt, each.passage, candidates, each.place))
-        found = without_near_copies(worthy, query.limit)
-        # What updates a hit comes with it even if it is below the bar, or the agent would be told an outdated fact.
-        updates = [each for each in without_near_copies(ranked, len(ranked)) if automatic.states_a_fact(each.passage)]
-        found = newer_first(found, updates, query, Successors(self._store))
-        current = [each for each in found if prompt is Prompt.ABOUT_THE_PAST or not each.superseded]
-        return current[: automatic.most_hits(prompt)]
+        return automatic.worth_injecting(query, prompt, ranked, candidates, Successors(self._store))
 
     def _read(self, candidates: Candidates, places: Positions, scores: Floats, page_size: int) -> Iterator[Found]:
         for start in range(0, len(places), max(page_size, 1)):
@@ -153,5 +153,13 @@ class Searcher:
             ids = candidates.ids[page].tolist()
             passages = self._store.passages.by_id(ids)
             for id, place, score in zip(ids, page.tolist(), scores[start:].tolist(), strict=False):
-                if id in passages:
+                if id in passages and not _is_filler(passages[id], candidates, place):
                     yield Found(with_context(passages[id]), score, place=place)
+
+
+def _is_filler(passage: Passage, candidates: Candidates, place: int) -> bool:
+    """Such as "Noted.", which is a candidate only because of its neighbours. A yes or a no is an answer, though."""
+    if candidates.signals["keywords"][place] or len(passage.text) > _LONGEST_FILLER:
+        return False
+    is_answer = candidates.signals["question_before"][place] and passage.text.lower().startswith(("yes", "no,", "no."))
+    return is_small_talk(passage.text) and not is_answer

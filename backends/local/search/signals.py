@@ -55,6 +55,10 @@ def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], li
         "depth": np.log1p(index["start"][positions] / 600),
         "length": np.log1p(np.minimum(index["size"][positions], 40)),
     }
+    signals["exact"] = sum(
+        (np.isin(positions, each) / len(match.exact) for each in match.exact), np.zeros(len(positions))
+    )
+    signals["echo"] = _echo(signals, index["role"][positions])
     ids, sessions = index["id"][positions], index["session"][positions]
     if match.embedding:
         closest = _token_matches(match.embedding, signs_of(ids.tolist()))
@@ -83,6 +87,13 @@ def _place_in_the_work(choice: Choice, index: Index) -> dict[str, NDArray[Any]]:
         "commit": role == Role.COMMIT,
         "action": role == Role.ACTION,
     }
+
+
+def _echo(signals: dict[str, NDArray[Any]], roles: NDArray[np.int8]) -> NDArray[Any]:
+    """From 0 to 1, how nearly a person's question is the query itself. Hooks store every question that is asked."""
+    same_words = np.minimum(signals["quoted"], signals["keywords"])
+    likeness = np.maximum(same_words, signals["meaning"])
+    return np.asarray(np.clip((likeness - 0.6) / 0.3, 0, 1) * signals["asks"] * (roles == Role.SAID))
 
 
 def _coverage(postings: Sequence[tuple[float, Positions]], window: Positions, index: Index) -> dict[str, Floats]:

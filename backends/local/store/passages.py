@@ -4,6 +4,7 @@ All of this is derived from the records, and can be made again.
 """
 
 import json
+import re
 import sqlite3
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from afterword.backends.local.words import terms, terms_of_token, tokens
 PASSAGE_CHARS = 600
 _PAGE = 8192
 _NARRATION_CHARS = 300
+_ASKS = re.compile(r"(?:what|why|how|which|where|who) (?:is|are|was|were|do|does|did)\b[^.!\n]{0,200}$", re.I)
 _TEXT = "coalesce(p.text, substr(r.text, start + 1, stop - start))"
 _LACKS_VECTOR = "needs_vector AND NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = :model)"
 _BY_SCOPE = "passages p INDEXED BY passages_scope"
@@ -87,7 +89,7 @@ class Passages(Tables):
         for piece in split(text, PASSAGE_CHARS):
             if piece.strip():
                 found = terms(piece)
-                is_question = piece.rstrip().endswith(("?", "？")) or "? " in piece[-120:]
+                is_question = piece.rstrip().endswith(("?", "？")) or "? " in piece[-120:] or bool(_ASKS.match(piece))
                 place = seq, scope, start, start + len(piece)
                 own_text = None if source == "text" else piece
                 rows.append(
