@@ -247,7 +247,7 @@ def test_the_list_fits_80_columns_and_ends_with_the_next_step(tmp_path):
     lines = on_a_terminal("projects")
     assert max(map(len, lines)) < 80
     assert "\x1b" not in "".join(lines)
-    assert lines[-1].endswith("afterword projects --forget 'old api'")
+    assert lines[-1].endswith("`afterword projects --forget 'old api'`.")
 
 
 @pytest.mark.slow
@@ -258,10 +258,10 @@ def test_the_list_fits_80_columns_and_ends_with_the_next_step(tmp_path):
 def test_use_fits_80_columns_and_ends_with_the_next_step(arguments, next_step):
     lines = on_a_terminal(*arguments.split())
     assert max(map(len, lines)) < 80
-    assert lines[-1].endswith(f"afterword {next_step}")
+    assert lines[-1].endswith(f"`afterword {next_step}`.")
 
 
 @pytest.mark.slow
 def test_export_to_a_file_says_how_to_import_it():
     project_at(Path.cwd())
-    assert cli("export", Path.home() / "a b.jsonl").stderr.endswith("afterword import ~/'a b.jsonl'\n")
+    assert cli("export", Path.home() / "a b.jsonl").stderr.endswith("import ~/'a b.jsonl'`.\n")
