@@ -40,6 +40,7 @@ def injected(memory, prompt):
         ("why did that crash?", Prompt.TROUBLE),
         ("Did you run the migration?", Prompt.OTHER),
         ("can you rename the helper?", Prompt.OTHER),
+        ("what is the nit then?", Prompt.OTHER),
         ("ok, and what was the second option?", Prompt.OTHER),
     ],
 )
@@ -171,3 +172,8 @@ def test_the_user_s_correction_comes_before_what_the_agent_once_did(memory):
     correction = "We no longer sign the macOS binaries, the Apple account expired."
     store(memory, list(t.filler(110)), work, [correction, "Noted."])
     assert injected(memory, "How are macOS binaries signed?")[0] == correction
+
+
+def test_an_old_order_is_not_given_for_a_new_one(memory):
+    store(memory, list(t.filler(15)), ["commit all the recent remediation changes", "OK."])
+    assert injected(memory, "write a commit message for the recent changes, but commit nothing") == []

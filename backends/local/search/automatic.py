@@ -100,7 +100,8 @@ def _clears_the_bar(prompt: Prompt, passage: Passage, candidates: Candidates, pl
     strictness = min(max(math.log(size / _SMALL_STORE) / math.log(_LARGE_STORE / _SMALL_STORE), 0), 1)
     is_remark = role == Role.SAID and not signals["request"] and len(passage.record.text) <= _LONGEST_STATEMENT
     is_echo = signals["quoted"] >= 1 and prompt not in _QUESTIONS
-    states_a_fact = wording.is_about_oneself if strictness == 1 else wording.states_a_fact
+    may_be_an_old_order = strictness == 1 or (strictness > 0 and prompt not in _QUESTIONS)
+    states_a_fact = wording.is_about_oneself if may_be_an_old_order else wording.states_a_fact
     is_fact = is_remark and not is_echo and states_a_fact(passage.text)
     if role == Role.NOTE or is_fact:
         return bool(evidence[place] >= least * min(bar.evidence, 1))
@@ -117,11 +118,8 @@ def _clears_the_bar(prompt: Prompt, passage: Passage, candidates: Candidates, pl
 
 def _may_answer(prompt: Prompt, passage: Passage, role: int, signals: Mapping[str, float]) -> bool:
     if role in (Role.SAID, Role.RELAYED):
-        return (
-            prompt in _QUESTIONS
-            and not wording.continues_the_conversation(passage.text)
-            and wording.states_a_fact(passage.text)
-        )
+        is_fact = wording.opens_with_a_fact if role == Role.SAID else wording.states_a_fact
+        return prompt in _QUESTIONS and is_fact(passage.text)
     if len(passage.terms) < _FEWEST_TERMS and not (signals["question_before"] or signals["keywords"]):
         return False
     if prompt is Prompt.ABOUT_THE_PAST:

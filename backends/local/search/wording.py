@@ -28,9 +28,10 @@ _CONTINUES = _pattern(
     start="^",
 )
 _POINTS_AT_THE_PRESENT = _pattern("""
-    this | these | here | now | just | above | (?:did|do|have|are|were) you
+    this | these | here | now | then | just | above | (?:did|do|have|are|were) you
     ^\\w+ (?:did|does|is|was|would|about) (?:it|that|they|those)
 """)
+_POINTS_AT_A_THING = _pattern("this is | these are | here")
 _ASKS_FOR_WORK = _pattern("""
     (?:can|could|would|will) you | (?:can|should|shall) we | let['’]?s | please | i (?:want|need|would|['’]d)
     we (?:should|need|want|could)
@@ -78,10 +79,6 @@ def explains(text: str) -> bool:
     return bool(_EXPLAINS.search(text))
 
 
-def continues_the_conversation(text: str) -> bool:
-    return bool(_CONTINUES.search(text))
-
-
 def states_a_fact(text: str) -> bool:
     """Whether it has a sentence that is no question, request or bare complaint."""
     return any(map(_is_statement, all_sentences(text)))
@@ -95,7 +92,13 @@ def only_states_facts(text: str) -> bool:
 
 def is_about_oneself(text: str) -> bool:
     """As "I am allergic to nuts" is, and an order or a remark on the work at hand is not."""
-    return only_states_facts(text) and bool(_ABOUT_ONESELF.search(text)) and not _CONTINUES.search(text)
+    is_of_the_moment = _CONTINUES.search(text) or _POINTS_AT_A_THING.search(text)
+    return only_states_facts(text) and bool(_ABOUT_ONESELF.search(text)) and not is_of_the_moment
+
+
+def opens_with_a_fact(text: str) -> bool:
+    """A message that opens with a request is a request, whatever else it states."""
+    return not _CONTINUES.search(text) and any(map(_is_statement, all_sentences(text)[:1]))
 
 
 def _is_statement(sentence: str) -> bool:
