@@ -133,6 +133,18 @@ def test_who_spoke_and_when_count(holding, budget):
     assert memory.recall("price of tungsten last week", budget=budget) == []
 
 
+@pytest.mark.parametrize("when", ["last week", "Yesterday", "this week", "in the past 3 days", "one day ago"])
+def test_naming_a_time_does_not_make_other_topics_similar(holding, when):
+    memory = holding("Pottery glaze is drying.")
+    assert found(memory, f"price of tungsten {when}", budget="mid") == []
+    assert found(memory, f"pottery glaze {when}", budget="mid")[0] == "Pottery glaze is drying."
+
+
+@budgets
+def test_a_weekday_can_be_the_topic(holding, budget):
+    assert found(holding(), "What is restored on Sunday?", budget=budget)[0] == OTHERS[0]
+
+
 @pytest.mark.parametrize(
     ("query", "span"),
     [

@@ -9,7 +9,7 @@ from typing import get_args
 from afterword._records import SUMMARISER
 from afterword._types import Origin
 from afterword.backends.local.prose import any_of
-from afterword.backends.local.search.when import Span, spans_named
+from afterword.backends.local.search.when import Span, spans_named, without_relative_times
 from afterword.backends.local.words import terms, whole_terms
 
 _MOST_TERMS = 96
@@ -63,7 +63,7 @@ def understand(text: str, known_speakers: Mapping[str, int], now: datetime) -> Q
         subject, words = text, list(dict.fromkeys(terms(text)))
     if len(words) > _MOST_TERMS:
         words = words[: _MOST_TERMS // 2] + words[-_MOST_TERMS // 2 :]
-    return Question(subject, words, speakers, spans, bool(names_latest_session), has_topic=True)
+    return Question(without_relative_times(subject), words, speakers, spans, bool(names_latest_session), has_topic=True)
 
 
 def _without_speakers(text: str, known_speakers: Mapping[str, int]) -> tuple[str, list[int]]:

@@ -54,6 +54,16 @@ _RECENT_DAY = re.compile(
     rf"\b(today|this (?:morning|afternoon|evening)|yesterday|last night|(?:last|on|since) (?:{'|'.join(_WEEKDAYS)}))\b"
 )
 _SINCE = re.compile(rf"\bsince (?:yesterday|last|{'|'.join(_WEEKDAYS)}|{_MONTH}|{_YEAR}-\d\d|{_COUNT} {_UNIT} ago)\b")
+_TODAY_OR_YESTERDAY = r"(?<![\w./-])(?:today|yesterday)(?![\w(/-]|\.\w)"  # but not in code, such as `date.today()`
+# Weekdays and dates are not here, because a passage can be about one: "backups run on Sunday".
+_RELATIVE_TO_NOW = re.compile(
+    rf"(?:{_AGO.pattern}|{_PAST.pattern}|{_CALENDAR.pattern}|{_TODAY_OR_YESTERDAY})(?:['’]s)?", re.I
+)
+
+
+def without_relative_times(query: str) -> str:
+    """To an embedding, "last week" resembles any text that mentions a day or a period, whatever its topic."""
+    return _RELATIVE_TO_NOW.sub("", query)
 
 
 def spans_named(query: str, now: datetime) -> list[Span]:
