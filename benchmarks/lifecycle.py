@@ -3,13 +3,15 @@
 import compileall
 import json
 import logging
+import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from corpora import history, sample_questions
-from harness import AFTERWORD, in_fresh_process, percentile, report, scratch, timed
+from harness import AFTERWORD, in_fresh_process, percentile, report, scratch, timed, wait_for_worker
 from recall_speed import fill
 
 import afterword
@@ -92,23 +94,28 @@ def hooks(data: Path) -> None:
                 event |= {"prompt": prompt, "last_assistant_message": f"I looked into it, for the {number}th time."}
                 times[name].append(timed(run_hook, name, event))
                 time.sleep(1.5)
-        small_talk, bare = time_small_talk(root / "project")
+        quiet = time_quiet_hooks(root / "project")
     for name, each in times.items():
         report(f"{name} hook, 10,000 items", f"p50 {percentile(each):.0f} ms; slowest {max(each):.0f} ms")
-    against = f'against {bare:.0f} ms for `python -c "{_BARE_IMPORTS}"` ({small_talk / bare:.2f} times)'
-    report("UserPromptSubmit hook on small talk", f"p50 {small_talk:.0f} ms, {against}")
+    bare = quiet.pop("bare")
+    report(f'`python -c "{_BARE_IMPORTS}"`', f"p50 {bare:.0f} ms")
+    for name, median in quiet.items():
+        report(f"{name} hook that does not search", f"p50 {median:.0f} ms ({median / bare:.2f} times)")
 
 
-def time_small_talk(project: Path) -> tuple[float, float]:
-    """The medians of the hook and of a bare Python, which take turns so that other load slows both alike."""
-    hook, bare = [], []
-    for number, prompt in enumerate(_SMALL_TALK * 5):
-        event = {"session_id": "small-talk", "cwd": str(project), "prompt": prompt}
-        bare.append(timed(subprocess.run, [sys.executable, "-c", _BARE_IMPORTS], capture_output=True, check=True))
-        hook.append(timed(run_hook, "UserPromptSubmit", event))
-        run_hook("Stop", event | {"last_assistant_message": f"Done, for the {number}th time."})
-        time.sleep(1.5)
-    return percentile(hook), percentile(bare)
+def time_quiet_hooks(project: Path) -> dict[str, float]:
+    """The medians of the hooks and of a bare Python, which take turns so that other load slows all alike."""
+    times: defaultdict[str, list[float]] = defaultdict(list)
+    for number, prompt in enumerate(_SMALL_TALK * 3):
+        os.environ["HOST_SESSION"] = session = f"small-talk-{number}"  # A host gives each session its own variables.
+        event = {"session_id": session, "cwd": str(project), "prompt": prompt, "source": "startup"}
+        event["last_assistant_message"] = f"Done, for the {number}th time."
+        for name in ("SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"):
+            bare = [sys.executable, "-c", _BARE_IMPORTS]
+            times["bare"].append(timed(subprocess.run, bare, capture_output=True, check=True))
+            times[name].append(timed(run_hook, name, event))
+            wait_for_worker(project.with_name("home"))
+    return {name: percentile(each) for name, each in times.items()}
 
 
 def run_hook(name: str, event: dict[str, str]) -> bytes:

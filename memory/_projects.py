@@ -324,6 +324,12 @@ class Place:
             self._is_saved = True
 
 
+def identifying_files(home: Path, folder: Path) -> list[Path]:
+    """While none of these changes, the same project is in the folder."""
+    git_dir = find_repository(folder)[1]
+    return [ProjectsFile(home).path, *([git_dir / _ID_FILE, git_dir / "description"] if git_dir else [])]
+
+
 def remember_worktree(home: Path, folder: Path, checkout: Path) -> None:
     """Note the main checkout of a worktree. Agents make one for a task and remove it, and its transcripts stay."""
     if not Path(os.path.realpath(folder)).is_relative_to(checkout) and _remembered_checkout(home, folder) != checkout:

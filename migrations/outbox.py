@@ -20,7 +20,8 @@ _SCHEMA = """
         needs_fix INTEGER NOT NULL DEFAULT 0,
         recall_retry_at REAL NOT NULL DEFAULT 0,   -- no automatic recall before this
         last_success REAL, last_error TEXT, last_error_at REAL,
-        settings TEXT                              -- a hash of the settings that its jobs were made under
+        settings TEXT,                             -- a hash of the settings that its jobs were made under
+        error_shown_until TEXT
     );
     CREATE INDEX destinations_scope ON destinations (scope);
     CREATE TABLE jobs (
@@ -99,7 +100,10 @@ _SCHEMA = """
         file TEXT NOT NULL, shape TEXT NOT NULL, host TEXT NOT NULL, count INTEGER NOT NULL,
         reader_version INTEGER NOT NULL, PRIMARY KEY (file, shape)
     ) WITHOUT ROWID;
-    -- A cache for hooks. See `hosts/route.py`.
+    -- Caches for hooks. See `_engine/briefings.py` and `hosts/route.py`.
+    CREATE TABLE briefings (
+        key TEXT PRIMARY KEY, scope TEXT NOT NULL, claim TEXT NOT NULL, text TEXT, files TEXT
+    );
     CREATE TABLE routes (key TEXT PRIMARY KEY, scope TEXT NOT NULL, route TEXT NOT NULL, at REAL NOT NULL);
 """
 
@@ -243,6 +247,7 @@ _OUTBOX_003 = """
     ALTER TABLE destinations RENAME COLUMN not_before TO server_retry_at;
     ALTER TABLE destinations RENAME COLUMN rest_until TO recall_retry_at;
     ALTER TABLE destinations ADD COLUMN settings TEXT;
+    ALTER TABLE destinations ADD COLUMN error_shown_until TEXT;
 
     CREATE TABLE jobs (
         seq INTEGER PRIMARY KEY AUTOINCREMENT, destination TEXT NOT NULL REFERENCES destinations,
@@ -315,6 +320,9 @@ _OUTBOX_003 = """
     ) WITHOUT ROWID;
     CREATE INDEX messages_key ON messages (scope, key);
     CREATE INDEX messages_id ON messages (scope, id);
+    CREATE TABLE briefings (
+        key TEXT PRIMARY KEY, scope TEXT NOT NULL, claim TEXT NOT NULL, text TEXT, files TEXT
+    );
     CREATE TABLE routes (key TEXT PRIMARY KEY, scope TEXT NOT NULL, route TEXT NOT NULL, at REAL NOT NULL);
 
     DROP TABLE outbox;

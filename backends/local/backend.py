@@ -99,6 +99,9 @@ class LocalBackend(Backend):
     def briefing(self) -> str:
         return self._files.briefing()
 
+    def _briefing_files(self) -> list[Path]:
+        return [self._files.path, self._files.summary_path]
+
     def briefing_sources(self) -> dict[str, list[str]]:
         self._files.follow_edits()
         return self._files.current_briefing().sources()

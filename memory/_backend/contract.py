@@ -170,6 +170,13 @@ class Backend(ABC):
         """For each line of the briefing that has any, the ids of the entries or sessions that it was made from."""
         return {}
 
+    def _briefing_files(self) -> Sequence[Path]:
+        """The files through which the briefing can change without a write or a forget.
+
+        With none, that is unknown, and the briefing is never made ahead of a session. This is not public.
+        """
+        return ()
+
     def list_entries(self, listing: Listing) -> list[Entry]:
         """One page of the messages and notes. The default reads them all from `export`."""
         return listing.page(map(record_to_entry, self.export()))

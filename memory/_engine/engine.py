@@ -15,6 +15,7 @@ from cachetools import LRUCache
 
 from afterword._backend.contract import Backend
 from afterword._engine.capture import Capture, LiveTurn, Mode, Route
+from afterword._engine.faults import Faults
 from afterword._engine.handle import Handle, log
 from afterword._engine.jobs import HOLD_SECONDS, QUIET_SECONDS, Backlog, Destination
 from afterword._engine.policy import Source
@@ -30,18 +31,13 @@ from afterword._settings.privacy import Privacy, PrivacyConfigError
 from afterword._settings.schema import BACKEND, BACKEND_VARIABLE, Settings
 from afterword._system import deadline
 from afterword._system.threads import ForkAware, ModelFunction
-from afterword._text.injected import WORKER_VARIABLE
 from afterword._text.strings import fingerprint, printable
 from afterword._types import Event, Progress
 
 WAIT_SECONDS = 60  # how long a direct call waits for queued writes, or for another process's delivery
 MOST_OPEN = 128  # users whose backends are open, which bounds what their caches hold
 _MOST_OPEN_SESSIONS = 1000  # A service may never close its sessions.
-_SECONDS_TO_RECORD_A_FAULT, _SECONDS_TO_RECORD_A_RULE, _OPTIONAL_WRITE_SECONDS = 0.1, 1, 0.2
-
-# The fault of an automatic recall ends with one of these. Other faults stay until the next one.
-UNTIL_A_CALL_WORKS = "This is shown until a later call works."
-_UNTIL_A_RECALL_WORKS = "It keeps happening, so it is shown until a later recall works."
+_SECONDS_TO_RECORD_A_RULE, _OPTIONAL_WRITE_SECONDS = 1, 0.2
 
 
 class Options(NamedTuple):
@@ -61,7 +57,7 @@ class Tenant:
     """What the engine keeps in memory for one scope. All of it may be dropped while the scope is idle."""
 
     handle: Handle
-    last_fault: tuple[float, str] | None = None
+    faults: Faults
     # A read leaves these sessions' turns held, and releases all others.
     open_sessions: dict[str, None] = field(default_factory=dict)
 
@@ -102,7 +98,8 @@ class Engine(ForkAware):
         # This is read afterwards, since loading may migrate the file.
         self._config_version = self.config.version() if had_file else None
         self.exclusion = self._place.exclusion(self._configured.exclusions)
-        self._root = Tenant(self.open_handle(self._configured, self.scope, is_kept_off=bool(self.exclusion)))
+        handle = self.open_handle(self._configured, self.scope, is_kept_off=bool(self.exclusion))
+        self._root = Tenant(handle, Faults(self.store.jobs))
         super().__init__()
         self._resume()
         with self.catch_faults(self.scope, _OPTIONAL_WRITE_SECONDS):
@@ -162,15 +159,16 @@ class Engine(ForkAware):
                 handle.generation = root.generation
                 if tenant:
                     tenant.handle.close(interrupt=False)
-                tenant = self._users[scope] = Tenant(handle, open_sessions=tenant.open_sessions if tenant else {})
+                still_open = tenant.open_sessions if tenant else {}
+                tenant = self._users[scope] = Tenant(handle, Faults(self.store.jobs), still_open)
             return tenant
 
     def open_handle(self, settings: Settings, scope: Scope, *, is_kept_off: bool = False) -> Handle:
         options = self.options
 
         def on_event(event: Event) -> None:
-            if event.name == "recall" and not event.error:
-                self._clear_recall_fault(handle, before=event.started_at.timestamp())
+            if event.name == "recall" and not event.error and self.live_handle(scope) is handle and self.store.exists:
+                self.tenant(scope).faults.recall_worked(handle, event.started_at.timestamp())
             if options.on_event:
                 options.on_event(event)
 
@@ -385,44 +383,11 @@ class Engine(ForkAware):
             self.record_fault(scope, error)
 
     def record_fault(self, scope: Scope, error: Exception, *, recall_retry_at: float | None = None) -> None:
-        """`recall_retry_at` is given for the fault of an automatic recall. It is 0 if there need be no pause."""
         tenant = self._root
         with suppress(AfterwordError):
             tenant = self.tenant(scope) if self._serves(scope) else tenant
-        handle, message = tenant.handle, tenant.handle.sanitizer.error(error)
-        if not (tenant.last_fault and tenant.last_fault[1].startswith(message)):
-            log.warning("%s", message)
-        if recall_retry_at is not None:
-            message += f" {_UNTIL_A_RECALL_WORKS if self._is_recall_fault_back(handle) else UNTIL_A_CALL_WORKS}"
-        tenant.last_fault = time.time(), message
-        if handle.is_on and not self.closed:
-            with suppress(AfterwordError), deadline.within(_SECONDS_TO_RECORD_A_FAULT):
-                self.store.jobs.record_error(handle.destination, message, recall_retry_at=recall_retry_at or 0)
-
-    def _is_recall_fault_back(self, handle: Handle) -> bool:
-        """Whether only writes have worked since the last one. They must not hide a recall that is always too slow."""
-        with suppress(AfterwordError), deadline.within(_SECONDS_TO_RECORD_A_FAULT):
-            success, error, at = self.store.jobs.history(handle.destination) if handle.is_on else (None, None, None)
-            if error and at:
-                return error.endswith(_UNTIL_A_RECALL_WORKS) or (
-                    error.endswith(UNTIL_A_CALL_WORKS) and (success or 0) > at
-                )
-        return False
-
-    def _clear_recall_fault(self, handle: Handle, *, before: float) -> None:
-        def is_over(at: float | None, message: str | None) -> bool:
-            return bool(
-                at and at < before and message and message.endswith((UNTIL_A_CALL_WORKS, _UNTIL_A_RECALL_WORKS))
-            )
-
-        if self.live_handle(handle.scope) is not handle or not self.store.exists:
-            return
-        if (tenant := self.tenant(handle.scope)).last_fault and is_over(*tenant.last_fault):
-            tenant.last_fault = None
-        with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS):
-            _, error, at = self.store.jobs.history(handle.destination)
-            if is_over(at, error):
-                self.store.jobs.clear_error(handle.destination, at)
+        is_shared = tenant.handle.is_on and not self.closed
+        tenant.faults.record(tenant.handle, error, recall_retry_at=recall_retry_at, is_shared=is_shared)
 
     # Swapping and closing
 
@@ -483,8 +448,8 @@ class Engine(ForkAware):
     def settings_hash(self) -> str:
         """Two processes with the same hash would do a job alike. It is too short to confirm a guess at a secret."""
         settings = self.settings
-        names = {key.rules.get("env") for key in settings.keys.values()} - {BACKEND_VARIABLE, WORKER_VARIABLE}
-        variables = sorted((name, os.environ[name]) for name in names if name and name in os.environ)
+        names = set(settings.variables) - {BACKEND_VARIABLE}
+        variables = sorted((name, os.environ[name]) for name in names if name in os.environ)
         overrides = sorted((name, str(entry.value)) for name, entry in self.config.overrides.items())
         return fingerprint(self.config.path, variables, overrides, settings.secrets, length=8)
 

@@ -98,7 +98,7 @@ def erase(engine: Engine, scope: Scope) -> bool:
         outcome.count = len(destinations) - len(failures)
         if failures:
             raise UnavailableError(f"{failures[0]} That part of the erase is queued. Call erase again to confirm it.")
-    engine.tenant(scope).last_fault = None
+    engine.tenant(scope).faults.last = None
     for copy in sorted(engine.home.glob("*.damaged-*")):
         log.warning("%s is a copy that `doctor --repair` kept, and may hold the erased user. Delete it.", copy)
     return was_known

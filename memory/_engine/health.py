@@ -8,8 +8,9 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from afterword._engine.engine import UNTIL_A_CALL_WORKS, Engine
+from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
+from afterword._engine.jobs import Fault
 from afterword._errors import AfterwordError
 from afterword._scope import Scope
 from afterword._system.sqlite_repair import check_database
@@ -18,12 +19,17 @@ from afterword._text.strings import plural
 from afterword._types import Check, Status
 
 _SHAPES_SHOWN, _INJECTIONS_SHOWN = 8, 12
+_SHOWN_UNTIL = {
+    None: "",
+    "call": " This is shown until a later call works.",
+    "recall": " It keeps happening, so it is shown until a later recall works.",
+}
 
 
 def status(engine: Engine, scope: Scope) -> Status:
     """This never raises. A fault in asking the backend or the queue is reported as the last error."""
     handle, jobs = engine.handle(scope), engine.store.jobs
-    faults: list[tuple[float | None, str | None]] = [engine.tenant(scope).last_fault or (None, None)]
+    faults = [engine.tenant(scope).faults.last]
     details = {"excluded": str(engine.exclusion)} if engine.exclusion else {}
     refusals: list[str] = []
     warnings = list(handle.settings.warnings)
@@ -32,9 +38,8 @@ def status(engine: Engine, scope: Scope) -> Status:
         if handle.is_on and not engine.closed:
             queued, held = jobs.counts(scope)
             refusals = jobs.refusals(scope)
-            last_success, error, error_at = jobs.history(handle.destination)
-            faults.append((error_at, error))
-            faults += [(backlog.last_error_at, backlog.last_error) for backlog in jobs.backlogs(scope)]
+            last_success, saved = jobs.history(handle.destination)
+            faults += [saved, *(jobs.history(backlog.destination)[1] for backlog in jobs.backlogs(scope))]
             with handle.use() as backend:
                 details = {label: handle.sanitizer.clean(str(value)) for label, value in backend.status().items()}
             details |= _injected(engine, scope)
@@ -44,17 +49,11 @@ def status(engine: Engine, scope: Scope) -> Status:
                 details["users"] = (
                     f"{users:,}, each with a memory of their own; {waiting:,} of their writes undelivered"
                 )
-    except AfterwordError as fault:
+    except AfterwordError as error:
         healthy = False
-        faults.append((time.time(), handle.sanitizer.error(fault)))
-    over = [
-        (at, text)
-        for at, text in faults
-        if (text or "").endswith(UNTIL_A_CALL_WORKS) and (at or 0) < (last_success or 0)
-    ]
-    at, message = max(
-        (each for each in faults if each not in over), key=lambda fault: fault[0] or 0, default=(None, None)
-    )
+        faults.append(Fault(time.time(), handle.sanitizer.error(error)))
+    current = (each for each in faults if each and not each.is_over(last_success))
+    fault = max(current, key=lambda each: each.at, default=None)
     return Status(
         backend=handle.name,
         scope=str(scope),
@@ -63,7 +62,7 @@ def status(engine: Engine, scope: Scope) -> Status:
         held=held,
         set_aside=refusals,
         last_success=_local_time(last_success) if last_success else None,
-        last_error=f"{message} ({_local_time(at):%Y-%m-%d %H:%M})" if at else None,
+        last_error=_describe(fault) if fault else None,
         warnings=warnings,
         details=details,
     )
@@ -105,6 +104,10 @@ def checks(engine: Engine, scope: Scope, *, repair: bool) -> Iterator[Check]:
         yield Check("queue", "warning", f"{waiting}. Run `afterword sync`. Last error: {report.last_error or 'none'}")
 
 
+def _describe(fault: Fault) -> str:
+    return f"{fault.message}{_SHOWN_UNTIL[fault.shown_until]} ({_local_time(fault.at):%Y-%m-%d %H:%M})"
+
+
 def _injected(engine: Engine, scope: Scope) -> dict[str, str]:
     """The row that says what memory last added to a conversation."""
     if not (latest := engine.store.sessions.latest_injections(scope)):
@@ -132,6 +135,7 @@ def _redact_queue(engine: Engine, handle: Handle) -> Iterator[Check]:
     altered = engine.store.jobs.rewrite(sanitizer.redacted)
     engine.store.sessions.redact_again(sanitizer.redacted)
     engine.store.sessions.take_prompts()
+    engine.store.briefings.drop()
     engine.store.db.scrub()
     if altered:
         yield Check("redaction", "ok", f"Removed secrets from {plural(altered, 'queued write')}.")

@@ -19,6 +19,7 @@ from afterword._text.strings import fingerprint
 # The first four change what a destination holds, and make up the queue. `read` takes a turn from its transcript.
 # The last two are maintenance: `summarise` follows a write, and `index` finishes what an earlier process left.
 Kind = Literal["write", "read", "forget", "erase", "summarise", "index"]
+ShownUntil = Literal["call", "recall"]
 
 # A turn is held until its session has enough turns to send. The session may be killed first, so there is a limit.
 HOLD_SECONDS = 600
@@ -58,6 +59,17 @@ class Job(NamedTuple):
     seq: int
     kind: Kind
     payload: dict[str, Any]
+
+
+class Fault(NamedTuple):
+    """That of an automatic recall is `shown_until` a later call or recall works. Any other stays until the next."""
+
+    at: float
+    message: str
+    shown_until: ShownUntil | None = None
+
+    def is_over(self, last_success: float | None) -> bool:
+        return self.shown_until == "call" and self.at < (last_success or 0)
 
 
 class Backlog(NamedTuple):
@@ -222,7 +234,7 @@ class Jobs:
         """The backend will never take this job, and it must not block the others."""
         with self._db.transaction() as db:
             db.execute("UPDATE jobs SET refusal = ? WHERE seq = ?", (reason, job.seq))
-            self.record_error(destination, reason)
+            self.record_fault(destination, Fault(time.time(), reason))
 
     def back_off(self, destination: Destination, reason: str, *, retry_after: float | None, needs_fix: bool) -> None:
         with self._db.transaction() as db:
@@ -234,15 +246,15 @@ class Jobs:
                 "UPDATE destinations SET failures = ?, retry_at = ?, server_retry_at = ?, needs_fix = ? WHERE key = ?",
                 (failures + 1, retry_at, server_retry_at, needs_fix, destination.key),
             )
-            self.record_error(destination, reason)
+            self.record_fault(destination, Fault(time.time(), reason))
 
-    def record_error(self, destination: Destination, reason: str, *, recall_retry_at: float = 0) -> None:
+    def record_fault(self, destination: Destination, fault: Fault, *, recall_retry_at: float = 0) -> None:
         with self._db.transaction() as db:
             self._register(destination)
             db.execute(
-                "UPDATE destinations SET last_error = ?, last_error_at = ?, recall_retry_at = max(recall_retry_at, ?)"
-                " WHERE key = ?",
-                (reason, time.time(), recall_retry_at, destination.key),
+                "UPDATE destinations SET last_error_at = ?, last_error = ?, error_shown_until = ?,"
+                " recall_retry_at = max(recall_retry_at, ?) WHERE key = ?",
+                (*fault, recall_retry_at, destination.key),
             )
 
     # Changing what is queued
@@ -311,10 +323,10 @@ class Jobs:
             query = "UPDATE destinations SET last_success = coalesce(last_success, ?) WHERE key = ?"
             db.execute(query, (time.time(), destination.key))
 
-    def clear_error(self, destination: Destination, at: float | None) -> None:
-        """Clear the last error, unless another has come since the one at that time."""
+    def clear_fault(self, destination: Destination, fault: Fault) -> None:
+        """A fault that has come since this one stays."""
         query = "UPDATE destinations SET last_error = NULL, last_error_at = NULL, recall_retry_at = 0"
-        self._db.rows(f"{query} WHERE key = ? AND last_error_at = ?", destination.key, at)
+        self._db.rows(f"{query} WHERE key = ? AND last_error_at = ?", destination.key, fault.at)
 
     def used_destinations(self, scope: Scope) -> list[Destination]:
         """Those of any of this user's projects that have taken writes, or are about to. The last used comes first."""
@@ -385,11 +397,11 @@ class Jobs:
         query = "SELECT recall_retry_at > ? FROM destinations WHERE key = ?"
         return bool(self._db.value(query, time.time(), destination.key))
 
-    def history(self, destination: Destination) -> tuple[float | None, str | None, float | None]:
-        """The time of the last success, the last error, and the time of that error."""
-        query = "SELECT last_success, last_error, last_error_at FROM destinations WHERE key = ?"
-        rows = self._db.rows(query, destination.key)
-        return tuple(rows[0]) if rows else (None, None, None)
+    def history(self, destination: Destination) -> tuple[float | None, Fault | None]:
+        """The time of the last success, and the last fault."""
+        query = "SELECT last_success, last_error_at, last_error, error_shown_until FROM destinations WHERE key = ?"
+        success, *fault = next(iter(self._db.rows(query, destination.key)), (None, None))
+        return success, Fault(*fault) if fault[0] else None
 
     def last_write(self, scope: Scope) -> float:
         return float(self._db.value("SELECT max(last_success) FROM destinations WHERE scope = ?", scope.id) or 0)

@@ -294,6 +294,8 @@ class Runner(ForkAware):
             self._jobs.record_success(handle.destination)
             if handle.backend_class.needs_maintenance:
                 self._jobs.add_summarise(handle.destination)
+                has_note = any(job.payload["kind"] == "note" for job in done)  # It may hold in every project.
+                self._store.briefings.drop(handle.scope, in_all_projects=has_note)
         self._wake_maintenance(handle, QUIET_SECONDS)
 
     def _undelivered(self, handle: Handle, backlog: Backlog, timeout: float) -> UnavailableError:

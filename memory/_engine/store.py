@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from afterword._engine.briefings import Briefings
 from afterword._engine.jobs import Destination, Jobs
 from afterword._engine.messages import Messages
 from afterword._engine.policy import Policy
@@ -24,6 +25,7 @@ class Store:
         self.home = home
         self.db = db = Database.shared(home / "outbox.db", OUTBOX_SCHEMA, lock_timeout=5)
         self.jobs, self.policy, self.sessions, self.messages = Jobs(db), Policy(db), Sessions(db), Messages(db)
+        self.briefings = Briefings(db)
 
     @property
     def exists(self) -> bool:
@@ -70,6 +72,7 @@ class Store:
                 self.jobs.add(destination, "forget", payloads)
             for selector in selectors:
                 self.sessions.forget(scope, selector)
+            self.briefings.drop(scope, in_all_projects=True)
             db.execute("DELETE FROM carried")  # An interrupted carry must start again, without what is forgotten now.
             return request, self.sessions.take_prompts(scope)
 
@@ -83,6 +86,7 @@ class Store:
                     self.jobs.add(destination, "forget", payloads)
 
     def record_removed(self, scope: Scope, ids: Sequence[str], request: int, selector: Selector) -> None:
+        self.briefings.drop(scope, in_all_projects=True)
         if request == _NO_REQUEST:
             return
         with self.db.transaction() as db:
@@ -117,6 +121,7 @@ class Store:
         with self.db.transaction() as db:
             self.policy.hand_over(source, target, target_last_used=self.jobs.last_write(target))
             db.execute("DELETE FROM routes")
+            self.briefings.drop()
             for table in self._tables_by_scope():
                 db.execute(f"UPDATE OR IGNORE {table} SET scope = ? WHERE scope = ?", (target.id, source.id))
             # A saved system prompt lacks the target's briefing.

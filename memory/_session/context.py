@@ -6,12 +6,14 @@ the briefing, and what was injected need not be kept in order to compare with it
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from afterword._engine.engine import Engine
 from afterword._engine.sessions import Injection, PromptSources
+from afterword._engine.store import Store
 from afterword._records import GROUP_PREFIX
 from afterword._scope import Scope
+from afterword._system import deadline
 from afterword._text.render import BRIEFING_TITLE, context_block, fenced, fit_briefing, shows
 from afterword._text.strings import fingerprint, one_line, printable
 from afterword._types import Hit
@@ -91,21 +93,23 @@ class Seen:
 class Injector:
     """One for each turn."""
 
-    def __init__(self, engine: Engine, scope: Scope, session: str, prompt: PromptSources | None, how: Delivery) -> None:
-        self._engine, self._scope, self._session, self._prompt, self._how = engine, scope, session, prompt, how
+    def __init__(self, store: Store, scope: Scope, session: str, prompt: PromptSources | None, how: Delivery) -> None:
+        self._store, self._scope, self._session, self._prompt, self._how = store, scope, session, prompt, how
 
     def seen(self) -> Seen:
-        sessions = self._engine.store.sessions
+        sessions = self._store.sessions
         return Seen(
             sessions.injections_in_history(self._scope, self._session) if self._how.is_kept else [], self._prompt
         )
 
-    def inject(self, briefing: str, hits: Sequence[Hit], latest_forget: int | None) -> Context:
+    def inject(
+        self, briefing: str, hits: Sequence[Hit], latest_forget: int | None, catch_faults: AbstractContextManager[None]
+    ) -> Context:
         """If it cannot be recorded, it is injected all the same. A repeat is better than a gap."""
-        store, scope = self._engine.store, self._scope
+        store, scope = self._store, self._scope
         context, injections = self._compose(briefing, hits)
         if context.text:
-            with self._engine.catch_faults(scope, _WRITE_SECONDS), store.db.transaction():
+            with catch_faults, deadline.within(_WRITE_SECONDS), store.db.transaction():
                 context, injections = self._compose(briefing, hits)  # Another process may have just injected the same.
                 if store.policy.latest_forget(scope) == latest_forget:
                     store.sessions.add_injections(scope, self._session, injections, in_history=self._how.is_kept)

@@ -129,7 +129,7 @@ class SessionPrompt:
             late = self._fetch_first(handle, self._first_prompt or self._current_prompt, state)
         if not late.is_complete:
             return Context(is_degraded=True)
-        injector = Injector(self._engine, self._scope, self._session, sources, how)
+        injector = Injector(self._store, self._scope, self._session, sources, how)
         recalled = self._fetch(handle, query, state, injector.seen())
         if self._is_outdated(handle, turn_number):
             return Context()
@@ -143,7 +143,8 @@ class SessionPrompt:
             ):
                 saved.is_prompt_incomplete = False
         briefing = "" if sources and sources.briefing else late.briefing
-        context = injector.inject(briefing, [*late.hits, *recalled.hits], self._latest_forget)
+        hits, catch_faults = [*late.hits, *recalled.hits], self._engine.catch_faults(self._scope)
+        context = injector.inject(briefing, hits, self._latest_forget, catch_faults)
         return context._replace(is_degraded=not recalled.is_complete)
 
     def _first_turn(self, handle: Handle, state: SessionState) -> Turn:

@@ -135,6 +135,11 @@ class Settings:
         values = dict.fromkeys([*in_effect, *self.given_secrets])
         return tuple(value for value in values if isinstance(value, str) and len(value) >= _SHORTEST_SECRET)
 
+    @property
+    def variables(self) -> list[str]:
+        """The names of the environment variables that can change a setting."""
+        return sorted({key.rules["env"] for key in self.keys.values() if key.rules.get("env")})
+
     def value(self, key: Key) -> object:
         return getattr(self.sections[key.section], key.attribute)
 

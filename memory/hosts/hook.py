@@ -5,6 +5,7 @@ It always exits with 0, because 2 would make the host erase the user's prompt.
 """
 
 import json
+import math
 import os
 import re
 import sys
@@ -18,12 +19,15 @@ from typing import TYPE_CHECKING
 from afterword._engine.capture import Capture, LiveTurn
 from afterword._engine.store import Store
 from afterword._errors import InputError, StorageError
+from afterword._session.context import Context, Injector
+from afterword._settings.exclude import Exclusion, exclusion_of
 from afterword._settings.paths import agent_dir, config_path
 from afterword._system import deadline, limits
 from afterword._system.files import decode
 from afterword._text.injected import WORKER_VARIABLE, origin_of, typed_by_user
 from afterword._text.sanitize import Sanitizer
 from afterword._text.small_talk import is_small_talk
+from afterword._text.strings import fingerprint
 from afterword.hosts import load_host, worker
 from afterword.hosts.host import Event, Host
 from afterword.hosts.route import RouteCache, SessionMarks, Start
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
     from afterword.hosts.opened import OpenMemory
 
 _LONGEST_SECONDS, _LONGEST_LOCK_SECONDS = 12, 3
+_OPTIONAL_WRITE_SECONDS = 0.2
 _SESSION_END_SECONDS = 0.9  # Hosts give this event little time, and one gives it only a second.
 
 
@@ -57,16 +62,18 @@ class _Hook:
         config = config_path(home, options.get("config"))
         self._store, self._marks = Store(home), SessionMarks(home, event["session_id"])
         self._start = Start.at(Path(options["project"])) if options.get("project") else self._find_start()
-        # A session stays with the project where it began, but memory is off for it while it is in an excluded folder.
-        is_in_turn = name != "SessionEnd" and isinstance(event.get("cwd"), str)
-        self._folders = [self._start.folder, Path(event["cwd"])] if is_in_turn else []
-        elsewhere = [each for each in self._folders if each != self._start.folder]
-        cache = RouteCache(self._store, config, sorted(options.items()), self._start, self._start.cwd, elsewhere)
-        if name == "SessionStart" or not (settings := cache.get()):
-            settings = self._memory.hook_settings(self._folders)
+        cache = RouteCache(self._store, config, options, self._start.cwd)
+        if not (settings := cache.get()):
+            settings = self._memory.hook_settings()
             if not self._memory.fault:
                 cache.set(settings)
         self._route, self._auto_recall = settings.route, settings.auto_recall
+        # A session stays with the project where it began, but memory is off for it while it is in an excluded folder.
+        if name != "SessionEnd" and isinstance(event.get("cwd"), str):
+            exclusions = [Exclusion(each, "", each) for each in settings.excluded]
+            if any(exclusion_of(folder, exclusions) for folder in {self._start.folder, Path(event["cwd"])}):
+                self._route = self._route._replace(mode="excluded")
+        self._briefing_key = fingerprint(cache.key, self._route.destination.key, self._route.settings)
         self._sanitizer = Sanitizer((*settings.secrets, *map(re.compile, settings.patterns)))
         self._session = self._sanitizer.label(event["session_id"], "The session id") or ""
 
@@ -85,7 +92,8 @@ class _Hook:
         with _reporting(self._sanitizer):
             if is_on and self._store.jobs.has_work(self._route.destination):
                 lock = f"{self._route.destination.key}-{self._route.settings}"
-                worker.start(self._store.home, lock, {**self._options, "project": str(self._start.cwd)})
+                options = {**self._options, "project": str(self._start.cwd)}
+                worker.start(self._store.home, lock, options, briefing_key=self._briefing_key)
         return output
 
     def _capture(self, is_on: bool) -> None:
@@ -128,7 +136,26 @@ class _Hook:
         was_late = self._store.sessions.get(self._route.destination.scope, self._session).is_prompt_incomplete
         if not (is_briefing_due or needs_search or was_late):
             return None
+        if not (needs_search or was_late) and (context := self._prepared_briefing(prompt)):
+            return host.output_for(event, [context])
         return self._memory.context(host, event, prompt, briefing=is_briefing_due)
+
+    def _prepared_briefing(self, prompt: str) -> Context | None:
+        """What the worker left, unless there is something queued that may change it."""
+        store, destination = self._store, self._route.destination
+        scope, latest_forget = destination.scope, store.policy.latest_forget(destination.scope)
+        if store.jobs.is_due(destination, "write", by=math.inf) or store.jobs.is_due(destination, "read", "forget"):
+            return None
+        if (briefing := store.briefings.get(self._briefing_key)) is None:
+            return None
+        with (
+            _reporting(self._sanitizer),
+            deadline.within(_OPTIONAL_WRITE_SECONDS),
+            store.sessions.changing(scope, self._session) as state,
+        ):
+            state.prompt_destination = destination.key
+        injector = Injector(store, scope, self._session, None, self._host.delivery(prompt))
+        return injector.inject(briefing, [], latest_forget, _reporting(self._sanitizer))
 
     def _find_start(self) -> Start:
         """Where the session began. An event's own `cwd` follows the agent into other folders."""

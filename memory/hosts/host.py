@@ -8,13 +8,17 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from afterword._text.strings import estimate_tokens
+from afterword._session.context import Context, Delivery
+from afterword._text.ids import short_id
+from afterword._text.strings import estimate_tokens, one_line, printable, shorten
 from afterword._types import Origin
 
 Event = Mapping[str, Any]
 Table = MutableMapping[str, Any]
 
 SHARED_EVENTS = ("SessionStart", "UserPromptSubmit", "Stop", "PreCompact", "SessionEnd")
+_MOST_NAMED_HITS = 3
+_QUOTED_CHARS = 80  # for all the hits together
 
 
 class InstalledHook(NamedTuple):
@@ -93,6 +97,13 @@ class Host:
         for_model = {"hookEventName": event["hook_event_name"], "additionalContext": context}
         return {"hookSpecificOutput": for_model, "systemMessage": notice}
 
+    def delivery(self, prompt: str) -> Delivery:
+        return Delivery(fits=self.fits, whole_briefing=not (prompt or self.keeps_starting_context))
+
+    def output_for(self, event: Event, contexts: Sequence[Context]) -> dict[str, object]:
+        text = "\n\n".join(each.text for each in contexts if each.text)
+        return dict(self.output(event, text, _notice(contexts))) if text else {}
+
     def hook_entry(self, event: str, command: str, seconds: int) -> Table:
         """What `setup` adds to the event's list."""
         return {"hooks": [{"type": "command", "command": command, "timeout": seconds}]}
@@ -111,3 +122,13 @@ class Host:
     def why_hooks_do_not_run(self, settings: Table, mcp: Table, hooks: Sequence[InstalledHook]) -> str | None:
         """For `doctor`: what keeps the host from running installed hooks, and the fix. `mcp` is its other file."""
         return None
+
+
+def _notice(contexts: Sequence[Context]) -> str:
+    """The line that tells the user what has been added to the model's context."""
+    hits = [hit for context in contexts for hit in context.hits]
+    named = hits[:_MOST_NAMED_HITS]
+    parts = ["the briefing"] if any(context.has_briefing for context in contexts) else []
+    parts += [f"{short_id(hit.id)} “{shorten(one_line(hit.text), _QUOTED_CHARS // len(named))}”" for hit in named]
+    more = f" and {len(hits) - len(named)} more" if len(hits) > len(named) else ""
+    return printable(f"Afterword added {', '.join(parts)}{more}")

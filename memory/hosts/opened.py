@@ -2,27 +2,22 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from afterword._backend.contract import MaintenanceRun
+from afterword._backend.registry import is_built_in
 from afterword._engine.capture import Mode, Route
 from afterword._engine.jobs import Destination
 from afterword._errors import ConfigError
 from afterword._memory import Memory, given_scope
-from afterword._projects import Place, remember_worktree
-from afterword._session.context import Context, Delivery
+from afterword._projects import Place, identifying_files, remember_worktree
 from afterword._settings.exclude import exclusion_of
 from afterword._settings.paths import agent_dir
 from afterword._settings.privacy import PrivacyConfigError
-from afterword._text.ids import short_id
 from afterword._text.sanitize import Sanitizer
-from afterword._text.strings import one_line, printable, shorten
 from afterword.hosts.host import Event, Host
 from afterword.hosts.route import HookSettings, Start
-
-_MOST_NAMED_HITS = 3
-_QUOTED_CHARS = 80  # for all the hits together
 
 
 class OpenMemory:
@@ -40,10 +35,9 @@ class OpenMemory:
 
     @property
     def fault(self) -> bool:
-        return bool(self._error or self._memory._engine.tenant(self._memory.scope).last_fault)
+        return bool(self._error or self._memory._engine.tenant(self._memory.scope).faults.last)
 
-    def hook_settings(self, folders: Sequence[Path]) -> HookSettings:
-        """Memory is off if any of the folders is excluded."""
+    def hook_settings(self) -> HookSettings:
         if self._error:
             options, cwd = self._options, self._start.cwd
             scope = Place(agent_dir(), cwd, given_scope(cwd, options.get("project_name"), options.get("user"))).scope
@@ -51,22 +45,28 @@ class OpenMemory:
             mode: Mode = "excluded" if isinstance(self._error, PrivacyConfigError) else "unknown"
             return HookSettings(Route(Destination.of("off", {}, scope), mode=mode))
         engine = self._memory._engine
-        settings, route = engine.settings, engine.route(engine.handle(engine.scope))
-        if any(exclusion_of(folder, settings.exclusions) for folder in folders):
-            route = route._replace(mode="excluded")
-        elif self._memory.is_on:
-            remember_worktree(engine.home, self._start.folder, self._start.checkout)
-        return HookSettings(route, settings.secrets, settings.memory.auto_recall, settings.memory.secret_patterns)
+        handle = engine.handle(engine.scope)
+        settings, folder = handle.settings, self._start.folder
+        if handle.is_on and not exclusion_of(folder, settings.exclusions):
+            remember_worktree(engine.home, folder, self._start.checkout)
+        return HookSettings(
+            engine.route(handle),
+            settings.secrets,
+            settings.memory.auto_recall,
+            settings.memory.secret_patterns,
+            excluded=[each.pattern for each in settings.exclusions],
+            # A plug-in may read a variable that it has not declared.
+            variables=settings.variables if is_built_in(settings.backend_class.__module__) else None,
+            files=list(map(str, identifying_files(engine.home, self._start.cwd))),
+        )
 
     def context(self, host: Host, event: Event, prompt: str, *, briefing: bool) -> Mapping[str, object] | None:
         """The hook's output: the briefing if it is due, and what is recalled for the prompt."""
         session = self._memory.session(event["session_id"])
-        how = Delivery(fits=host.fits, whole_briefing=briefing and not (prompt or host.keeps_starting_context))
-        contexts = [session._context_for("", how, briefing=True)] if briefing else []
+        contexts = [session._context_for("", host.delivery(prompt), briefing=True)] if briefing else []
         if prompt:
-            contexts.append(session._context_for(prompt, how, briefing=False))
-        text = "\n\n".join(each.text for each in contexts if each.text)
-        output = dict(host.output(event, text, _notice(contexts))) if text else {}
+            contexts.append(session._context_for(prompt, host.delivery(prompt), briefing=False))
+        output = host.output_for(event, contexts)
         if briefing and (hint := self._memory._engine.move_hint()):
             for field, line in host.warning(f"Afterword: {hint}").items():
                 output[field] = "\n\n".join(map(str, filter(None, [output.get(field), line])))
@@ -92,11 +92,11 @@ def has_index_backlog(memory: Memory) -> bool:
         return not backend.update_index(MaintenanceRun(deadline=-math.inf))  # With no time, it only looks.
 
 
-def _notice(contexts: Sequence[Context]) -> str:
-    """The line that tells the user what has been added to the model's context."""
-    hits = [hit for context in contexts for hit in context.hits]
-    named = hits[:_MOST_NAMED_HITS]
-    parts = ["the briefing"] if any(context.has_briefing for context in contexts) else []
-    parts += [f"{short_id(hit.id)} “{shorten(one_line(hit.text), _QUOTED_CHARS // len(named))}”" for hit in named]
-    more = f" and {len(hits) - len(named)} more" if len(hits) > len(named) else ""
-    return printable(f"Afterword added {', '.join(parts)}{more}")
+def prepare_briefing(memory: Memory, key: str) -> None:
+    """Make the briefing that the next session's first hook will give, if the backend's can be made ahead."""
+    engine = memory._engine
+    handle = engine.handle(memory.scope)
+    with engine.catch_faults(memory.scope), handle.use() as backend:
+        # A project with no memory yet may need the hint that it has been moved.
+        if (files := backend._briefing_files()) and engine.store.jobs.last_write(memory.scope):
+            engine.store.briefings.prepare(key, memory.scope, files, lambda: handle.cleaned(backend.briefing()))

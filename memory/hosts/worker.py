@@ -19,11 +19,14 @@ from afterword._text.injected import WORKER_VARIABLE
 _MOST_ROUNDS = 100  # A job that can never be finished must not keep the process alive.
 
 
-def start(home: Path, lock: str, options: Mapping[str, str], *, use_model: bool = True) -> None:
-    """`options` are the CLI's, and must name the `project`. The process ends at once if another holds the `lock`."""
+def start(home: Path, lock: str, options: Mapping[str, str], *, use_model: bool = True, briefing_key: str = "") -> None:
+    """`options` are the CLI's, and must name the `project`. The process ends at once if another holds the `lock`.
+
+    With a `briefing_key`, it leaves the next session's briefing under that.
+    """
     subprocess.Popen(
         # -P: a project's own files must not shadow our imports.
-        [sys.executable, "-P", "-m", __name__, str(home), lock, json.dumps([dict(options), use_model])],
+        [sys.executable, "-P", "-m", __name__, str(home), lock, json.dumps([dict(options), use_model, briefing_key])],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -33,16 +36,18 @@ def start(home: Path, lock: str, options: Mapping[str, str], *, use_model: bool 
     )
 
 
-def _serve(lock: Path, options: Mapping[str, str], use_model: bool) -> None:
+def _serve(lock: Path, options: Mapping[str, str], use_model: bool, briefing_key: str) -> None:
     memory = None
     for _ in range(_MOST_ROUNDS):
         with file_lock(lock, wait=0.2) as is_locked:
             if not is_locked:
                 return
-            from afterword.hosts.opened import open_memory  # Every hook imports this module, for `start`.
+            from afterword.hosts import opened  # Every hook imports this module, for `start`.
 
-            memory = memory or open_memory(options, Path(options["project"]), use_model=use_model)
+            memory = memory or opened.open_memory(options, Path(options["project"]), use_model=use_model)
             memory.maintain()
+            if briefing_key:
+                opened.prepare_briefing(memory, briefing_key)
         # This comes after the lock is released, because a worker that found it held has left its work to this one.
         if not memory.has_pending_work:
             return

@@ -37,7 +37,7 @@ class MemoryFiles:
         self._settings: LocalSettings = context.settings
         self._user_folder = home / "users" / project.user_key if project.user else home
         self.folder = self._user_folder / "memories" / project.key
-        self.summary_path, self._path = self.folder / "memory_summary.md", self.folder / "MEMORY.md"
+        self.summary_path, self.path = self.folder / "memory_summary.md", self.folder / "MEMORY.md"
         self._unread_path = self.folder / "MEMORY.unread.txt"
         self.digests = Digests(store, self.folder / "rollout_summaries", self._settings)
         self._store, self._context, self._sanitizer = store, context, context._sanitizer
@@ -125,7 +125,7 @@ class MemoryFiles:
         lock = self._context.home / "run" / f"memory-files-{fingerprint(self._store.scope)}.lock"
         with file_lock(lock, wait=60) as acquired:
             if not acquired:
-                raise StorageError(f"Another process has been writing {self._path} for a minute. Try again.")
+                raise StorageError(f"Another process has been writing {self.path} for a minute. Try again.")
             yield
 
     def _publish_other_projects(self) -> None:
@@ -154,7 +154,7 @@ class MemoryFiles:
         # A reset, or a newer session that pushes an old one out, hides notes without changing them.
         latest = [(row.id, row.reset_at) for row in store.sessions.latest(sessions)]
         made_from, last = fingerprint(store.notes.version(), sorted(latest)), store.editions.latest()
-        is_needed = last.made_from != made_from if self._path.exists() else latest or store.records.count("note")
+        is_needed = last.made_from != made_from if self.path.exists() else latest or store.records.count("note")
         if not is_needed:
             return True
         number, notes = last.number + 1, without_equal_lines(current_notes(store.notes.recent(sessions=sessions)))
@@ -165,7 +165,7 @@ class MemoryFiles:
             store.editions.add_lines(lines, first=number, last=number)
             store.editions.save(Edition(number, fingerprint(content), made_from, last.warning))
         # The slow write comes first, so that the last look at the file is just before it is replaced.
-        target = self._path.resolve()
+        target = self.path.resolve()
         write_atomically(staged := target.with_name(".MEMORY.md.new"), content)
         with suppress(OSError):
             shutil.copymode(target, staged)
@@ -179,7 +179,7 @@ class MemoryFiles:
     def _read_edit(self) -> bool:
         """Apply a person's save to the store, and return whether there was one. An empty file changes no note."""
         last = self._store.editions.latest()
-        version, data = self._version(), _read(self._path)
+        version, data = self._version(), _read(self.path)
         try:
             text, damage = data.decode(json.detect_encoding(data)), None
         except UnicodeDecodeError:
@@ -189,7 +189,7 @@ class MemoryFiles:
                 warning = self._apply(text, damage) if text.strip() else ""
                 self._store.editions.save(replace(last, made_from="", warning=warning))
             if warning:
-                log.warning("%s: %s", self._path, warning)
+                log.warning("%s: %s", self.path, warning)
         self._seen_version = version
         return was_edited
 
@@ -205,7 +205,7 @@ class MemoryFiles:
 
     def _version(self) -> tuple[int, ...]:
         with suppress(OSError):
-            status = self._path.stat()
+            status = self.path.stat()
             return status.st_mtime_ns, status.st_size, status.st_ino
         return ()
 

@@ -1,0 +1,53 @@
+"""Briefings that were made ahead of a session, so that the hook at its start need not open a backend.
+
+One is dropped by every write and forget, and is out of date once any file that the backend named has changed.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from afterword._scope import Scope, of_user
+from afterword._system.sqlite import Database
+
+Versions = dict[str, list[int]]  # by path
+
+
+def file_version(path: Path) -> tuple[int, ...]:
+    """A value that changes whenever the file does. It is empty if there is no file."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+    return ()
+
+
+def versions_of(paths: Iterable[Path | str]) -> Versions:
+    return {str(path): list(file_version(Path(path))) for path in paths}
+
+
+class Briefings:
+    """A `key` stands for the settings that a briefing was made under."""
+
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def get(self, key: str) -> str | None:
+        for text, files in self._db.rows("SELECT text, files FROM briefings WHERE key = ? AND files NOT NULL", key):
+            if (versions := json.loads(files)) == versions_of(versions):
+                return str(text)
+        return None
+
+    def prepare(self, key: str, scope: Scope, files: Sequence[Path], make: Callable[[], str]) -> None:
+        """The row is added first, so that a write or a forget during `make` drops it, and nothing is saved."""
+        claim, versions = os.urandom(8).hex(), json.dumps(versions_of(files))
+        self._db.rows("REPLACE INTO briefings (key, scope, claim) VALUES (?, ?, ?)", key, scope.id, claim)
+        self._db.rows("UPDATE briefings SET text = ?, files = ? WHERE claim = ?", make(), versions, claim)
+
+    def drop(self, scope: Scope | None = None, *, in_all_projects: bool = False) -> None:
+        """With no scope, everyone's."""
+        if scope and not in_all_projects:
+            self._db.rows("DELETE FROM briefings WHERE scope = ?", scope.id)
+        else:
+            self._db.rows(f"DELETE FROM briefings WHERE {of_user(scope) if scope else 'TRUE'}")
