@@ -95,6 +95,12 @@ def find_repository(folder: Path) -> tuple[Path, Path | None]:
     return folder, None
 
 
+def find_worktree(folder: Path) -> Path | None:
+    """The top of the checkout or the worktree that the folder is in."""
+    folder = Path(os.path.realpath(folder))
+    return next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), None)
+
+
 @lru_cache(maxsize=4096)  # A scope's id is asked for many times in each turn, and redacting is slow.
 def _key(name: str, identity: str) -> str:
     return f"{slug(Sanitizer().redacted(name))}-{fingerprint(identity, length=10)}"

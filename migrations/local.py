@@ -264,6 +264,7 @@ _LOCAL_003 = """
     UPDATE sessions SET profile = NULL;
     ALTER TABLE sessions DROP COLUMN lease;
     ALTER TABLE sessions DROP COLUMN lease_until;
+    ALTER TABLE briefing_lines ADD COLUMN known_from TEXT NOT NULL DEFAULT '';
 """
 
 
@@ -370,7 +371,10 @@ _SCHEMA = """
         failures INTEGER NOT NULL DEFAULT 0, retry_at REAL NOT NULL DEFAULT 0, reason TEXT
     );
     -- `sources` is a JSON list: the ids of the notes and tool calls that the line was written from.
-    CREATE TABLE briefing_lines (scope TEXT NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL, sources TEXT NOT NULL);
+    CREATE TABLE briefing_lines (
+        scope TEXT NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL, sources TEXT NOT NULL,
+        known_from TEXT NOT NULL DEFAULT ''        -- the instruction file that says the same
+    );
     CREATE INDEX briefing_lines_scope ON briefing_lines (scope);
     -- The replies that a briefing was written from, by a hash of the request, so that none is paid for twice.
     CREATE TABLE replies (

@@ -100,7 +100,13 @@ _SCHEMA = """
         file TEXT NOT NULL, shape TEXT NOT NULL, host TEXT NOT NULL, count INTEGER NOT NULL,
         reader_version INTEGER NOT NULL, PRIMARY KEY (file, shape)
     ) WITHOUT ROWID;
-    -- Caches for hooks. See `_engine/briefings.py` and `hosts/route.py`.
+    -- Caches for hooks. See `_engine/cues.py`, `_engine/briefings.py` and `hosts/route.py`.
+    CREATE TABLE cues (
+        destination TEXT NOT NULL, scope TEXT NOT NULL, session TEXT NOT NULL, cue TEXT NOT NULL,
+        id TEXT NOT NULL, text TEXT NOT NULL, speaker TEXT, at REAL, saved_at REAL NOT NULL,
+        PRIMARY KEY (destination, session, cue, id)
+    );
+    CREATE INDEX cues_scope ON cues (scope);
     CREATE TABLE briefings (
         key TEXT PRIMARY KEY, scope TEXT NOT NULL, claim TEXT NOT NULL, text TEXT, files TEXT
     );
@@ -320,6 +326,12 @@ _OUTBOX_003 = """
     ) WITHOUT ROWID;
     CREATE INDEX messages_key ON messages (scope, key);
     CREATE INDEX messages_id ON messages (scope, id);
+    CREATE TABLE cues (
+        destination TEXT NOT NULL, scope TEXT NOT NULL, session TEXT NOT NULL, cue TEXT NOT NULL,
+        id TEXT NOT NULL, text TEXT NOT NULL, speaker TEXT, at REAL, saved_at REAL NOT NULL,
+        PRIMARY KEY (destination, session, cue, id)
+    );
+    CREATE INDEX cues_scope ON cues (scope);
     CREATE TABLE briefings (
         key TEXT PRIMARY KEY, scope TEXT NOT NULL, claim TEXT NOT NULL, text TEXT, files TEXT
     );

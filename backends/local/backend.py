@@ -24,7 +24,7 @@ from afterword.backends.local.search.embedding import EmbedderLoader, EmbeddingB
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store, bulk
 from afterword.backends.local.store.transcripts import find_transcript, save_transcript
-from afterword.backends.local.summary import schedule
+from afterword.backends.local.summary import lessons, schedule
 from afterword.backends.local.summary.digests import list_sessions
 from afterword.backends.local.summary.memory_file import MemoryFiles
 from afterword.migrations.local import DERIVED_TABLES, LOCAL_SCHEMA
@@ -100,7 +100,14 @@ class LocalBackend(Backend):
         return self._files.briefing()
 
     def _briefing_files(self) -> list[Path]:
-        return [self._files.path, self._files.summary_path]
+        return self._files.briefing_inputs()
+
+    def _remedies(self) -> dict[str, list[Hit]]:
+        self._files.digests.update()
+        return lessons.by_cue(self._store)
+
+    def _file_notes(self, query: Query) -> dict[str, list[Hit]]:
+        return self._searcher.file_notes(query)
 
     def briefing_sources(self) -> dict[str, list[str]]:
         self._files.follow_edits()
@@ -236,7 +243,7 @@ class LocalBackend(Backend):
             from afterword.backends.local.summary.model_run import run_model
 
             try:
-                read = run_model(self._store, self._files.digests, self._settings, model, run)
+                read = run_model(self._store, self._files, self._settings, model, run)
             finally:
                 self._files.publish()
         was_cut_short = (read is None or run.must_stop) and schedule.has_work(self._store, model)
@@ -277,7 +284,9 @@ class LocalBackend(Backend):
     def _searcher(self) -> Searcher:
         from afterword.backends.local.search.searcher import Searcher
 
-        return Searcher(self._store, self._embedder, self._embedding_backlog, self._settings.profile)
+        return Searcher(
+            self._store, self._embedder, self._embedding_backlog, self._settings.profile, self.context._folder
+        )
 
 
 def _named_model(context: BackendContext) -> LanguageModel | None:

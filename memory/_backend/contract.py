@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from afterword._backend.entries import sessions_in, with_messages_around
 from afterword._records import Kind, Listing, Query, Record, Selector, is_note, record_to_entry
@@ -39,6 +39,13 @@ DAY_MS = 86_400_000
 _HITS_SEARCHED_FOR_NOTES = 20
 
 
+class HostView(NamedTuple):
+    """The coding agent that a briefing is for. `instructions` are the texts that it loads by itself."""
+
+    name: str
+    instructions: Mapping[Path, str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class BackendContext:
     """All that a backend is opened with."""
@@ -55,7 +62,10 @@ class BackendContext:
     origins: Mapping[str, str] = field(default_factory=dict)
     #: The values of the secret settings, for redacting text that did not come from the core.
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    _sanitizer: Sanitizer = field(default_factory=Sanitizer, repr=False)  # for the built-in backends
+    # These three are for the built-in backends. The folder is in the project's checkout, if it has one here.
+    _sanitizer: Sanitizer = field(default_factory=Sanitizer, repr=False)
+    _folder: Path | None = None
+    _host: Callable[[], HostView | None] = lambda: None
     #: The function that was passed to `Memory.open` as `model`.
     model: Callable[[str], str] | None = None
     #: Turns false once the user turns memory off. A long call should ask before each step that sends text anywhere.
@@ -176,6 +186,14 @@ class Backend(ABC):
         With none, that is unknown, and the briefing is never made ahead of a session. This is not public.
         """
         return ()
+
+    def _remedies(self) -> Mapping[str, Sequence[Hit]]:
+        """What got past each known error, by the error's cue. This is not public."""
+        return {}
+
+    def _file_notes(self, query: Query) -> Mapping[str, Sequence[Hit]]:
+        """What bears on a task, by the path of each file that it is about, best first. This is not public."""
+        return {}
 
     def list_entries(self, listing: Listing) -> list[Entry]:
         """One page of the messages and notes. The default reads them all from `export`."""

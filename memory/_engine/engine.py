@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from afterword._backend.contract import Backend
+from afterword._backend.contract import Backend, HostView
 from afterword._engine.capture import Capture, LiveTurn, Mode, Route
 from afterword._engine.faults import Faults
 from afterword._engine.handle import Handle, log
@@ -79,6 +79,7 @@ class Engine(ForkAware):
         self._place = Place(self.home, options.cwd, scope)
         self.scope, self.closed = self._place.scope, False
         self.exclusion: Exclusion | None = None
+        self.host: Callable[[], HostView | None] = lambda: None  # A hook sets this.
         self.listeners: list[Callable[[str], None]] = []
         # Only then do `flush` and `maintain` take on the work that the project's users left in other processes.
         self.serves_users = scope.is_named and not scope.user
@@ -180,6 +181,8 @@ class Engine(ForkAware):
             is_on=lambda: self.handle(self.scope).is_on,
             on_event=on_event,
             is_kept_off=is_kept_off,
+            folder=self._folder_of(scope),
+            host=lambda: self.host(),
         )
         if handle.is_on:
             self.store.db.refuse_if_newer()
@@ -199,7 +202,12 @@ class Engine(ForkAware):
         if settings.memory.backend != destination.backend:
             settings = self.config.load(backend=destination.backend)
         handle = Handle(
-            self.home, settings, destination.scope, address=destination.address, on_event=self.options.on_event
+            self.home,
+            settings,
+            destination.scope,
+            address=destination.address,
+            on_event=self.options.on_event,
+            folder=self._folder_of(destination.scope),
         )
         handle.destination = destination
         with closing(handle):
@@ -223,7 +231,9 @@ class Engine(ForkAware):
                 return
             if used:  # A global note may have been saved from another project.
                 settings = self.config.load(backend=used[0].backend)
-        with closing(Handle(self.home, settings, scope, on_event=self.options.on_event)) as handle:
+        with closing(
+            Handle(self.home, settings, scope, on_event=self.options.on_event, folder=self._folder_of(scope))
+        ) as handle:
             yield handle
 
     def keep_credentials(self, destination: Destination, settings: Settings) -> None:
@@ -452,6 +462,13 @@ class Engine(ForkAware):
         variables = sorted((name, os.environ[name]) for name in names if name in os.environ)
         overrides = sorted((name, str(entry.value)) for name, entry in self.config.overrides.items())
         return fingerprint(self.config.path, variables, overrides, settings.secrets, length=8)
+
+    def _folder_of(self, scope: Scope) -> Path | None:
+        """A named project has none: the folder that a service runs in says nothing about its users."""
+        if scope.key == self.scope.key:
+            return None if scope.is_named else self.options.cwd.absolute()
+        project = ProjectsFile(self.home).read().get(scope.key)
+        return project.present_folder() if project else None
 
     def _serves(self, scope: Scope) -> bool:
         return scope.key == self.scope.key and (

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from afterword._backend.contract import Backend, BackendContext
+from afterword._backend.contract import Backend, BackendContext, HostView
 from afterword._engine.jobs import Destination
 from afterword._errors import AfterwordError, BackendError
 from afterword._scope import Scope
@@ -48,8 +48,10 @@ class Handle:
         is_on: Callable[[], bool] = lambda: True,
         on_event: Callable[[Event], None] | None = None,
         is_kept_off: bool = False,
+        folder: Path | None = None,
+        host: Callable[[], HostView | None] = lambda: None,
     ) -> None:
-        self.settings, self.scope = settings, scope
+        self.settings, self.scope, self.folder = settings, scope, folder
         self.name = "off" if is_kept_off else settings.memory.backend
         self.backend_class = settings.off_class if is_kept_off else settings.backend_class
         self.is_on, self.is_in_process = self.backend_class.stores_memories, self.backend_class.runs_in_process
@@ -66,6 +68,8 @@ class Handle:
             origins=settings.origins,
             secrets=settings.secrets,
             _sanitizer=self.sanitizer,
+            _folder=folder,
+            _host=host,
             model=model,
             is_on=is_on,
             model_call=partial(self.timed, "model_call"),

@@ -135,7 +135,7 @@ def _redact_queue(engine: Engine, handle: Handle) -> Iterator[Check]:
     altered = engine.store.jobs.rewrite(sanitizer.redacted)
     engine.store.sessions.redact_again(sanitizer.redacted)
     engine.store.sessions.take_prompts()
-    engine.store.briefings.drop()
+    engine.store.drop_copies()
     engine.store.db.scrub()
     if altered:
         yield Check("redaction", "ok", f"Removed secrets from {plural(altered, 'queued write')}.")

@@ -13,7 +13,7 @@ from afterword._backend.contract import MaintenanceRun
 from afterword._engine.engine import MOST_OPEN, Engine
 from afterword._engine.handle import Handle
 from afterword._engine.sessions import SessionState
-from afterword._errors import AfterwordError, InputError, UnavailableError
+from afterword._errors import AfterwordError, InputError, StorageError, UnavailableError
 from afterword._records import Listing, Query, is_note
 from afterword._scope import Scope
 from afterword._system import deadline
@@ -29,6 +29,7 @@ Found = TypeVar("Found", Hit, Entry)
 TOKENS_PER_HIT = 400
 _COMPARED_CHARS = 2000
 _PAUSE_SECONDS, _MOST_STUCK = 60, 8
+_OPTIONAL_WRITE_SECONDS = 0.5
 _AUTOMATIC_HITS = 4
 _AUTOMATIC_CANDIDATES = 24  # More than are shown, for a backend that does not leave out the session's own turns.
 
@@ -186,6 +187,9 @@ class _Fetch:
             hits = finish(self._engine, self.handle, backend.recall(query))
         # A replaced message has nothing to say beside the note that replaced it, and the agent might obey it.
         self.recalled.hits = [hit for hit in hits if is_note(hit) or not hit.superseded]
+        if query.session:
+            with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS), self.handle.use() as backend:
+                self._engine.store.save_cues(self.handle.destination, query.session, lambda: backend._file_notes(query))
 
 
 class AutoRecall:

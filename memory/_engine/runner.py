@@ -12,6 +12,7 @@ from typing import Protocol
 
 from afterword._backend.contract import MaintenanceRun
 from afterword._engine.capture import Capture, LiveTurn
+from afterword._engine.cues import ANY_SESSION
 from afterword._engine.handle import Handle, log
 from afterword._engine.ingest import Ingest, open_ingest, survey
 from afterword._engine.jobs import QUIET_SECONDS, Backlog, Destination, Job
@@ -25,7 +26,7 @@ from afterword._system.files import file_lock
 from afterword._system.threads import BackgroundCall, ForkAware, ThreadPool
 from afterword._text.sanitize import session_record
 from afterword._text.strings import plural
-from afterword._types import Progress
+from afterword._types import ConsolidationReport, Progress
 
 _IN_PROCESS_BATCH, _REMOTE_BATCH = 1000, 50
 _MOST_MAINTAINED = 8  # so also the most users who wait for a language model at once
@@ -227,6 +228,7 @@ class Runner(ForkAware):
                 store.record_removed(destination.scope, ids, request, selectors[0])
                 store.db.scrub()  # The job is not done while the bytes of its cancelled writes are in the queue's file.
                 self._jobs.remove(batch)
+                self.request_index(handle)  # The remedies that are left must be made ready again.
             self._remove(handle)
         return bool(jobs)
 
@@ -366,6 +368,12 @@ class Runner(ForkAware):
                     partial(self._summarise, handle, self.new_run(handle, timeout, use_model=use_model))
                 ).result(timeout)
 
+    def update_summaries(self, handle: Handle, run: MaintenanceRun, sessions: Sequence[str]) -> ConsolidationReport:
+        with handle.use() as backend:
+            # First, since a model may take minutes, and an agent may meet the error meanwhile.
+            self._store.save_cues(handle.destination, ANY_SESSION, backend._remedies)
+            return backend.update_summaries(run, sessions)
+
     def _wake_maintenance(self, handle: Handle, after: float) -> None:
         if self._background and handle.backend_class.needs_maintenance:
             _pool.schedule((self, "maintenance", handle.scope), partial(self._maintenance_step, handle.scope), after)
@@ -392,8 +400,7 @@ class Runner(ForkAware):
         ended = threading.Event()
         _unfinished.runs[ended] = run
         try:
-            with handle.use() as backend:
-                backend.update_summaries(run, [])
+            self.update_summaries(handle, run, [])
         finally:
             _unfinished.runs.pop(ended, None)
             ended.set()

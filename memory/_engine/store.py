@@ -1,10 +1,11 @@
 """outbox.db as a whole: its groups of tables, and the changes that span them."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from afterword._engine.briefings import Briefings
+from afterword._engine.cues import ANY_SESSION, Cued, Cues
 from afterword._engine.jobs import Destination, Jobs
 from afterword._engine.messages import Messages
 from afterword._engine.policy import Policy
@@ -25,7 +26,7 @@ class Store:
         self.home = home
         self.db = db = Database.shared(home / "outbox.db", OUTBOX_SCHEMA, lock_timeout=5)
         self.jobs, self.policy, self.sessions, self.messages = Jobs(db), Policy(db), Sessions(db), Messages(db)
-        self.briefings = Briefings(db)
+        self.briefings, self.cues = Briefings(db), Cues(db)
 
     @property
     def exists(self) -> bool:
@@ -72,7 +73,7 @@ class Store:
                 self.jobs.add(destination, "forget", payloads)
             for selector in selectors:
                 self.sessions.forget(scope, selector)
-            self.briefings.drop(scope, in_all_projects=True)
+            self.drop_copies(scope)
             db.execute("DELETE FROM carried")  # An interrupted carry must start again, without what is forgotten now.
             return request, self.sessions.take_prompts(scope)
 
@@ -86,7 +87,7 @@ class Store:
                     self.jobs.add(destination, "forget", payloads)
 
     def record_removed(self, scope: Scope, ids: Sequence[str], request: int, selector: Selector) -> None:
-        self.briefings.drop(scope, in_all_projects=True)
+        self.drop_copies(scope)
         if request == _NO_REQUEST:
             return
         with self.db.transaction() as db:
@@ -121,11 +122,24 @@ class Store:
         with self.db.transaction() as db:
             self.policy.hand_over(source, target, target_last_used=self.jobs.last_write(target))
             db.execute("DELETE FROM routes")
-            self.briefings.drop()
+            self.drop_copies()
             for table in self._tables_by_scope():
                 db.execute(f"UPDATE OR IGNORE {table} SET scope = ? WHERE scope = ?", (target.id, source.id))
             # A saved system prompt lacks the target's briefing.
             db.execute("UPDATE sessions SET prompt = NULL, prompt_sources = NULL WHERE scope = ?", (target.id,))
+
+    def save_cues(self, destination: Destination, session: str, find: Callable[[], Cued]) -> None:
+        """Nothing is saved if there is a forget while `find` runs."""
+        latest_forget, cued = self.policy.latest_forget(destination.scope), find()
+        if cued or (session == ANY_SESSION and self.cues.get(destination, session)):
+            with self.db.transaction():
+                if self.policy.latest_forget(destination.scope) == latest_forget:
+                    self.cues.save(destination, session, cued)
+
+    def drop_copies(self, scope: Scope | None = None) -> None:
+        """Delete the text that was made ready for hooks, in all of the user's projects or else for everyone."""
+        self.briefings.drop(scope, in_all_projects=True)
+        self.cues.drop(scope)
 
     def replaced(self, scope: Scope, ids: Iterable[str]) -> set[str]:
         query = "SELECT old FROM replaced WHERE scope = ? AND old IN (SELECT value FROM json_each(?))"
@@ -162,6 +176,7 @@ class Store:
     def _record_replacements(self, scope: Scope, note: Record) -> None:
         """Record which notes replace which. A replaced note that is saved again is current again."""
         self.db.rows("DELETE FROM replaced WHERE scope = ? AND old = ?", scope.id, note.id)
+        self.cues.drop_ids(replaced_by(note))
         for old, new in *((id, note.id) for id in replaced_by(note)), (note.id, note.details.get("superseded_by")):
             if old and new and old != new:
                 self.db.rows("REPLACE INTO replaced VALUES (?, ?, ?)", scope.id, old, new)

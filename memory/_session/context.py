@@ -20,6 +20,7 @@ from afterword._types import Hit
 
 _HASH_CHARS = 12
 _WRITE_SECONDS = 0.5
+_MOST_NOTES_FOR_A_CALL = 2
 # Quotation marks and brackets end a sentence too, because the briefing puts them around quotations and dates.
 _SENTENCE_END = r"[.!?] |[“”()…。！？]"
 _MARKUP = " .!?,;:-*#>`\"'"
@@ -59,10 +60,13 @@ class Seen:
         self._hashes |= injection.hashes
         self._ids.add(injection.id)
 
+    def has_had(self, hit: Hit) -> bool:
+        return hit.id in self._ids
+
     def is_new(self, hit: Hit) -> bool:
         """Another passage of the same message is a repeat too. The model has its id, and can ask for the rest."""
         # Unrelated facts may have come from one group of messages.
-        if hit.id in self._ids and not hit.id.startswith(GROUP_PREFIX):
+        if self.has_had(hit) and not hit.id.startswith(GROUP_PREFIX):
             return False
         return not (_sentences(hit.text) <= self._hashes or one_line(hit.text) in self._system_prompt)
 
@@ -95,6 +99,7 @@ class Injector:
 
     def __init__(self, store: Store, scope: Scope, session: str, prompt: PromptSources | None, how: Delivery) -> None:
         self._store, self._scope, self._session, self._prompt, self._how = store, scope, session, prompt, how
+        self._repeated: set[str] = set()  # the ids of hits whose words the model may have seen
 
     def seen(self) -> Seen:
         sessions = self._store.sessions
@@ -115,13 +120,23 @@ class Injector:
                     store.sessions.add_injections(scope, self._session, injections, in_history=self._how.is_kept)
         return context
 
+    def after_tool(
+        self, remedies: Sequence[Hit], notes: Sequence[Hit], catch_faults: AbstractContextManager[None]
+    ) -> Context:
+        """A remedy is given though the briefing had it. Said at the moment of the error, it is heeded far more."""
+        if not (remedies or notes):
+            return Context()
+        self._repeated = {hit.id for hit in remedies}
+        notes = self.seen().take_new(notes)[:_MOST_NOTES_FOR_A_CALL]
+        return self.inject("", [*remedies, *notes], self._store.policy.latest_forget(self._scope), catch_faults)
+
     def _compose(self, briefing: str, hits: Sequence[Hit]) -> tuple[Context, list[Injection]]:
         seen, how, injections = self.seen(), self._how, []
         briefing = fit_briefing(briefing if how.whole_briefing else seen.new_part(briefing), how.fits)
         if briefing_block := how.cut(fenced((BRIEFING_TITLE, briefing))):
             injections.append(of_briefing(briefing_block))
             seen.add(injections[0])
-        hits = seen.take_new(hits)
+        hits = [hit for hit in hits if (not seen.has_had(hit) if hit.id in self._repeated else seen.take_new([hit]))]
         while hits and not how.fits(context_block(hits)):
             hits.pop()
         hits_block = how.cut(context_block(hits))

@@ -14,6 +14,7 @@ from afterword._engine.sessions import Injection, PromptSources, SessionState
 from afterword._errors import StorageError
 from afterword._records import Query
 from afterword._scope import Scope
+from afterword._session.after_tool import ToolUse, cued_hits
 from afterword._session.context import Context, Delivery, Injector, Seen
 from afterword._system import deadline, limits
 from afterword._text.injected import is_own_request, typed_by_user
@@ -69,6 +70,11 @@ class SessionPrompt:
             ):
                 saved.has_recalled = True
         return context
+
+    def after_tool(self, handle: Handle, use: ToolUse) -> str:
+        remedies, notes = cued_hits(self._store, handle.destination, self._session, use)
+        injector = Injector(self._store, self._scope, self._session, self._sources, Delivery())
+        return injector.after_tool(remedies, notes, self._engine.catch_faults(self._scope)).text
 
     def for_compaction(self, handle: Handle, focus: str | None, state: SessionState) -> str:
         """What was injected is not left out here, since the compaction is about to drop it."""

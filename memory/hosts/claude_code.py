@@ -1,11 +1,12 @@
 """Claude Code."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from afterword._types import Origin
 from afterword.hosts.host import Host, InstalledHook, Table
+from afterword.hosts.instructions import Instructions, down_to, read, rules_in
 
 
 class ClaudeCode(Host):
@@ -16,6 +17,8 @@ class ClaudeCode(Host):
     hooks_name = "settings.json"
     mcp_name = ".claude.json"
     can_write_briefing = True
+    events: Mapping[str, str] = {**Host.events, "PostToolUseFailure": "PostToolUse"}
+    matchers: Mapping[str, str] = {"PostToolUse": "Bash|Read|Edit|MultiEdit|Write", "PostToolUseFailure": "Bash"}
 
     @property
     def mcp_file(self) -> Path:
@@ -23,6 +26,15 @@ class ClaudeCode(Host):
 
     def starting_folder(self) -> str | None:
         return os.environ.get("CLAUDE_PROJECT_DIR")
+
+    def instructions(self, folder: Path) -> Instructions:
+        names, folders = ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md"), [folder, *folder.parents]
+        own = read((each / name for each in folders for name in names), imports=True)
+        if not any(text for path, text in own.items() if path.parent != self.folder):
+            own |= read((each / "AGENTS.md" for each in down_to(folder)), imports=True)
+        for each in (self.folder, *(each / ".claude" for each in down_to(folder))):
+            own |= rules_in(each / "rules", "*.md", unless="^paths:")
+        return own | read([self.folder / "CLAUDE.md"], imports=True)
 
     def prompt_origin(self) -> Origin:
         is_unattended = os.environ.get("CLAUDE_CODE_SESSION_ATTENDED") == "0"  # as under `claude -p`

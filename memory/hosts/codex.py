@@ -3,10 +3,13 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from afterword.hosts.host import Event, Host, InstalledHook, Table
+from afterword.hosts.instructions import Instructions, down_to, read
+
+_INSTRUCTION_BYTES = 32_768  # A project's files share these.
 
 
 class Codex(Host):
@@ -17,14 +20,25 @@ class Codex(Host):
     hooks_name = "hooks.json"
     mcp_name = "config.toml"
     mcp_key = "mcp_servers"
+    matchers: Mapping[str, str] = {"PostToolUse": "Bash|Edit|Write"}  # It reads files with commands.
     context_characters = 9_000
     context_tokens = 2_400
     can_write_briefing = True
 
-    def is_from_user_session(self, event: Event) -> bool:
+    def is_for_itself(self, event: Event) -> bool:
         """The agent that writes Codex's own memories fires hooks too. It works in their folder."""
         folder, memories = Path(str(event.get("cwd"))).resolve(), (self.folder / "memories").resolve()
-        return super().is_from_user_session(event) and not folder.is_relative_to(memories)
+        return folder.is_relative_to(memories)
+
+    def instructions(self, folder: Path) -> Instructions:
+        found, room = Instructions(), _INSTRUCTION_BYTES
+        for each in (self.folder, *down_to(folder)):
+            both = read([each / "AGENTS.override.md", each / "AGENTS.md"])
+            found |= dict.fromkeys(both, "")
+            if path := next((path for path, text in both.items() if text), None):
+                found[path] = both[path].encode()[:room].decode(errors="ignore")
+                room -= 0 if each == self.folder else len(found[path].encode())
+        return found
 
     def server_entry(self, command: str, arguments: list[str], variables: list[str]) -> Table:
         """Codex hands a server only the variables that its entry names."""
@@ -48,9 +62,9 @@ class Codex(Host):
         state: Table = next((states[key] for key in keys if key in states), {})
         if state.get("enabled") is False or "trusted_hash" not in state:
             return False
-        if hook.fields.keys() != {"type", "command", "timeout"} or hook.group.keys() != {"hooks"}:
+        if hook.fields.keys() != {"type", "command", "timeout"} or hook.group.keys() - {"matcher"} != {"hooks"}:
             return True  # The user has edited it, and how Codex hashes other fields is not known.
-        identity = {"event_name": event, "hooks": [{**hook.fields, "async": False}]}
+        identity = {**hook.group, "event_name": event, "hooks": [{**hook.fields, "async": False}]}
         text = json.dumps(identity, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
         return bool(state["trusted_hash"] == f"sha256:{hashlib.sha256(text.encode()).hexdigest()}")
 

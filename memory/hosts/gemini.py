@@ -7,6 +7,7 @@ from pathlib import Path
 
 from afterword._text.injected import FENCE_TAG
 from afterword.hosts.host import Event, Host, InstalledHook, Table
+from afterword.hosts.instructions import Instructions, down_to, read
 
 _EVENTS = {
     "SessionStart": "SessionStart",
@@ -14,6 +15,7 @@ _EVENTS = {
     "AfterAgent": "Stop",
     "PreCompress": "PreCompact",
     "SessionEnd": "SessionEnd",
+    "AfterTool": "PostToolUse",  # There is no event for a subagent's start.
 }
 _MENTIONED_FILES = "\n--- Content from referenced files ---"
 _NO_REPLY = "[no response text]"
@@ -29,6 +31,11 @@ class Gemini(Host):
     hooks_name = mcp_name = "settings.json"
     allows_comments = True
     events: Mapping[str, str] = _EVENTS
+    # With the trigger "auto", PreCompress fires before every request, compaction or not.
+    matchers: Mapping[str, str] = {
+        "PreCompress": "manual",
+        "AfterTool": "run_shell_command|read_file|write_file|replace",
+    }
     # Gemini ignores the context of SessionStart after /clear. In a headless run it puts it in front of the prompt, and
     # then drops that prompt when the session is resumed.
     briefs_with_first_prompt = True
@@ -37,6 +44,19 @@ class Gemini(Host):
     def folder(self) -> Path:
         """The variable stands for the home folder, not for Gemini's own."""
         return Path(os.environ.get(self.variable) or Path.home()).expanduser() / self.folder_name
+
+    def instructions(self, folder: Path) -> Instructions:
+        return read((each / "GEMINI.md" for each in (self.folder, *down_to(folder))), imports=True)
+
+    def tool_output(self, event: Event) -> str:
+        response = event.get("tool_response")
+        shown = response.get("returnDisplay") if isinstance(response, dict) else ""
+        # In a terminal, what is displayed is a list of coloured lines.
+        return (
+            shown
+            if isinstance(shown, str)
+            else re.sub(r"^Output: ", "", str(event["tool_response"].get("llmContent")), flags=re.M)
+        )
 
     def prompt(self, event: Event) -> str:
         return super().prompt(event).partition(_MENTIONED_FILES)[0]
@@ -53,12 +73,8 @@ class Gemini(Host):
         return super().output(event, f"{_ABOUT_BRACKETS}\n{context}" if has_brackets else context, notice)
 
     def hook_entry(self, event: str, command: str, seconds: int) -> Table:
-        entry: Table = {
-            "hooks": [{"name": "afterword", "type": "command", "command": command, "timeout": seconds * 1000}]
-        }
-        if event == "PreCompress":  # With the trigger "auto" it fires before every request, compaction or not.
-            entry["matcher"] = "manual"
-        return entry
+        hook = {"name": "afterword", "type": "command", "command": command, "timeout": seconds * 1000}
+        return {"hooks": [hook], **self._matcher(event)}
 
     def server_entry(self, command: str, arguments: list[str], variables: list[str]) -> Table:
         return {"command": command, "args": arguments}

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from afterword._engine.capture import Capture, LiveTurn
 from afterword._engine.store import Store
 from afterword._errors import InputError, StorageError
+from afterword._session.after_tool import ToolUse, cued_hits
 from afterword._session.context import Context, Injector
 from afterword._settings.exclude import Exclusion, exclusion_of
 from afterword._settings.paths import agent_dir, config_path
@@ -29,7 +30,7 @@ from afterword._text.sanitize import Sanitizer
 from afterword._text.small_talk import is_small_talk
 from afterword._text.strings import fingerprint
 from afterword.hosts import load_host, worker
-from afterword.hosts.host import Event, Host
+from afterword.hosts.host import TURN_EVENTS, Event, Host
 from afterword.hosts.route import RouteCache, SessionMarks, Start
 
 if TYPE_CHECKING:
@@ -45,11 +46,13 @@ def run(host_name: str, options: Mapping[str, str]) -> None:
     if os.environ.get(WORKER_VARIABLE):
         return
     with _reporting(Sanitizer()), _exiting_after(_LONGEST_SECONDS):
-        host, event = load_host(host_name), _read_event()
+        host = load_host(host_name)
+        event = _read_event(host)
         name = host.events.get(event["hook_event_name"])
-        if name and host.is_from_user_session(event):
+        is_subagents_turn = name in TURN_EVENTS and event.get("agent_id")  # No user wrote its prompts.
+        if name and not (is_subagents_turn or host.is_for_itself(event)):
             with _exiting_after(_SESSION_END_SECONDS if name == "SessionEnd" else _LONGEST_SECONDS):
-                if output := _Hook(host, event, name, options).respond():
+                if output := _Hook(host, event, name, {**options, "host": host_name}).respond():
                     print(json.dumps(output), flush=True)
 
 
@@ -73,13 +76,20 @@ class _Hook:
             exclusions = [Exclusion(each, "", each) for each in settings.excluded]
             if any(exclusion_of(folder, exclusions) for folder in {self._start.folder, Path(event["cwd"])}):
                 self._route = self._route._replace(mode="excluded")
-        self._briefing_key = fingerprint(cache.key, self._route.destination.key, self._route.settings)
+        self._briefing_key = fingerprint(cache.key, host.folder, self._route.destination.key, self._route.settings)
         self._sanitizer = Sanitizer((*settings.secrets, *map(re.compile, settings.patterns)))
         self._session = self._sanitizer.label(event["session_id"], "The session id") or ""
+        # A subagent has a context of its own, so what it has been told is recorded apart.
+        agent = event.get("agent_id")
+        self._listener = f"{self._session}/{fingerprint(agent, length=8)}" if agent else self._session
 
     def respond(self) -> Mapping[str, object] | None:
         """The hook's output, if it has any."""
         is_on, output = self._route.mode in ("on", "manual"), None
+        if self._name == "PostToolUse":
+            return self._after_tool() if is_on and self._auto_recall and self._store.exists else None
+        if self._name == "SubagentStart":
+            return self._context("", briefing=True) if is_on else None
         if self._store.exists:  # Until memory has been on, no file is created.
             with _reporting(self._sanitizer):
                 self._marks.save_start(self._start)
@@ -136,9 +146,19 @@ class _Hook:
         was_late = self._store.sessions.get(self._route.destination.scope, self._session).is_prompt_incomplete
         if not (is_briefing_due or needs_search or was_late):
             return None
-        if not (needs_search or was_late) and (context := self._prepared_briefing(prompt)):
-            return host.output_for(event, [context])
-        return self._memory.context(host, event, prompt, briefing=is_briefing_due)
+        return self._context(prompt, briefing=is_briefing_due, needs_backend=bool(needs_search or was_late))
+
+    def _context(self, prompt: str, *, briefing: bool, needs_backend: bool = False) -> Mapping[str, object] | None:
+        if not needs_backend and (context := self._prepared_briefing(prompt)):
+            return self._host.output_for(self._event, [context])
+        return self._memory.context(self._event, self._listener, prompt, briefing=briefing)
+
+    def _after_tool(self) -> Mapping[str, object]:
+        host, event, destination = self._host, self._event, self._route.destination
+        use = ToolUse(event.get("tool_input"), host.tool_output(event), Path(event.get("cwd") or self._start.cwd))
+        remedies, notes = cued_hits(self._store, destination, self._session, use)
+        injector = Injector(self._store, destination.scope, self._listener, None, host.delivery(""))
+        return host.output_for(event, [injector.after_tool(remedies, notes, _reporting(self._sanitizer))])
 
     def _prepared_briefing(self, prompt: str) -> Context | None:
         """What the worker left, unless there is something queued that may change it."""
@@ -151,10 +171,10 @@ class _Hook:
         with (
             _reporting(self._sanitizer),
             deadline.within(_OPTIONAL_WRITE_SECONDS),
-            store.sessions.changing(scope, self._session) as state,
+            store.sessions.changing(scope, self._listener) as state,
         ):
             state.prompt_destination = destination.key
-        injector = Injector(store, scope, self._session, None, self._host.delivery(prompt))
+        injector = Injector(store, scope, self._listener, None, self._host.delivery(prompt))
         return injector.inject(briefing, [], latest_forget, _reporting(self._sanitizer))
 
     def _find_start(self) -> Start:
@@ -172,7 +192,7 @@ class _Hook:
         return OpenMemory(self._options, self._start)
 
 
-def _read_event() -> Event:
+def _read_event(host: Host) -> Event:
     data = sys.stdin.buffer.read(limits.HOOK_EVENT_BYTES + 1)
     if len(data) > limits.HOOK_EVENT_BYTES:
         raise InputError(f"the event is over {limits.HOOK_EVENT_BYTES:,} bytes, and was not stored.")
@@ -180,6 +200,7 @@ def _read_event() -> Event:
         event = json.loads(decode(data))
     except (ValueError, RecursionError):
         event = None
+    event = host.normalised(event) if isinstance(event, dict) else event
     required = ("hook_event_name", "session_id")
     if not (isinstance(event, dict) and all(event.get(key) and isinstance(event[key], str) for key in required)):
         raise InputError("expected the host's event on stdin: a JSON object with hook_event_name and session_id.")

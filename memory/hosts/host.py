@@ -12,11 +12,13 @@ from afterword._session.context import Context, Delivery
 from afterword._text.ids import short_id
 from afterword._text.strings import estimate_tokens, one_line, printable, shorten
 from afterword._types import Origin
+from afterword.hosts.instructions import Instructions
 
 Event = Mapping[str, Any]
 Table = MutableMapping[str, Any]
 
-SHARED_EVENTS = ("SessionStart", "UserPromptSubmit", "Stop", "PreCompact", "SessionEnd")
+TURN_EVENTS = ("SessionStart", "UserPromptSubmit", "Stop", "PreCompact", "SessionEnd")
+SHARED_EVENTS = (*TURN_EVENTS, "PostToolUse", "SubagentStart")
 _MOST_NAMED_HITS = 3
 _QUOTED_CHARS = 80  # for all the hits together
 
@@ -43,6 +45,8 @@ class Host:
     allows_comments = False
     # Each event that we hook, by the host's name for it, and which of `SHARED_EVENTS` it is.
     events: Mapping[str, str] = {name: name for name in SHARED_EVENTS}
+    # The tools whose calls are hooked, by event. No hook comes before a call: none could be heard without denying it.
+    matchers: Mapping[str, str] = {"PostToolUse": "Bash|Read|Edit|Write"}
     # Past either size, a host may cut the context or show the model only a preview.
     context_characters = 9_500
     context_tokens = 9_500
@@ -67,6 +71,19 @@ class Host:
         """Where the session began, if the host tells its hooks."""
         return None
 
+    def normalised(self, event: Event) -> Event:
+        """The event with `hook_event_name` and `session_id`, if the host gives those in another way."""
+        return event
+
+    def instructions(self, folder: Path) -> Instructions:
+        """The instruction files that the host loads when a session starts in this folder."""
+        return {}
+
+    def tool_output(self, event: Event) -> str:
+        response = event.get("tool_response")
+        parts = [response.get("stdout"), response.get("stderr")] if isinstance(response, dict) else [response]
+        return "\n".join(part for part in (event.get("error"), *parts) if part and isinstance(part, str))
+
     def prompt(self, event: Event) -> str:
         return str(event.get("prompt") or "")
 
@@ -81,9 +98,9 @@ class Host:
         path = event.get("transcript_path")
         return str(Path(path).expanduser().absolute()) if path and isinstance(path, str) else ""
 
-    def is_from_user_session(self, event: Event) -> bool:
-        """False for a subagent, and for work that the host does for its own ends. No user wrote those prompts."""
-        return not event.get("agent_id")
+    def is_for_itself(self, event: Event) -> bool:
+        """Whether the event comes from work that the host does for its own ends."""
+        return False
 
     def fits(self, block: str) -> bool:
         return len(block) <= self.context_characters and estimate_tokens(block) <= self.context_tokens
@@ -106,7 +123,7 @@ class Host:
 
     def hook_entry(self, event: str, command: str, seconds: int) -> Table:
         """What `setup` adds to the event's list."""
-        return {"hooks": [{"type": "command", "command": command, "timeout": seconds}]}
+        return {**self._matcher(event), "hooks": [{"type": "command", "command": command, "timeout": seconds}]}
 
     def finish_hooks_file(self, settings: Table) -> None:
         """Called after `setup` has added or removed the hooks."""
@@ -122,6 +139,9 @@ class Host:
     def why_hooks_do_not_run(self, settings: Table, mcp: Table, hooks: Sequence[InstalledHook]) -> str | None:
         """For `doctor`: what keeps the host from running installed hooks, and the fix. `mcp` is its other file."""
         return None
+
+    def _matcher(self, event: str) -> dict[str, str]:
+        return {"matcher": self.matchers[event]} if event in self.matchers else {}
 
 
 def _notice(contexts: Sequence[Context]) -> str:

@@ -26,7 +26,7 @@ from afterword._system.files import decode, storage_errors, write_atomically
 from afterword._text.sanitize import Sanitizer
 from afterword._types import Check
 from afterword.hosts import load_host
-from afterword.hosts.host import Host, InstalledHook, Table
+from afterword.hosts.host import TURN_EVENTS, Host, InstalledHook, Table
 
 _NAME = "afterword"
 _OUR_HOOK = re.compile(r"""(?:^|[\s/\\"'])afterword(?:\.exe)?["']? (?:--config .+ )?hook [a-z]""")
@@ -111,7 +111,9 @@ def _check(name: str, host: Host, settings: Table) -> Check | None:
     if not (hooks or _plugin_finds_program()):
         return Check(label, "fault", f"The plug-in cannot find `afterword` on PATH. {fix}")
     if hooks and (missing := host.events.keys() - {hook.event for hook in hooks}):
-        return Check(label, "fault", f"There is no hook for {', '.join(sorted(missing))}. {fix}")
+        loses_turns = any(host.events[event] in TURN_EVENTS for event in missing)
+        problem = f"There is no hook for {', '.join(sorted(missing))}. {fix}"
+        return Check(label, "fault" if loses_turns else "warning", problem)
     for hook in hooks:
         if not shutil.which(program := shlex.split(hook.fields["command"])[0]):
             return Check(label, "fault", f"They run {program}, which does not exist. {fix}")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from afterword._backend.contract import MaintenanceRun
+from afterword._backend.contract import HostView, MaintenanceRun
 from afterword._backend.registry import is_built_in
 from afterword._engine.capture import Mode, Route
 from afterword._engine.jobs import Destination
@@ -16,7 +16,8 @@ from afterword._settings.exclude import exclusion_of
 from afterword._settings.paths import agent_dir
 from afterword._settings.privacy import PrivacyConfigError
 from afterword._text.sanitize import Sanitizer
-from afterword.hosts.host import Event, Host
+from afterword.hosts import load_host
+from afterword.hosts.host import Event
 from afterword.hosts.route import HookSettings, Start
 
 
@@ -60,9 +61,9 @@ class OpenMemory:
             files=list(map(str, identifying_files(engine.home, self._start.cwd))),
         )
 
-    def context(self, host: Host, event: Event, prompt: str, *, briefing: bool) -> Mapping[str, object] | None:
+    def context(self, event: Event, listener: str, prompt: str, *, briefing: bool) -> Mapping[str, object] | None:
         """The hook's output: the briefing if it is due, and what is recalled for the prompt."""
-        session = self._memory.session(event["session_id"])
+        host, session = load_host(self._options["host"]), self._memory.session(listener)
         contexts = [session._context_for("", host.delivery(prompt), briefing=True)] if briefing else []
         if prompt:
             contexts.append(session._context_for(prompt, host.delivery(prompt), briefing=False))
@@ -74,8 +75,8 @@ class OpenMemory:
 
 
 def open_memory(options: Mapping[str, str], cwd: Path, *, use_model: bool = True) -> Memory:
-    """Memory without background threads, by the CLI's options."""
-    return Memory.open(
+    """Memory without background threads, by the CLI's options. A hook adds the name of its `host`."""
+    memory = Memory.open(
         config=options.get("config"),
         cwd=cwd,
         project=options.get("project_name"),
@@ -84,6 +85,9 @@ def open_memory(options: Mapping[str, str], cwd: Path, *, use_model: bool = True
         settings=None if use_model else {"memories.maxCallsPerRun": 0},
         background=False,
     )
+    if name := options.get("host"):
+        memory._engine.host = lambda: HostView(name, load_host(name).instructions(cwd.absolute()))
+    return memory
 
 
 def has_index_backlog(memory: Memory) -> bool:

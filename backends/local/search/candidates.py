@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from afterword._records import Query
+from afterword.backends.local.search.filters import matching_passages
 from afterword.backends.local.search.index import NOWHERE, Floats, Index, Mask, Positions, Role
 from afterword.backends.local.search.wording import Question, Span
 
@@ -87,6 +88,8 @@ def eligible_for(query: Query, index: Index) -> Mask:
         eligible = eligible & (index["epoch"] < query.until.timestamp())
     if query.where:
         eligible = eligible & index.has_metadata(query.where)
+    if (allowed := matching_passages(index.store, query)) is not None:
+        eligible = eligible & np.isin(index["id"], allowed)
     return eligible
 
 

@@ -57,7 +57,7 @@ class Index:
         self.lock = threading.RLock()
         self.count = 0
         self.speakers: dict[str, int] = {}
-        self._store, self._model = store, model
+        self.store, self._model = store, model
         self._columns = {name: np.zeros(0, kind) for name, kind in _COLUMNS.items()}
         self._vectors = np.zeros((0, 0), np.int8)
         self._signs = np.zeros((0, 0), np.uint64)
@@ -79,8 +79,8 @@ class Index:
 
     def refresh(self, *, with_vectors: bool) -> None:
         """Read what has changed in the database, by this process or by another."""
-        with self._store.transaction(write=False):
-            latest, seen = self._store.passages.latest_changes(), self._seen
+        with self.store.transaction(write=False):
+            latest, seen = self.store.passages.latest_changes(), self._seen
             if latest.removed > seen.removed:
                 self._drop_removed(seen.removed)
             if latest.passages > seen.passages:
@@ -121,7 +121,7 @@ class Index:
         """
         known_up_to, positions = self._postings.get(term, (0, np.zeros(0, np.intp)))
         if known_up_to < self._seen.passages:
-            passages = self._store.passages
+            passages = self.store.passages
             is_small_share = self.count * _SMALL_SHARE < self._seen.passages - known_up_to
             ids_with_term = passages.own_ids_with_term if is_small_share else passages.ids_with_term
             listed = ids_with_term(term, after=known_up_to, up_to=self._seen.passages)
@@ -132,7 +132,7 @@ class Index:
 
     def has_metadata(self, where: Metadata) -> Mask:
         """A mask of the passages whose records have all of this metadata."""
-        return np.isin(self["id"], self._store.passages.ids_with_metadata(where))
+        return np.isin(self["id"], self.store.passages.ids_with_metadata(where))
 
     def _locate(self, ids: Positions) -> tuple[Positions, Mask]:
         """The positions of those ids that are in this index, and a mask over `ids` that marks them."""
@@ -141,7 +141,7 @@ class Index:
         return positions[found], found
 
     def _add_passages(self, after: int) -> None:
-        while rows := self._store.passages.added_after(after):
+        while rows := self.store.passages.added_after(after):
             start = self.count
             self._grow(start + len(rows))
             numbers = zip(*rows, strict=True)
@@ -191,7 +191,7 @@ class Index:
     def _drop_removed(self, after: int) -> None:
         if not self.count:
             return
-        ids = np.array(self._store.passages.removed_after(after), np.intp)
+        ids = np.array(self.store.passages.removed_after(after), np.intp)
         for position in self._locate(ids)[0]:
             self["alive"][position] = False
             if self["role"][position] == Role.ACTION:
@@ -209,7 +209,7 @@ class Index:
         if not waiting.size:
             return
         first = int(waiting[0])
-        while page := self._store.passages.vectors_after(after, self._model, from_passage=first):
+        while page := self.store.passages.vectors_after(after, self._model, from_passage=first):
             vectors = np.frombuffer(b"".join(page.vectors), np.int8).reshape(len(page.vectors), -1)
             if not self._vectors.size:
                 self._vectors = np.zeros((len(self._columns["id"]), vectors.shape[1]), np.int8)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice, zip_longest
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -53,8 +54,11 @@ _WAITING_SECONDS = 300
 
 
 class Searcher:
-    def __init__(self, store: Store, loader: EmbedderLoader, backlog: EmbeddingBacklog, profile: str) -> None:
+    def __init__(
+        self, store: Store, loader: EmbedderLoader, backlog: EmbeddingBacklog, profile: str, folder: Path | None
+    ) -> None:
         self._store, self._loader, self._backlog = store, loader, backlog
+        self._folder = folder
         self._is_assistant = profile == "assistant"
         self._index = Index(store, loader.name)
 
@@ -65,6 +69,10 @@ class Searcher:
             return []
         found = self._ranked(query, question) if question.has_topic else self._of_the_time(query, question)
         return within_budget(found[: query.limit], query.max_tokens)
+
+    def file_notes(self, query: Query) -> dict[str, list[Hit]]:
+        """The notes and commit reasons that bear on a task, by the files that they are about."""
+        return {}
 
     def candidates(self, query: Query, question: Question | None = None) -> Candidates | None:
         index = self._index

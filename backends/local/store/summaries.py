@@ -38,7 +38,7 @@ class StoredBriefing(Tables):
         with self.db.transaction() as db:
             db.execute("DELETE FROM briefing_lines WHERE scope = ?", (self.scope,))
             db.executemany(
-                "INSERT INTO briefing_lines VALUES (?, ?, ?, ?)",
+                "INSERT INTO briefing_lines (scope, kind, text, sources) VALUES (?, ?, ?, ?)",
                 [(self.scope, line.kind, line.text, json.dumps(line.sources)) for line in lines],
             )
             self.update(made_from=made_from)

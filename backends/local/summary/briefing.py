@@ -21,7 +21,7 @@ from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note
 from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.store.summaries import Line
-from afterword.backends.local.summary import markdown
+from afterword.backends.local.summary import lessons, markdown
 from afterword.backends.local.summary.digests import title_of
 from afterword.backends.local.summary.evidence import Evidence, KnownCommand, family, known_commands, spelling, subject
 from afterword.backends.local.summary.markdown import HEADINGS, PROFILES, CurrentNote, Sections, current_notes, plain
@@ -78,7 +78,7 @@ class Briefing:
             if HEADINGS["command"] not in body:
                 body = _joined(body, self._command_section())
         else:
-            quotes = markdown.by_heading([*self._quotes([]), *self._announcements()])
+            quotes = markdown.by_heading([*self._quotes([]), *self._announcements(), *self._lessons()])
             facts = _joined(quotes, self._command_section(), self._work_section(), history)
             body, history = markdown.fit(facts, _CHARS_WITHOUT_MODEL), {}
         rest, token_budget = _joined(body, history), self._limit - size(self.title)
@@ -212,6 +212,10 @@ class Briefing:
                 line = markdown.section_of(quote), self._dated(quote)
                 lines.setdefault(markdown.statement_of(quote).lower(), line)
         return list(lines.values())
+
+    def _lessons(self) -> list[tuple[str, str]]:
+        found = lessons.for_briefing(self._store, None) if self._profile.is_about_code else []
+        return [("pitfall", line) for each in found for line in self._own_line(each.id, each.text, *each.sources)]
 
     def _command_section(self) -> Sections:
         lines = []

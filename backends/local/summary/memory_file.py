@@ -69,6 +69,9 @@ class MemoryFiles:
             text = Briefing(self._store, self._settings).render()
         return re.sub(r"^## ", "### ", text, flags=re.M).rstrip()
 
+    def briefing_inputs(self) -> list[Path]:
+        return [self.path, self.summary_path]
+
     def of_project(self, project: Scope) -> "MemoryFiles":
         return MemoryFiles(Store(self._store.db, project), self._context)
 

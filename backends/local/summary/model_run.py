@@ -19,9 +19,9 @@ from afterword.backends.local.store import Store
 from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.summary import prompts
 from afterword.backends.local.summary.briefing import Briefing
-from afterword.backends.local.summary.digests import Digests
 from afterword.backends.local.summary.map import Request, SessionMap, mapper_name
 from afterword.backends.local.summary.markdown import PROFILES, CurrentNote, current_notes
+from afterword.backends.local.summary.memory_file import MemoryFiles
 from afterword.backends.local.summary.reduce import BriefingWriter, items_from, merge_notes
 from afterword.backends.local.summary.schedule import LONGEST_RETRY_SECONDS, is_ready, is_reduce_ready, retry_time
 
@@ -51,7 +51,7 @@ def estimate(store: Store, model: LanguageModel, settings: LocalSettings) -> Cos
 
 
 def run_model(
-    store: Store, digests: Digests, settings: LocalSettings, model: LanguageModel, run: MaintenanceRun
+    store: Store, files: MemoryFiles, settings: LocalSettings, model: LanguageModel, run: MaintenanceRun
 ) -> set[str] | None:
     """Do the model's work that is due, and return the sessions that it read. None means that another run has it.
 
@@ -64,7 +64,7 @@ def run_model(
             if acquired:
                 read: set[str] = set()
                 while True:  # A forget stops a run, because its remaining prompts may hold the forgotten text.
-                    model_run = _ModelRun(store, digests, settings, model, run)
+                    model_run = _ModelRun(store, files, settings, model, run)
                     read |= model_run.run()
                     if not model_run.is_outdated():
                         return read
@@ -75,9 +75,9 @@ def run_model(
 
 class _ModelRun:
     def __init__(
-        self, store: Store, digests: Digests, settings: LocalSettings, model: LanguageModel, run: MaintenanceRun
+        self, store: Store, files: MemoryFiles, settings: LocalSettings, model: LanguageModel, run: MaintenanceRun
     ) -> None:
-        self._store, self._digests, self._settings, self._run = store, digests, settings, run
+        self._store, self._files, self._settings, self._run = store, files, settings, run
         self._profile, self._model = PROFILES[settings.profile], model
         self._mapped_by = mapper_name(model, self._profile)
         self._budget = BudgetedModel(model, store.usage, run, settings)
@@ -136,7 +136,7 @@ class _ModelRun:
         finally:
             self._store.sessions.update(session, **outcome)
             if session in self._mapped:
-                self._digests.write(session)
+                self._files.digests.write(session)
 
     def _map(self, row: SessionRow) -> None:
         session_map = SessionMap(self._store, row, self._model, self._profile, redo=self._run.is_explicit)

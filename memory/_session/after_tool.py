@@ -1,0 +1,48 @@
+"""What an agent is told after a tool call: the remedy of a known error, and why a file is as it is."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from afterword._backend.tool_arguments import as_fields, paths_in, script_in
+from afterword._engine.cues import ANY_SESSION
+from afterword._engine.jobs import Destination
+from afterword._engine.store import Store
+from afterword._scope import find_worktree
+from afterword._system import limits
+from afterword._text.failures import cues_of
+from afterword._types import Hit
+
+_MOST_HITS = 2  # for each of an error and a file
+_SHELL_WORD = r"""[^\s;&|<>()'"`=:,]+"""
+
+
+class ToolUse(NamedTuple):
+    """A call that has ended. `folder` is what its relative paths start from."""
+
+    arguments: object
+    output: str
+    folder: Path
+
+
+def cued_hits(store: Store, destination: Destination, session: str, use: ToolUse) -> tuple[list[Hit], list[Hit]]:
+    """The remedies, and what bears on the task and on the call's files. Nothing of the call is stored."""
+    fields = as_fields(use.arguments)
+    script, remedies, notes = script_in(fields)[: limits.SCRIPT_CHARS], list[Hit](), list[Hit]()
+    if script and (cues := cues_of(script, use.output)):
+        known = store.cues.get(destination, ANY_SESSION)
+        remedies = list({hit.id: hit for cue in cues for hit in known.get(cue, ())}.values())
+    if by_path := store.cues.get(destination, session):
+        notes = [hit for path in _paths(fields, script, use.folder) for hit in by_path.get(path, ())[:_MOST_HITS]]
+    return remedies[:_MOST_HITS], list({hit.id: hit for hit in notes}.values())
+
+
+def _paths(fields: Mapping[str, object], script: str, folder: Path) -> Iterator[str]:
+    """Relative to the top of the checkout. Some hosts read files with `cat` or `sed`, so a script's words count."""
+    top = find_worktree(folder) or Path(os.path.realpath(folder))
+    words = (word for word in re.findall(_SHELL_WORD, script) if not word.startswith("-") and re.search("[./]", word))
+    for path in dict.fromkeys(paths_in(fields) or words):
+        if "\0" not in path and (real := Path(os.path.realpath(folder / path))).is_relative_to(top):
+            yield real.relative_to(top).as_posix()
