@@ -91,12 +91,16 @@ class Repository:
         heads = [Path(folder) for folder, _, _ in os.walk(git_dir / "refs" / "heads")]
         return [own / "HEAD", own / "logs" / "HEAD", own / "reftable", git_dir / "packed-refs", *heads]
 
+    def has(self, path: str) -> bool:
+        """Whether the file or folder is here. The path may be meant from any folder."""
+        return os.path.lexists(self.top / path) or f"/{path}/" in self._listing
+
     def deletions(self, paths: Iterable[str]) -> dict[str, float]:
         """Those of the files and folders that are not here now and that a commit deleted, each with the time of that.
 
         A bare file name stands for a file of that name in any folder.
         """
-        missing = {path for path in paths if not os.path.lexists(self.top / path) and not self._has_ending(path)}
+        missing = {path for path in paths if not self.has(path)}
         if not (missing and self.files):
             return {}
         return {path: at for path in missing if (at := self._deletion_times.get(path))}
@@ -106,25 +110,27 @@ class Repository:
 
         `subjects` are those of commits that are known to have been made on it.
         """
-        if not branch or branch in ("HEAD", self.trunk, self.branch if into == "HEAD" else into) or not self._tips:
+        own = self.branch if into == "HEAD" and branch else into
+        if not branch or branch in ("HEAD", own) or branch == self.trunk or not self._tips:
             return "merged"
-        if (branch, into) not in self._fates:
-            self._fates[branch, into] = self._find_fate(branch, subjects, self._tips.get(into, into))
-        return self._fates[branch, into]
-
-    def _find_fate(self, branch: str, subjects: Sequence[str], into: str) -> Fate:
-        tip, messages = self._tips.get(branch), self._messages_of(into)
-        if tip:
-            if (ahead := self.git("log", "--no-merges", "--format=%s", f"{into}..{tip}", "--")) is None:
-                return "unknown"
-            if not ahead:
-                return "merged"
-            # A rebase keeps each subject, and a squash mostly lists them. A short one may be some other commit's.
-            if all(_has_subject(messages, each) for each in ahead.splitlines()) or self._has_patch(tip, into):
-                return "merged"
-            return "unknown" if self.was_late else "unmerged"
-        is_named = re.search(rf"^Merged? .*[ '/]{re.escape(branch)}(?:'| |$)", messages, re.M)
+        revision = self._tips.get(into, into)
+        messages = self._messages_of(revision)
+        if subjects and all(_has_subject(messages, each) for each in subjects):
+            return "merged"
+        if tip := self._tips.get(branch):
+            if (tip, revision) not in self._fates:
+                self._fates[tip, revision] = self._fate_of_commit(tip, revision)
+            return self._fates[tip, revision]
+        is_named = branch in messages and re.search(rf"^Merged? .*[ '/]{re.escape(branch)}(?:'| |$)", messages, re.M)
         return "merged" if is_named or any(_has_subject(messages, each) for each in subjects) else "unknown"
+
+    def _fate_of_commit(self, tip: str, into: str) -> Fate:
+        if (ahead := self.git("log", "--no-merges", "--format=%s", f"{into}..{tip}", "--")) is None:
+            return "unknown"
+        # A rebase keeps each subject, and a squash mostly lists them.
+        if all(_has_subject(self._messages_of(into), each) for each in ahead.splitlines()) or self._has_patch(tip, into):
+            return "merged"
+        return "unknown" if self.was_late else "unmerged"
 
     def _has_patch(self, tip: str, into: str) -> bool:
         """Whether one commit makes all the changes of the branch, as a squash with a message of its own does."""
@@ -140,10 +146,6 @@ class Repository:
         if revision not in self._messages:
             self._messages[revision] = self.git("log", "--format=%B", f"-{_COMMITS_SEARCHED}", revision, "--")
         return self._messages[revision] or ""
-
-    def _has_ending(self, path: str) -> bool:
-        """Whether it may be meant from another folder than the top one."""
-        return f"/{path}/" in self._listing
 
     @cached_property
     def _listing(self) -> str:
@@ -170,6 +172,6 @@ class Repository:
 
 
 def _has_subject(messages: str, subject: str) -> bool:
-    return len(subject.split()) > 2 and bool(
-        re.search(rf"^(?:\* )?{re.escape(subject)}(?: \(#\d+\))?$", messages, re.M)
-    )
+    """A very short subject proves nothing, since it may be some other commit's too."""
+    is_possible = len(subject.split()) > 2 and subject in messages
+    return is_possible and bool(re.search(rf"^(?:\* )?{re.escape(subject)}(?: \(#\d+\))?$", messages, re.M))

@@ -14,6 +14,7 @@ from support import transcripts as t
 from support.agent_model import agent_model
 from support.endpoint import endpoint
 from support.helpers import AFTERWORD, cli, cli_json, eventually, files_holding, workers, written
+from support.hosts import QUIET_GEMINI, run_copilot, run_gemini, run_program, trust_codex_s_hooks, use_stand_in_for_codex, write_settings
 from support.programs import host_program, npm_program, path_with_node
 
 pytestmark = pytest.mark.slow
@@ -51,13 +52,6 @@ def said(opened, home):
 
 def hooks_check(host, code=0):
     return next(check for check in cli_json("doctor", code=code)["checks"] if check["name"] == f"{host} hooks")
-
-
-def write_settings(name, text):
-    path = Path.home() / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return path
 
 
 def git(*arguments):
@@ -185,23 +179,6 @@ def test_doctor_says_when_a_host_has_hooks_turned_off(host, name, text):
     assert str(path) in check["detail"]
 
 
-def trust_codex_s_hooks():
-    """Record trust as /hooks does, with the keys and hashes that the real Codex gives."""
-    requests = [
-        {"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "test", "version": "1"}}},
-        {"method": "initialized"},
-        {"id": 2, "method": "hooks/list", "params": {"cwds": [str(Path.cwd())]}},
-    ]
-    command = [host_program("codex"), "app-server", "--disable", "plugins", "-c", "analytics.enabled=false"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        print(t.as_lines(requests), end="", file=server.stdin, flush=True)
-        answer = next(each for each in map(json.loads, server.stdout) if each.get("id") == 2)
-        server.kill()
-    with (Path.home() / ".codex/config.toml").open("a") as config:
-        for hook in answer["result"]["data"][0]["hooks"]:
-            config.write(f'\n[hooks.state."{hook["key"]}"]\ntrusted_hash = "{hook["currentHash"]}"\n')
-
-
 def test_doctor_warns_until_codex_trusts_the_hooks():
     write_settings(".codex/hooks.json", '{"hooks": {"Stop": [{"hooks": [{"type": "command", "command": "true"}]}]}}')
     cli("setup", "codex")
@@ -215,37 +192,6 @@ def test_doctor_warns_when_a_hook_has_changed_since_codex_trusted_it(home):
     trust_codex_s_hooks()
     cli("--config", home / "config.yml", "setup", "codex")
     assert "has not been told to trust" in hooks_check("codex")["detail"]
-
-
-def run_program(*command, **variables):
-    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 180}
-    done = subprocess.run(command, env=os.environ | variables, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def run_gemini(url, prompt):
-    command = [npm_program("gemini"), "--model", "gemini-2.5-flash", "--yolo", "--prompt", prompt]
-    run_program(
-        *command,
-        GEMINI_API_KEY="stand-in",
-        GOOGLE_GEMINI_BASE_URL=url,
-        GEMINI_CLI_TRUST_WORKSPACE="true",
-        PATH=path_with_node(),
-    )
-
-
-def run_copilot(url, prompt):
-    variables = {"COPILOT_MODEL": "stand-in", "COPILOT_OFFLINE": "true", "COPILOT_AUTO_UPDATE": "false"}
-    variables["PATH"] = path_with_node()
-    run_program(npm_program("copilot"), "--allow-all", "-p", prompt, COPILOT_PROVIDER_BASE_URL=f"{url}/v1", **variables)
-
-
-QUIET_GEMINI = {
-    "security": {"auth": {"selectedType": "gemini-api-key"}},
-    "privacy": {"usageStatisticsEnabled": False},
-    "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
-}
 
 
 @pytest.mark.parametrize(
@@ -298,11 +244,7 @@ def test_the_real_codex_retains_without_asking_for_approval():
     arguments = json.dumps({"text": "The mascot is a wombat."})
     call = {"type": "function_call", "call_id": "c", "namespace": "mcp__afterword", "name": "retain"}
     with endpoint(lambda prompt: "Done." if len(model.prompts) > 1 else call | {"arguments": arguments}) as model:
-        write_settings(
-            ".codex/config.toml",
-            'model_provider = "gateway"\ncheck_for_update_on_startup = false\nanalytics.enabled = false\n'
-            f'[model_providers.gateway]\nname = "gateway"\nbase_url = "{model.url}"\n',
-        )
+        use_stand_in_for_codex(model.url)
         cli("setup", "codex")
         options = ["--skip-git-repo-check", "--disable=plugins", "--config=mcp_servers.afterword.required=true"]
         run_program(host_program("codex"), "exec", *options, "--model=stand-in", "Remember the mascot.")

@@ -68,8 +68,13 @@ def _completion(answer, body):
 
 
 def _anthropic_events(answer, body):
-    """Claude Code offers a schema as a tool, and takes the answer from the call."""
-    if tools := body.get("tools"):
+    """Claude Code offers a schema as a tool, and takes the answer from the call. A dict is sent as the block."""
+    if isinstance(answer, dict) and answer["type"] == "tool_use":
+        block = answer | {"id": f"toolu_{len(body['messages'])}", "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(answer["input"])}
+    elif isinstance(answer, dict):
+        block, delta = answer | {"text": ""}, {"type": "text_delta", "text": answer["text"]}
+    elif tools := body.get("tools"):
         block = {"type": "tool_use", "id": "toolu_1", "name": tools[0]["name"], "input": {}}
         delta = {"type": "input_json_delta", "partial_json": answer}
     else:
@@ -81,7 +86,7 @@ def _anthropic_events(answer, body):
         {"type": "content_block_start", "index": 0, "content_block": block},
         {"type": "content_block_delta", "index": 0, "delta": delta},
         {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": "tool_use" if tools else "end_turn"}, "usage": usage},
+        {"type": "message_delta", "delta": {"stop_reason": "tool_use" if "input" in block else "end_turn"}, "usage": usage},
         {"type": "message_stop"},
     ]
 

@@ -11,11 +11,15 @@ from afterword.backends.local.store.tables import Tables
 
 @dataclass(frozen=True)
 class Line:
-    """A line of the briefing. `sources` are the ids of the notes and tool calls that it was written from."""
+    """A line of the briefing. `sources` are the ids of the notes and tool calls that it was written from.
+
+    `known_from` names an instruction file of the repository that says the same.
+    """
 
     kind: str
     text: str
     sources: tuple[str, ...]
+    known_from: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,15 @@ class StoredBriefing(Tables):
     """The briefing that a model wrote, kept as lines with their sources, so that reading it calls no model."""
 
     def lines(self) -> list[Line]:
-        rows = self.db.rows("SELECT kind, text, sources FROM briefing_lines WHERE scope = ? ORDER BY rowid", self.scope)
-        return [Line(kind, text, tuple(json.loads(sources))) for kind, text, sources in rows]
+        query = "SELECT kind, text, sources, known_from FROM briefing_lines WHERE scope = ? ORDER BY rowid"
+        return [Line(kind, text, tuple(json.loads(ids)), known) for kind, text, ids, known in self.db.rows(query, self.scope)]
 
     def replace(self, lines: Sequence[Line], made_from: str) -> None:
         with self.db.transaction() as db:
             db.execute("DELETE FROM briefing_lines WHERE scope = ?", (self.scope,))
             db.executemany(
-                "INSERT INTO briefing_lines (scope, kind, text, sources) VALUES (?, ?, ?, ?)",
-                [(self.scope, line.kind, line.text, json.dumps(line.sources)) for line in lines],
+                "INSERT INTO briefing_lines VALUES (?, ?, ?, ?, ?)",
+                [(self.scope, line.kind, line.text, json.dumps(line.sources), line.known_from) for line in lines],
             )
             self.update(made_from=made_from)
 
@@ -78,10 +82,10 @@ class StoredBriefing(Tables):
 
     def cached_reply(self, request: str) -> list[Line] | None:
         reply = self.db.value("SELECT reply FROM replies WHERE scope = ? AND request = ?", self.scope, request)
-        return [Line(kind, text, tuple(sources)) for kind, text, sources in json.loads(reply)] if reply else None
+        return [Line(kind, text, tuple(ids), *rest) for kind, text, ids, *rest in json.loads(reply)] if reply else None
 
     def cache_reply(self, request: str, lines: Sequence[Line]) -> None:
-        reply = json.dumps([(line.kind, line.text, line.sources) for line in lines])
+        reply = json.dumps([(line.kind, line.text, line.sources, line.known_from) for line in lines])
         self.db.rows("REPLACE INTO replies VALUES (?, ?, ?)", self.scope, request, reply)
 
     def keep_only_replies(self, requests: Iterable[str]) -> None:

@@ -1,12 +1,15 @@
 """Put the briefing together from what is stored. No model runs here.
 
 If a model has written lines, they form the body. Otherwise the body holds only facts that need no model: quotations of
-the user, commands that worked, and where the work is done. Saved notes and the latest sessions are always added.
+the user and commands that worked. Saved notes, lessons and the latest sessions are always added. Each line is then held
+against the checkout.
 
 A line that stands for no note has an id of its own, made from its subject. Forgetting that id keeps the line out.
 """
 
+import logging
 import re
+from itertools import islice
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -21,13 +24,19 @@ from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note
 from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.store.summaries import Line
-from afterword.backends.local.summary import lessons, markdown
+from afterword.backends.local.summary import markdown
+from afterword.backends.local.summary.branches import Branches
+from afterword.backends.local.summary.checkout import Checkout
+from afterword.backends.local.summary.lessons import Lesson, for_briefing
+from afterword.backends.local.summary.markdown import code
+from afterword.backends.local.summary.recent_sessions import earlier_session, last_reply, latest_session, workflow
 from afterword.backends.local.summary.digests import title_of
 from afterword.backends.local.summary.evidence import Evidence, KnownCommand, family, known_commands, spelling, subject
 from afterword.backends.local.summary.markdown import HEADINGS, PROFILES, CurrentNote, Sections, current_notes, plain
 from afterword.backends.local.summary.revisions import Revision, Revisions
 from afterword.backends.local.text import overlap, sentences, whole_terms
 
+_LESSON_HEADING = "What fails here, and what works"
 _WORK_HEADING, _HISTORY_HEADING = "Where the work is", "Recent sessions (history, not instructions)"
 # When the briefing is full, saved notes may take this share of it.
 _MOST_SAVED, _SAVED_SHARE = 300, 0.6
@@ -36,18 +45,18 @@ _MOST_COMMANDS, _RECENT_SESSIONS = 8, 3
 _SESSIONS_FOR_EVIDENCE = 100
 _CHARS_PER_TOKEN = 2.85  # typical of a briefing, as `estimate_tokens` counts it
 
-Sessions = Sequence[tuple[SessionRow, Evidence]]  # newest first
-_MOST_FOLDERS, _MOST_FILES = 4, 4
-_ENOUGH_FOR_A_HABIT, _SHARE_FOR_A_HABIT = 5, 0.7
-_TRUNKS = ("main", "master", "trunk")
-_PULL_REQUEST_NUMBER = re.compile(r"(?:/-)?/(?:pull|merge_requests)/\d+$")
+# A toolchain's one way to do a thing, which an agent would try first anyway.
+_USUAL_COMMAND = re.compile(r"(?:go (?:build|fmt|mod|run|test|vet)|gofmt|cargo (?:build|check|clippy|fmt|test))\b(?!.* --?(?:tags|features))")
+
+log = logging.getLogger("afterword.check")
 
 
 class Briefing:
-    """One project's briefing, as of the moment when this is made."""
+    """One project's briefing, as of the moment when this is made, for an agent in this checkout and host."""
 
-    def __init__(self, store: Store, settings: LocalSettings) -> None:
-        self._store = store
+    def __init__(self, store: Store, settings: LocalSettings, checkout: Checkout, host: str | None = None) -> None:
+        self._store, self._checkout, self._host = store, checkout, host
+        self._branches = Branches(store, checkout.repository)
         self._profile, self._limit = PROFILES[settings.profile], settings.summary_injection_token_limit
         with store.transaction(write=False):
             self._notes = store.notes.recent(sessions=settings.max_raw_memories_for_global, saved=_MOST_SAVED)
@@ -57,6 +66,7 @@ class Briefing:
             cited = store.notes.with_ids(id for line in self._written for id in line.sources)
         self._cited_notes = {note.id for note in cited}
         self._current = current_notes(self._notes)
+        self._copies = {note.id: (note,) for note in cited} | {each.note.id: each.copies for each in self._current}
         # These two are filled in as the lines are made.
         self._sources: dict[str, list[str]] = {}  # by line
         self._own_ids: dict[str, str] = {}  # each with its line
@@ -73,13 +83,15 @@ class Briefing:
         written = self._valid_lines()
         history = {_HISTORY_HEADING: list(self._history(brief=bool(written)))}
         if written:
-            lines = [(line.kind, self._line(line.text, *line.sources)) for line in written]
-            body = markdown.by_heading([*self._quotes(written), *lines])
-            if HEADINGS["command"] not in body:
+            # What an instruction file says goes last, so it is the first to go if there is no room.
+            ordered = sorted(written, key=lambda line: bool(line.known_from))
+            lines = [(line.kind, text) for line in ordered for text in self._written_line(line)]
+            body = _joined(markdown.by_heading([*self._quotes(written), *lines]), self._lesson_section())
+            if not any(line.kind == "command" for line in written):
                 body = _joined(body, self._command_section())
         else:
-            quotes = markdown.by_heading([*self._quotes([]), *self._announcements(), *self._lessons()])
-            facts = _joined(quotes, self._command_section(), self._work_section(), history)
+            quotes = markdown.by_heading([*self._quotes([]), *self._announcements()])
+            facts = _joined(quotes, self._command_section(), self._lesson_section(), self._work_section(), history)
             body, history = markdown.fit(facts, _CHARS_WITHOUT_MODEL), {}
         rest, token_budget = _joined(body, history), self._limit - size(self.title)
         saved = markdown.fit(
@@ -122,7 +134,7 @@ class Briefing:
     def room_for_lines(self) -> int:
         """How many characters a model may write."""
         saved = min(size(markdown.render(self._saved())), self._limit * _SAVED_SHARE)
-        frame = self.title + markdown.render({_HISTORY_HEADING: list(self._history(brief=True))})
+        frame = self.title + markdown.render({**self._lesson_section(), _HISTORY_HEADING: list(self._history(brief=True))})
         characters = (self._limit - saved - size(frame)) * _CHARS_PER_TOKEN
         # Rounded, so that a small change elsewhere does not change the prompt and cost a call.
         return max(int(characters) // 200 * 200, 200)
@@ -132,7 +144,14 @@ class Briefing:
             return []
         uses = [evidence.commands for _, evidence in self._sessions]
         known = known_commands(uses, at_least=2)
-        return [each for each in known if not self._store.records.is_forgotten(_command_id(each.text))][:_MOST_COMMANDS]
+        telling = (each for each in known if not _USUAL_COMMAND.match(each.text))
+        kept = (each for each in telling if not self._store.records.is_forgotten(_command_id(each.text)))
+        return list(islice((each for each in kept if self._is_possible(each.text)), _MOST_COMMANDS))
+
+    @cached_property
+    def lessons(self) -> list[Lesson]:
+        found = for_briefing(self._store, self._host) if self._profile.is_about_code else []
+        return [each for each in found if not each.remedy or self._is_possible(each.remedy)]
 
     def _line(self, text: str, *sources: str) -> str:
         line = f"- {text}"
@@ -146,12 +165,45 @@ class Briefing:
         self._own_ids[id] = self._line(text, id, *sources)
         return [self._own_ids[id]]
 
-    def _dated(self, note: Note) -> str:
+    def _checked(self, text: str, copies: Sequence[Note], *, is_for_all_branches: bool = False) -> str | None:
+        """What to add to a statement so that it is true of this checkout, or None if it must be left out."""
+        checkout, said_at = self._checkout, max((each.at.timestamp() for each in copies), default=0)
+        gone, branch = checkout.gone(text, said_at), self._branches.pending(copies)
+        reasons = {
+            f"{', '.join(gone.names)} is gone": gone.is_all,
+            "an instruction file says otherwise": checkout.is_denied(text),
+            "the host loads it anyway": checkout.is_known(text),
+            "it is of another branch": branch and not (is_for_all_branches or branch.may_be_merged),
+        }
+        if reason := next((reason for reason, holds in reasons.items() if holds), None):
+            _left_out(reason, text)
+            return None
+        remarks = [f"Said on the branch {code(branch.name)}, which may not be merged."] if branch else []
+        remarks += [f"Gone since: {', '.join(map(code, gone.names))}."] if gone.names else []
+        return "".join(f" {each}" for each in remarks)
+
+    def _written_line(self, line: Line) -> list[str]:
+        if self._checkout.is_loaded(line.known_from):
+            _left_out(f"{line.known_from} says it", line.text)
+            return []
+        copies = [copy for id in line.sources for copy in self._copies.get(id, ())]
+        if line.kind == "rule":  # The model has judged that it is about how to work, and that holds on every branch.
+            copies = [replace(copy, session=None) for copy in copies]
+        if (remarks := self._checked(line.text, copies)) is None:
+            return []
+        if not line.sources:  # It is from the README.
+            return self._own_line(_line_id("readme"), line.text + remarks)
+        return [self._line(line.text + remarks, *line.sources)]
+
+    def _dated(self, note: Note, copies: Sequence[Note]) -> list[str]:
         """A note is never given without what the user said later that may have changed it."""
+        # Without a model, a way of working cannot be told from an order for one branch's code. So it is labelled.
+        if (remarks := self._checked(note.text, copies, is_for_all_branches=True)) is None:
+            return []
         later = self._revisions.of(note)
-        remarks = "".join(f" Said later, and may change this: {_quoted(each)}" for each in later)
+        remarks += "".join(f" Said later, and may change this: {_quoted(each)}" for each in later)
         text = f"{markdown.statement_of(note)} ({note.at.date()}){remarks}"
-        return self._line(text, note.id, *(each.message for each in later))
+        return [self._line(text, note.id, *(each.message for each in later))]
 
     @cached_property
     def _in_own_words(self) -> list[Note]:
@@ -192,15 +244,16 @@ class Briefing:
             return id not in self._cited_notes or id in current_ids or replaced_by.get(id) in line.sources
 
         kinds = self._profile.shares
-        return [
+        valid = [
             line
             for line in self._written
             if line.kind in kinds and all(is_valid_source(id, line) for id in line.sources)
         ]
+        return valid if any(line.sources for line in valid) else []
 
     def _saved(self) -> Sections:
         notes = [each.note for each in reversed(self._current) if each.note.is_saved]
-        return markdown.by_heading((markdown.section_of(note), self._dated(note)) for note in notes)
+        return markdown.by_heading((markdown.section_of(note), line) for note in notes for line in self._dated(note, [note]))
 
     def _quotes(self, written: Sequence[Line]) -> list[tuple[str, str]]:
         """The user's sentences that were meant to last, newest first, except those that a model's line cites."""
@@ -209,37 +262,46 @@ class Briefing:
         for current in reversed(self._current):
             quote = _newest_quote(current)
             if quote and not current.note.is_saved and not cited.intersection(copy.id for copy in current.copies):
-                line = markdown.section_of(quote), self._dated(quote)
-                lines.setdefault(markdown.statement_of(quote).lower(), line)
+                for line in self._dated(quote, current.copies):
+                    lines.setdefault(markdown.statement_of(quote).lower(), (markdown.section_of(quote), line))
         return list(lines.values())
 
-    def _lessons(self) -> list[tuple[str, str]]:
-        found = lessons.for_briefing(self._store, None) if self._profile.is_about_code else []
-        return [("pitfall", line) for each in found for line in self._own_line(each.id, each.text, *each.sources)]
+    def _lesson_section(self) -> Sections:
+        lines = (self._own_line(each.id, each.text, *each.sources) for each in self.lessons)
+        return {_LESSON_HEADING: [line for own in lines for line in own]}
 
     def _command_section(self) -> Sections:
         lines = []
         for each in self.commands():
             text = f"`{each.text}` works here, and was run in {each.sessions} sessions."
-            lines += self._own_line(_command_id(each.text), text, each.call)
+            if not self._checkout.is_known_command(each.text):
+                lines += self._own_line(_command_id(each.text), text, each.call)
         return {HEADINGS["command"]: lines}
 
     def _work_section(self) -> Sections:
-        sessions = self._sessions if self._profile.is_about_code else []
-        places = self._own_line(_line_id("places"), busiest_places(sessions))
-        return {_WORK_HEADING: places + self._own_line(_line_id("workflow"), workflow(sessions))}
+        """An instruction file that speaks of branches knows better than a count of sessions."""
+        is_needed = self._profile.is_about_code and not self._checkout.mentions(r"\bbranch")
+        return {_WORK_HEADING: self._own_line(_line_id("workflow"), workflow(self._sessions) if is_needed else None)}
+
+    def _is_possible(self, command: str) -> bool:
+        is_possible = not (self._checkout.gone(f"`{command}`", 0).names or self._checkout.is_denied(command))
+        if not is_possible:
+            _left_out("it is gone or forbidden", command)
+        return is_possible
 
     def _history(self, *, brief: bool) -> Iterator[str]:
-        """Lines about the latest session and, unless `brief`, a few earlier ones.
+        """Lines about the latest session of this branch and, unless `brief`, a few earlier ones.
 
         Earlier sessions that made commits are preferred.
         """
         if not self._sessions:
             return
-        latest, *earlier = [(row, self._without_edited(evidence)) for row, evidence in self._sessions[:11]]
+        here = self._branches.where_work_stopped([row for row, _ in self._sessions])
+        ordered = sorted(self._sessions, key=lambda each: each[0] is not here)
+        latest, *earlier = [(row, self._without_edited(evidence)) for row, evidence in ordered[:11]]
         session = latest[0].id
         yield from self._own_line(_line_id("session", session), latest_session(*latest), session)
-        yield from self._own_line(_line_id("reply", session), last_reply(latest[1]), session)
+        yield from self._own_line(_line_id("reply", session), last_reply(*latest), session)
         if not brief:
             recent = [each for each in earlier[:10] if each[1].commits] or earlier
             for row, evidence in recent[: _RECENT_SESSIONS - 1]:
@@ -268,11 +330,17 @@ def size(text: str) -> int:
 
 def _joined(*parts: Sections) -> dict[str, list[str]]:
     """Combine sections that have the same heading, and put the headings in the usual order."""
-    joined: dict[str, list[str]] = {heading: [] for heading in (*HEADINGS.values(), _WORK_HEADING, _HISTORY_HEADING)}
+    headings = [*HEADINGS.values(), _WORK_HEADING, _HISTORY_HEADING]
+    headings.insert(headings.index(HEADINGS["command"]) + 1, _LESSON_HEADING)
+    joined: dict[str, list[str]] = {heading: [] for heading in headings}
     for part in parts:
         for heading, lines in part.items():
             joined[heading] += lines
     return {heading: lines for heading, lines in joined.items() if lines}
+
+
+def _left_out(reason: str, text: str) -> None:
+    log.debug("Left out a line (%s): %s", reason, text)
 
 
 def _line_id(*subject: str) -> str:
@@ -291,92 +359,3 @@ def _quoted(revision: Revision) -> str:
 
 def _newest_quote(current: CurrentNote) -> Note | None:
     return max((copy for copy in current.copies if copy.author == "extracted"), key=lambda note: note.at, default=None)
-
-
-def busiest_places(sessions: Sessions) -> str | None:
-    """The folders and files that are edited most.
-
-    Each session counts once, so that one large change does not dominate.
-    """
-    folders: Counter[str] = Counter()
-    files: Counter[str] = Counter()
-    for _, evidence in sessions:
-        folders.update(list(dict.fromkeys(f"{PurePosixPath(path).parent}/" for path in evidence.edits if "/" in path)))
-        files.update(list(evidence.edits))
-    parts = []
-    if often := [folder for folder, count in folders.most_common(_MOST_FOLDERS) if count > 1]:
-        parts.append(f"Most changes are made in {_listed(often)}.")
-    if often := [path for path, count in files.most_common(_MOST_FILES) if count > 1]:
-        parts.append(f"The files that tasks most often touch: {_listed(often)}.")
-    return " ".join(parts) or None
-
-
-def workflow(sessions: Sessions) -> str | None:
-    """Whether commits go to the main branch or to branches of their own, if one of the two is plainly the habit."""
-    branches = [row.branch for row, evidence in sessions if evidence.commits and row.branch]
-    if len(branches) < _ENOUGH_FOR_A_HABIT:
-        return None
-    (commonest, count), *_ = Counter(branches).most_common()
-    others = [branch for branch in branches if branch not in _TRUNKS]
-    tally = f"of the last {len(branches)} sessions that committed"
-    if commonest in _TRUNKS and count >= _SHARE_FOR_A_HABIT * len(branches):
-        return f"Commits have gone straight to {_listed([commonest])} ({count} {tally})."
-    if len(others) < _SHARE_FOR_A_HABIT * len(branches) or len(set(others)) < _ENOUGH_FOR_A_HABIT:
-        return None
-    line = f"Work is committed on a branch of its own, such as {_listed(others[1:2])} ({len(others)} {tally})"
-    repositories = Counter(_PULL_REQUEST_NUMBER.sub("", url) for _, each in sessions for url in each.pull_requests)
-    if repositories:
-        url, _ = repositories.most_common(1)[0]
-        line += f", with pull requests at {url}"
-    return f"{line}."
-
-
-def latest_session(row: SessionRow, evidence: Evidence) -> str | None:
-    topic = _topic(row, evidence)
-    facts = [topic] if topic else []
-    subjects = [plain(subject(commit), 100) for commit in evidence.commits]
-    if len(subjects) > 1:
-        facts.append(f"made {evidence.commit_count} commits, among them “{subjects[0]}” and, last, “{subjects[-1]}”")
-    elif subjects:
-        facts.append(f"committed “{subjects[0]}”")
-    elif evidence.edits:
-        facts.append(f"changed {plural(len(evidence.edits), 'file')}")
-    # Without a title, the topic is the user's opening request. Give only the commits, which a reader cannot mistake for
-    # a new request.
-    if subjects and not title_of(row, evidence):
-        facts = facts[-1:]
-    return f"The latest session ({_when_and_where(row, evidence)}) {', and '.join(facts)}." if facts else None
-
-
-def last_reply(evidence: Evidence) -> str | None:
-    ending = "stopped mid-turn, after the agent said" if evidence.stopped_mid_turn else "ended with the reply"
-    reply = plain(evidence.last_reply, 240)
-    return f"The latest session ({evidence.last_day}) {ending}: “{reply}”" if reply else None
-
-
-def earlier_session(row: SessionRow, evidence: Evidence) -> str | None:
-    """Describe a session by its longest commit message, which is usually that of its most important commit."""
-    if not evidence.commits:
-        topic = _topic(row, evidence)
-        return f"An earlier session ({_when_and_where(row, evidence)}) {topic}." if topic else None
-    commit = max(evidence.commits, key=len)
-    body = plain(commit.partition("\n")[2], 10_000)
-    opening = f" {plain(' '.join(sentences(one_line(body))[:2]), 240)}" if body else ""
-    headline = plain(subject(commit), 100).rstrip(".")
-    return f"Recently committed ({_when_and_where(row, evidence)}): “{headline}.{opening}”"
-
-
-def _topic(row: SessionRow, evidence: Evidence) -> str | None:
-    if title := title_of(row, evidence):
-        return f"was about “{title.rstrip('.')}”"
-    return f"opened with “{evidence.opening.rstrip('.')}”" if evidence.opening else None
-
-
-def _when_and_where(row: SessionRow, evidence: Evidence) -> str:
-    branch = f"on {_listed([row.branch])}" if row.branch else None
-    return ", ".join(filter(None, [evidence.last_day, branch, *evidence.pull_requests[-1:]]))
-
-
-def _listed(names: Iterable[str]) -> str:
-    *first, last = (f"`{plain(name, 100).replace('`', '')}`" for name in names)
-    return f"{', '.join(first)} and {last}" if first else last

@@ -39,7 +39,7 @@ _MOST_FAILURES_IN_A_ROW = 12  # enough to halve the largest chunk down to one tu
 log = logging.getLogger("afterword.check")
 _TOKENS_PER_NOTE = 110
 # The limit on notes in a request starts at the first number, and grows with the chunk's length up to the second.
-_FEWEST_NOTES, _MOST_NOTES, _CHARS_PER_EXTRA_NOTE = 4, 20, 4000
+_FEWEST_NOTES, _MOST_NOTES, _CHARS_PER_EXTRA_NOTE = 6, 24, 4000
 # Small models copy a request or a passing remark into a note, instead of judging it.
 _COPIED_REMARK = re.compile(
     r"^(?:(?:can|could|would|will) (?:you|we)|let's|now|ok|yes|done|committed as|pushed to)\b"
@@ -51,6 +51,7 @@ _RELATIVE_TIME = re.compile(
     r"|in \w+ (?:day|week|month)s)\b",
     re.I,
 )
+_REPORTS_A_RUN = re.compile(r"\b(?:ran|pass(?:es|ed|ing)?|succeed(?:s|ed)|verifi\w+|validat\w+|tested|green)\b", re.I)
 _CODE_SPAN = re.compile(r"`([^`]+)`")
 
 
@@ -226,6 +227,10 @@ class NoteCheck:
         command_texts = [command.text for command in commands]
         self._session = Source("\n".join([heading, *next_year, *messages, *evidence, *command_texts]))
         ran = [command.text for command in commands if command.status != "failed"]
+        failed = {command.text for command in commands} - set(ran)
+        # The agent may report a run that no call shows, as when a subagent or a hook made it.
+        reports = (each for message in conversation if message.speaker == "assistant" for each in message.text.split("\n\n"))
+        ran += {span for each in reports if _REPORTS_A_RUN.search(each) for span in _CODE_SPAN.findall(each)} - failed
         self._commands = Source("\n".join([*ran, *(message.text for message in conversation if message.by_person)]))
 
     def check(self, kind: str, text: str, quote: str, chunk: Sequence[Piece]) -> Verdict:
@@ -235,7 +240,7 @@ class NoteCheck:
         if not quoted:
             return Verdict("quotation not found")
         typed = [piece for piece in quoted if self._user_typed(piece.message, quote)]
-        if not typed and (kind == "rule" or not self._profile.is_about_code):
+        if not typed and (kind in ("rule", "request") or not self._profile.is_about_code):
             return Verdict("not the user's own words")
         piece = (typed or quoted)[-1]
         context = " ".join(each for each in all_sentences(piece.text) if overlaps_quote(each, quote)) or quote

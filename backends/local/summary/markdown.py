@@ -21,6 +21,7 @@ HEADINGS = {
     "preference": "Likes and habits",
     "command": "Commands",
     "rule": "Rules from the user",
+    "request": "Requests about how to work",
     "decision": "Decisions",
     "pitfall": "Pitfalls",
     "plan": "Plans",
@@ -46,7 +47,7 @@ class Profile:
 
 CODING = Profile(
     "coding",
-    ("about", "command", "rule", "decision", "pitfall", "open"),
+    ("about", "command", "rule", "request", "decision", "pitfall", "open"),
     {"about": 0.12, "command": 0.1, "rule": 0.18, "decision": 0.3, "pitfall": 0.22, "open": 0.08},
     is_about_code=True,
 )
@@ -72,6 +73,11 @@ class CurrentNote:
     @property
     def sessions(self) -> int:
         return len({copy.session for copy in self.copies})
+
+    @property
+    def is_one_off(self) -> bool:
+        """A request says something of the future only once the user has had to make it in another session too."""
+        return self.note.kind == "request" and not self.note.is_saved and self.sessions < 2
 
     @property
     def last_said(self) -> datetime:
@@ -174,3 +180,7 @@ def fit(sections: Sections, limit: float, size: Callable[[str], int] = len) -> d
 def plain(text: str, limit: int) -> str:
     """Strip Markdown and shorten the text to one line, so that it cannot be mistaken for our own headings or lists."""
     return shorten(one_line(_MARKUP.sub("", _LINK.sub(r"\1", text))), limit)
+
+
+def code(name: str) -> str:
+    return f"`{shorten(one_line(name), 100).replace('`', '')}`"

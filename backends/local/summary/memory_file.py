@@ -9,11 +9,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from afterword._backend.contract import BackendContext
+from afterword._backend.contract import BackendContext, HostView
+from afterword._repo import Repository
+from afterword.backends.local.summary.checkout import Checkout
+from afterword.backends.local.summary.repository_evidence import RepositoryEvidence
 from afterword._errors import StorageError
 from afterword._records import Selector
 from afterword._scope import Scope
-from afterword._system.files import decode, file_lock, storage_errors, write_atomically
+from afterword._system.files import decode, file_lock, file_version, storage_errors, write_atomically
 from afterword._text.strings import fingerprint
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store, bulk
@@ -26,6 +29,7 @@ from afterword.backends.local.summary.memory_edits import HEADER, LAST_LINE, Edi
 
 log = logging.getLogger("afterword")
 
+_SECONDS_FOR_GIT, _SECONDS_FOR_GIT_IN_A_TURN = 10, 1
 _QUICK_TO_PUBLISH = 1000  # With more notes than this, reading the briefing does not rewrite the files.
 
 
@@ -42,10 +46,12 @@ class MemoryFiles:
         self.digests = Digests(store, self.folder / "rollout_summaries", self._settings)
         self._store, self._context, self._sanitizer = store, context, context._sanitizer
         self._seen_version: tuple[int, ...] = ()
+        self._is_about_code = markdown.PROFILES[self._settings.profile].is_about_code
+        self._repository: tuple[Repository | None, object, float] = None, None, 0
 
     def follow_edits(self) -> None:
         """Apply any edit of MEMORY.md. This costs one `stat` if there is none, so it is done before every read."""
-        if self._version() != self._seen_version:
+        if file_version(self.path) != self._seen_version:
             with self._locked():
                 was_edited = self._read_edit()
             if was_edited:
@@ -59,21 +65,37 @@ class MemoryFiles:
             return self._write()
 
     def briefing(self) -> str:
-        """Return memory_summary.md, with its headings one level lower so that they nest under the prompt's."""
+        """The briefing, with its headings one level lower so that they nest under the prompt's."""
         self.follow_edits()
-        self.digests.update()
-        if self._store.records.count("note") <= _QUICK_TO_PUBLISH:
-            self.publish()
-            text = decode(_read(self.summary_path)).partition("\n")[2]
-        else:  # Rewriting so large a MEMORY.md would keep a turn waiting.
-            text = Briefing(self._store, self._settings).render()
+        host = self._context._host()
+        # Rewriting a large MEMORY.md would keep a turn waiting. A hook leaves that to its worker.
+        if not host and self._store.records.count("note") <= _QUICK_TO_PUBLISH:
+            with self._locked():
+                self._write(_SECONDS_FOR_GIT_IN_A_TURN)
+                text = decode(_read(self.summary_path)).partition("\n")[2]
+        else:
+            text = self.current_briefing(host, _SECONDS_FOR_GIT_IN_A_TURN).render()
         return re.sub(r"^## ", "### ", text, flags=re.M).rstrip()
 
     def briefing_inputs(self) -> list[Path]:
-        return [self.path, self.summary_path]
+        return [self.path, self.summary_path, *self.checkout(self._context._host()).inputs()]
+
+    def checkout(self, host: HostView | None = None, seconds: float = _SECONDS_FOR_GIT) -> Checkout:
+        """Git's answers are kept until HEAD or a branch moves. Those that it was too slow for get more time, if any."""
+        repository = Repository.at(self._context._folder if self._is_about_code else None, seconds)
+        state = [file_version(path) for path in repository.state_files()] if repository else []
+        known, known_state, known_seconds = self._repository
+        if known and state == known_state and not (known.was_late and seconds > known_seconds):
+            repository = known
+        else:
+            self._repository = repository, state, seconds
+        return Checkout(repository, host.instructions if host else {})
+
+    def evidence(self, checkout: Checkout) -> RepositoryEvidence:
+        return RepositoryEvidence(checkout, self._sanitizer, [])
 
     def of_project(self, project: Scope) -> "MemoryFiles":
-        return MemoryFiles(Store(self._store.db, project), self._context)
+        return MemoryFiles(Store(self._store.db, project), replace(self._context, _folder=None))
 
     def forget(self, selectors: Sequence[Selector]) -> list[str]:
         """Remove records from the store and from every file that shows them, and return their ids."""
@@ -93,9 +115,9 @@ class MemoryFiles:
         """Keep the briefing's lines that show these ids out of it for good. Returns the ids that are lines' own."""
         return self.current_briefing().remove_lines(ids) if ids else []
 
-    def current_briefing(self) -> Briefing:
+    def current_briefing(self, host: HostView | None = None, seconds: float = _SECONDS_FOR_GIT) -> Briefing:
         self.digests.update()
-        return Briefing(self._store, self._settings)
+        return Briefing(self._store, self._settings, self.checkout(host, seconds), host.name if host else None)
 
     def rewrite(self) -> None:
         """Bring every file up to date after text was removed from the store, and leave no earlier copy of one."""
@@ -139,12 +161,12 @@ class MemoryFiles:
             except StorageError as error:  # That project catches up when it is next used.
                 log.warning("%s", error)
 
-    def _write(self) -> set[str]:
+    def _write(self, seconds: float = _SECONDS_FOR_GIT) -> set[str]:
         digested = self.digests.update()
         while not self._write_notes():
             self._read_edit()
             digested |= self.digests.update()
-        briefing = Briefing(self._store, self._settings)
+        briefing = Briefing(self._store, self._settings, self.checkout(None, seconds))
         if not (text := briefing.render()):
             _remove(self.summary_path)
         elif _read(self.summary_path) != (briefing.title + text).encode():
@@ -160,7 +182,8 @@ class MemoryFiles:
         is_needed = last.made_from != made_from if self.path.exists() else latest or store.records.count("note")
         if not is_needed:
             return True
-        number, notes = last.number + 1, without_equal_lines(current_notes(store.notes.recent(sessions=sessions)))
+        lasting = [each for each in current_notes(store.notes.recent(sessions=sessions)) if not each.is_one_off]
+        number, notes = last.number + 1, without_equal_lines(lasting)
         head = [f"# Memory of {store.project.name}", HEADER.format(number), last.warning and f"<!-- {last.warning} -->"]
         content = "\n\n".join(filter(None, head)) + f"\n{markdown.with_sources(notes)}\n{LAST_LINE}\n"
         lines = {line_key(markdown.statement_of(each.note)): each.note.id for each in notes}
@@ -172,7 +195,7 @@ class MemoryFiles:
         write_atomically(staged := target.with_name(".MEMORY.md.new"), content)
         with suppress(OSError):
             shutil.copymode(target, staged)
-        if self._version() != self._seen_version:
+        if file_version(self.path) != self._seen_version:
             _remove(staged)
             return False
         with storage_errors(target):
@@ -182,7 +205,7 @@ class MemoryFiles:
     def _read_edit(self) -> bool:
         """Apply a person's save to the store, and return whether there was one. An empty file changes no note."""
         last = self._store.editions.latest()
-        version, data = self._version(), _read(self.path)
+        version, data = file_version(self.path), _read(self.path)
         try:
             text, damage = data.decode(json.detect_encoding(data)), None
         except UnicodeDecodeError:
@@ -206,11 +229,6 @@ class MemoryFiles:
     def _set_aside(self, text: str) -> None:
         write_atomically(self._unread_path, self._sanitizer.redacted(decode(_read(self._unread_path)) + text))
 
-    def _version(self) -> tuple[int, ...]:
-        with suppress(OSError):
-            status = self.path.stat()
-            return status.st_mtime_ns, status.st_size, status.st_ino
-        return ()
 
 
 def _read(path: Path) -> bytes:

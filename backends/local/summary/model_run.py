@@ -22,7 +22,9 @@ from afterword.backends.local.summary.briefing import Briefing
 from afterword.backends.local.summary.map import Request, SessionMap, mapper_name
 from afterword.backends.local.summary.markdown import PROFILES, CurrentNote, current_notes
 from afterword.backends.local.summary.memory_file import MemoryFiles
-from afterword.backends.local.summary.reduce import BriefingWriter, items_from, merge_notes
+from afterword.backends.local.summary.merge import merge_notes
+from afterword.backends.local.summary.writer import BriefingWriter, command_items, items_from
+from afterword.backends.local.summary.branches import Branches
 from afterword.backends.local.summary.schedule import LONGEST_RETRY_SECONDS, is_ready, is_reduce_ready, retry_time
 
 _REDUCE_CALLS = 2  # one to merge and one to write, if all the notes fit the context window
@@ -161,8 +163,9 @@ class _ModelRun:
         try:
             self._run.progress("Writing the briefing", 0, 0)
             self._require_a_reliable_model()
-            self._budget.fitted(lambda: merge_notes(self._store, self._budget, self._current_notes))
-            self._budget.fitted(self._write_briefing)
+            branches = Branches(self._store, self._files.checkout().repository, into_trunk=True)
+            self._budget.fitted(lambda: merge_notes(self._store, self._budget, self._current_notes, branches))
+            self._budget.fitted(lambda: self._write_briefing(branches))
             outcome = {"failures": 0, "retry_at": 0, "reason": None}
         except StoppedError as error:
             outcome["reason"] = str(error)
@@ -189,22 +192,25 @@ class _ModelRun:
         sessions = self._settings.max_raw_memories_for_global
         return current_notes(self._store.notes.recent(sessions=sessions, saved=_SAVED_COMPARED))
 
-    def _write_briefing(self) -> None:
+    def _write_briefing(self, branches: Branches) -> None:
         store, notes = self._store, self._current_notes()
-        if not any(each.note.author == "model" for each in notes):
+        if not any(each.note.author == "model" and not each.is_one_off for each in notes):
             store.briefing.replace([], "")
             return
-        briefing = Briefing(store, self._settings)
+        checkout = self._files.checkout()
+        briefing, evidence = Briefing(store, self._settings, checkout), self._files.evidence(checkout)
         made_from = fingerprint(
             self._model.name,
             prompts.template(f"brief-{self._profile.name}"),
             self._settings.summary_injection_token_limit,
-            *(each.note.id for each in notes if not each.note.is_saved),
+            *evidence.instructions.values(),
+            *(each.note.id for each in notes if not (each.note.is_saved or each.is_one_off)),
         )
         if made_from == store.briefing.state().made_from:
             return
-        writer = BriefingWriter(store, self._budget, self._profile)
-        lines = writer.write(items_from(notes, briefing.commands(), self._profile), briefing.room_for_lines())
+        writer = BriefingWriter(store, self._budget, self._profile, evidence, [each.text for each in briefing.lessons])
+        items = items_from(notes, self._profile, branches, checkout, evidence) + command_items(briefing.commands())
+        lines = writer.write(items, briefing.room_for_lines())
         if not lines and store.briefing.lines():
             store.briefing.keep_only_replies([])  # Otherwise the next try would get the same empty reply.
             raise UnavailableError("The model wrote an empty briefing, so the last one is kept.")

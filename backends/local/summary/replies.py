@@ -58,12 +58,17 @@ class Repeat(BaseModel):
 class Replacement(BaseModel):
     old: int
     by: int
+    rest: str = ""
 
 
 class ProposedLine(BaseModel):
     notes: list[int]
     kind: str
     text: str
+
+
+class ProposedProjectLine(ProposedLine):
+    known_from: str = ""
 
 
 def schema(lists: dict[str, type[BaseModel]], *, most: int, kinds: Sequence[str] = ()) -> Schema:
@@ -79,6 +84,7 @@ def schema(lists: dict[str, type[BaseModel]], *, most: int, kinds: Sequence[str]
         properties = shape.model_json_schema()["properties"]
         for name, field in properties.items():
             del field["title"]
+            field.pop("default", None)
             if name == "kind":
                 field["enum"] = list(kinds)
         return strict(properties)

@@ -16,6 +16,10 @@ def template(name: str) -> str:
 
 
 def fill(name: str, **values: object) -> str:
-    """Fill in a prompt. Closing tags in the values are altered, so that a value cannot end the tag that encloses it."""
+    return f"{OWN_REQUEST}\n{fill_part(name, **values)}"
+
+
+def fill_part(name: str, **values: object) -> str:
+    """Closing tags in the values are altered, so that a value cannot end the tag that encloses it."""
     safe = {key: _CLOSING_TAG.sub("‹", str(value)) for key, value in values.items()}
-    return f"{OWN_REQUEST}\n{Template(template(name)).substitute(safe)}"
+    return Template(template(name)).substitute(safe)
