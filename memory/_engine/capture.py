@@ -124,7 +124,7 @@ class Capture:
     def add_waiting(self) -> list[Destination]:
         """Take in the turns that the database refused earlier, in their order. Returns where they went."""
         waiting = list(self._in_memory)
-        for path in self._folder.glob("*.json"):
+        for path in self._folder.glob("*.json") if os.access(self._folder, os.F_OK) else ():
             with suppress(OSError, ValueError):  # Another process may have just taken it.
                 waiting.append(LiveTurn.from_json(json.loads(path.read_bytes())))
         for turn in sorted(waiting, key=lambda turn: turn.name):
@@ -165,11 +165,12 @@ class Capture:
 
     def write(self, turn: LiveTurn, *, hold: bool) -> None:
         """Queue the turn's own texts, if the gate admits them. Call it in a transaction."""
-        if self._verdict(turn):
-            return
+        if not self._verdict(turn):
+            self._write(turn, self._store.sessions.get(turn.route.destination.scope, turn.session), hold=hold)
+
+    def _write(self, turn: LiveTurn, state: SessionState, *, hold: bool) -> None:
         store, route, scope = self._store, turn.route, turn.route.destination.scope
-        has_transcript = store.sessions.get(scope, turn.session).transcript
-        read_since = turn.began_at - TRANSCRIPT_LEAD_SECONDS if has_transcript else None
+        read_since = turn.began_at - TRANSCRIPT_LEAD_SECONDS if state.transcript else None
 
         def message(speaker: str, text: str, at: float) -> list[Record]:
             id = fingerprint(turn.session, turn.name, speaker == "assistant")
@@ -177,7 +178,7 @@ class Capture:
             known_id = store.messages.add_live(scope, record, at, read_since=read_since) if text else None
             if not known_id or store.policy.removed(scope, [known_id]):
                 return []
-            return [with_metadata(replace(record, id=known_id), turn.metadata or {})]
+            return [with_metadata(record if known_id == id else replace(record, id=known_id), turn.metadata or {})]
 
         records = [*message(turn.speaker, turn.prompt, turn.began_at), *turn.calls]
         records += message("assistant", turn.reply, turn.at.timestamp())
@@ -224,14 +225,14 @@ class Capture:
         if state.in_own_request:
             return False
         if turn.reply:
-            is_repeat = state.last_message == words_of("assistant", turn.reply)  # A host may report a reply twice.
-            state.last_message = words_of("assistant", turn.reply)
-            turn = turn._replace(reply=Clean("")) if is_repeat else turn
+            before, state.last_message = state.last_message, words_of("assistant", turn.reply)
+            if state.last_message == before:  # A host may report a reply twice.
+                turn = turn._replace(reply=Clean(""))
         is_full = state.held_turns - (not turn.closes) >= turn.route.turns_to_hold
         if turn.transcript:
             self._queue_read(turn._replace(is_held=not is_full), is_due=turn.closes)
         else:
-            self.write(turn, hold=True)
+            self._write(turn, state, hold=True)
         if is_full:
             self._store.jobs.release(turn.route.destination.scope, session=turn.session, reads=False)
             state.held_turns = 0

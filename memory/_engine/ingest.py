@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from afterword._backend.contract import ParsedTranscript
-from afterword._backend.tool_call import ToolCall
+from afterword._backend.tool_call import Command, ToolCall
 from afterword._engine.capture import TRANSCRIPT_LEAD_SECONDS, LiveTurn
 from afterword._engine.messages import Identity, Line, words_of
 from afterword._engine.policy import Candidate, Source, Verdict, Visit
@@ -45,11 +45,12 @@ class _Item:
     identity: Identity | None = None
     verdict: Verdict = None
 
-    @property
+    @cached_property
     def line(self) -> Line:
         message, record = self.message, self.record
         ref, time = message.ref, record.at.timestamp()
-        return Line(message.role, record.text, message.text, ref, time, bool(message.at), message.copied_from)
+        words = "" if message.call else words_of(message.role, record.text)
+        return Line(message.role, record.text, message.text, ref, time, bool(message.at), message.copied_from, words)
 
 
 @dataclass
@@ -194,7 +195,7 @@ class Ingest:
         identities = iter(
             store.messages.identify(scope, self.session, lines, formers_of(said), may_be_live=may_be_live)
         )
-        numbers: Counter[str] = Counter()
+        numbers: Counter[tuple[str, str]] = Counter()
         last, was_copy = None, False
         for item in items:
             origin = item.message.copied_from
@@ -203,24 +204,27 @@ class Ingest:
                 was_copy = origin is not None
             else:  # A tool call belongs with the message before it, unless only one of the two is a copy.
                 identity = last if last and was_copy == (origin is not None) else Identity("", origin or self.session)
-                first_id = call_id(identity.home, item.message.call_key)
-                numbers[first_id] += 1
-                id = call_id(identity.home, item.message.call_key, numbers[first_id])
+                call = identity.home, one_line(item.message.call_key)
+                numbers[call] += 1
+                id = call_id(*call, numbers[call])
                 identity = Identity(
                     id, identity.home, identity.owners, next(formers).aliases, is_shared=identity.is_shared
                 )
-            item.identity, item.record = identity, replace(item.record, id=identity.id, session=identity.home)
+            item.identity = identity
+            if (item.record.id, item.record.session) != (identity.id, identity.home):
+                item.record = replace(item.record, id=identity.id, session=identity.home)
 
     def _judge(self, turns: Sequence[Sequence[_Item]]) -> None:
         store, scope = self._store, self._source.scope
         ancestors = cache(lambda session: store.sessions.ancestors(scope, session))
+        family = cache(lambda *owners: {name for owner in (self.session, *owners) for name in ancestors(owner)})
 
         def candidate(item: _Item) -> Candidate:
-            known = item.identity or Identity("", self.session)
-            sessions = {name for owner in (self.session, *known.owners) for name in ancestors(owner)}
+            if not (known := item.identity):
+                return Candidate(item.line.time, family())
             ids = [id for id in (known.id, known.duplicate, *known.aliases) if id]
-            is_orphan = bool(item.identity and item.message.copied_from == "" and not known.owners)
-            return Candidate(item.record.at.timestamp(), sessions, ids, is_orphan)
+            is_orphan = item.message.copied_from == "" and not known.owners
+            return Candidate(item.line.time, family(*known.owners), ids, is_orphan)
 
         follows_config = store.sessions.get(scope, ancestors(self.session)[-1]).follows_config
         visits = [*self._source.visits, *_visits(self._transcript)]
@@ -393,10 +397,11 @@ def _visits(transcript: Transcript) -> list[Visit]:
 def _cleaned(call: ToolCall, clean: Callable[[str], str], cwd: str | None, root: str | None) -> ToolCall:
     """The call without secrets. Its paths are made relative to the project's root, to be the same in every clone."""
     commands = (
-        replace(each, text=clean(each.text), folder=clean(_relative(each.folder, cwd, root))) for each in call.commands
+        Command(clean(each.text), each.status, clean(_relative(each.folder, cwd, root))) for each in call.commands
     )
-    return replace(
-        call,
+    return ToolCall(
+        kind=call.kind,
+        status=call.status,
         error=clean(call.error),
         commands=tuple(commands),
         paths=tuple(clean(_relative(path, cwd, root)) for path in call.paths),

@@ -8,7 +8,7 @@ find that place when its transcript is read. The table `messages` has ids, hashe
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -51,10 +51,7 @@ class Line(NamedTuple):
     time: float
     has_time: bool
     copied_from: str | None
-
-    @property
-    def words(self) -> str:
-        return words_of(self.role, self.text)
+    words: str  # `words_of` its text, or "" for a tool call
 
 
 @dataclass
@@ -103,7 +100,8 @@ class Messages:
         found = max(
             earlier, key=lambda each: each.at, default=Sighting(session, record.id, record.id, session, words, at)
         )
-        self._save(scope, replace(found, is_live=True))
+        found.is_live = True
+        self._save(scope, found)
         return found.id
 
     def was_read(self, scope: Scope, session: str, line: Line) -> bool:

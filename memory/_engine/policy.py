@@ -80,6 +80,8 @@ class Policy:
         candidates = [each for turn in turns for each in turn]
         spans = self._spans(source, {session for each in candidates for session in each.sessions})
         removed = self.removed(source.scope, [id for each in candidates for id in each.ids])
+        if not (spans or removed or any(each.is_orphan for each in candidates)):
+            return [[None] * len(turn) for turn in turns]
 
         def verdict(candidate: Candidate, turn: Sequence[Candidate]) -> Verdict:
             if not removed.isdisjoint(candidate.ids):
@@ -240,6 +242,8 @@ class Policy:
                 excluded.append((Exclusion(pattern, "", pattern), since, until))
             elif _applies(kind, subject, session, source):
                 spans.append(_Span(kind, names[session], since, until))
+        if not excluded:
+            return spans
         is_excluded = cache(lambda folder, exclusion: bool(exclusion_of(folder, [exclusion])))
         for visit in source.visits:
             for exclusion, since, until in excluded:

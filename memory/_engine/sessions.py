@@ -47,7 +47,7 @@ class SessionState:
     is_prompt_incomplete: bool = False  # The system prompt was made without the briefing or the hits.
 
 
-_COLUMNS = [field.name for field in fields(SessionState)]
+_COLUMNS = ", ".join(field.name for field in fields(SessionState))
 
 
 class PromptSources(NamedTuple):
@@ -76,11 +76,13 @@ class Sessions:
         self._db = database
 
     def get(self, scope: Scope, session: str) -> SessionState:
-        return self._select("scope = ? AND id = ?", scope.id, session).get(session) or SessionState()
+        rows = self._db.rows(f"SELECT {_COLUMNS} FROM sessions WHERE scope = ? AND id = ?", scope.id, session)
+        return SessionState(*rows[0]) if rows else SessionState()
 
     def save(self, scope: Scope, session: str, state: SessionState) -> None:
-        query = f"REPLACE INTO sessions (scope, id, {', '.join(_COLUMNS)}) VALUES (?, ?{', ?' * len(_COLUMNS)})"
-        self._db.rows(query, scope.id, session, *(getattr(state, name) for name in _COLUMNS))
+        values = vars(state).values()
+        query = f"REPLACE INTO sessions (scope, id, {_COLUMNS}) VALUES (?, ?{', ?' * len(values)})"
+        self._db.rows(query, scope.id, session, *values)
 
     @contextmanager
     def changing(self, scope: Scope, session: str) -> Iterator[SessionState]:
@@ -97,7 +99,9 @@ class Sessions:
         return [masked for (masked,) in self._db.rows(query, scope.id, time.time() - _UNDER_WAY_SECONDS)]
 
     def with_transcripts(self, scope: Scope, *, unread_only: bool = False) -> dict[str, SessionState]:
-        return self._select("scope = ? AND transcript IS NOT NULL AND (is_unread OR NOT ?)", scope.id, unread_only)
+        chosen = "scope = ? AND transcript IS NOT NULL AND (is_unread OR NOT ?)"
+        rows = self._db.rows(f"SELECT id, {_COLUMNS} FROM sessions WHERE {chosen}", scope.id, unread_only)
+        return {id: SessionState(*columns) for id, *columns in rows}
 
     def with_prompts_of_user(self, scope: Scope) -> list[tuple[str, str]]:
         """The scope and id of each. A session that has never asked for a prompt does not say when its turns begin."""
@@ -208,10 +212,6 @@ class Sessions:
         """A global note may have been injected in any of the user's projects."""
         query = f"DELETE FROM injections WHERE {of_user(scope)} AND id IN (SELECT value FROM json_each(?))"
         self._db.rows(query, json.dumps(list(ids)))
-
-    def _select(self, condition: str, *parameters: object) -> dict[str, SessionState]:
-        rows = self._db.rows(f"SELECT id, {', '.join(_COLUMNS)} FROM sessions WHERE {condition}", *parameters)
-        return {id: SessionState(*columns) for id, *columns in rows}
 
     def _family(self, scope: Scope, session: str, step: str) -> list[str]:
         query = f"WITH RECURSIVE family (id) AS (SELECT ?2 UNION {step} AND scope = ?1) SELECT id FROM family"

@@ -111,8 +111,10 @@ class Session:
                 engine.record_fault(self._scope, InputError(f"origin must be one of: {', '.join(get_args(Origin))}."))
                 origin = "script"
             sanitizer = self._sanitizer(handle)
-            typed, calls = sanitizer.prompt(typed_by_user(prompt)), self._tool_records(handle, sanitizer, tool_calls)
-            answer, checked = sanitizer.reply(reply), self._checked_metadata(handle, metadata)
+            typed = sanitizer.prompt(typed_by_user(prompt))
+            calls = self._tool_records(handle, sanitizer, tool_calls) if tool_calls else []
+            answer = sanitizer.reply(reply)
+            checked = {} if metadata is None else self._checked_metadata(handle, metadata)
             engine.mark_open(self._scope, self.id)
             if handle.settings.memory.auto_retain:
                 speaker = origin_of(typed) if origin == "user" else origin
@@ -242,7 +244,7 @@ class Session:
         """It knows what was masked in this session, by any process."""
         with suppress(StorageError):
             self._secrets.load(self._engine.store.sessions.get(self._scope, self.id).masked)
-        return replace(handle.sanitizer, session=self._secrets)
+        return Sanitizer(handle.sanitizer.secrets, self._secrets)
 
     def _query(self, handle: Handle, prompt: str) -> str:
         """A prompt may go to a server as a query, and the agent may repeat its secrets before the turn is stored."""
@@ -279,26 +281,24 @@ class Session:
 
         The gate knows that too, but it has no rules until memory has been on.
         """
-        times = self._prompt_times
-        self._prompt_times = {
-            key: at for key, at in times.copy().items() if at and key != fingerprint(one_line(prompt))
-        }
+        times, key = self._prompt_times, fingerprint(one_line(prompt))
+        self._prompt_times = {other: at for other, at in times.copy().items() if at and other != key}
         if not reply:
-            return times.get(fingerprint(one_line(prompt))) or 0
-        return times.get(fingerprint(one_line(prompt)), 0) if prompt else None if None in times.values() else 0
+            return times.get(key) or 0
+        return times.get(key, 0) if prompt else None if None in times.values() else 0
 
     def _tool_records(
         self, handle: Handle, sanitizer: Sanitizer, tool_calls: Iterable[Mapping[str, Any]]
     ) -> list[Record]:
         """A malformed call shows in `status`, and the turn is stored without its calls."""
         with self._engine.catch_faults(self._scope):
-            if tool_calls and "tool" in handle.backend_class.record_kinds:
+            if "tool" in handle.backend_class.record_kinds:
                 cwd = str(self._engine.options.cwd.absolute())
                 calls = from_runtime(tool_calls, sanitizer)
                 return [each for each in to_records(calls, sanitizer, self.id, cwd) if each.text]
         return []
 
-    def _checked_metadata(self, handle: Handle, metadata: Metadata | None) -> Metadata:
+    def _checked_metadata(self, handle: Handle, metadata: Metadata) -> Metadata:
         """Malformed metadata shows in `status`, and the turn is stored without it."""
         with self._engine.catch_faults(self._scope):
             if metadata:

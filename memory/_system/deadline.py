@@ -36,8 +36,9 @@ def time_left(most: float = math.inf) -> float:
 
 
 def acquire(lock: "threading.RLock") -> None:
-    seconds = min(max(time_left(), _SHORTEST_WAIT_SECONDS), threading.TIMEOUT_MAX)
-    if not lock.acquire(timeout=seconds):
+    if lock.acquire(blocking=False):
+        return
+    if not lock.acquire(timeout=max(time_left(threading.TIMEOUT_MAX), _SHORTEST_WAIT_SECONDS)):
         raise StorageError("Another thread has been using memory's files for too long. Try again.")
 
 

@@ -133,15 +133,21 @@ _FIXES = {
 }
 
 
-@contextmanager
-def storage_errors(path: Path) -> Iterator[None]:
+class storage_errors:
     """Turn a fault of the disk or of SQLite into an error that says what to do."""
-    try:
-        yield
-    except (OSError, sqlite3.DatabaseError) as error:
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, OSError):
             cause, name = error.strerror, errno.errorcode.get(error.errno or 0, "")
-        else:
+        elif isinstance(error, sqlite3.DatabaseError):
             cause, name = str(error), "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+        else:
+            return
         fix = _FIXES.get(name, "Check that you can write there, or set AFTERWORD_HOME to a folder where you can.")
-        raise StorageError(f"Cannot use {path}: {cause}. {fix}") from error
+        raise StorageError(f"Cannot use {self._path}: {cause}. {fix}") from error

@@ -69,10 +69,13 @@ class Database(ForkAware):
     def transaction(self, *, write: bool = True, commit: bool = True) -> Iterator[sqlite3.Connection]:
         """A transaction. One that is opened inside another becomes part of the outer one."""
         with storage_errors(self.path):
-            with deadline.holding(self._lock):
+            deadline.acquire(self._lock)
+            try:
                 if self._connection and self._connection.in_transaction:
                     yield self._connection
                     return
+            finally:
+                self._lock.release()
             connection = self._lock_and_execute("BEGIN IMMEDIATE" if write else "BEGIN", ()).connection
             try:
                 yield connection
@@ -134,7 +137,7 @@ class Database(ForkAware):
 
     def _lock_and_execute(self, sql: str, parameters: Sequence[object] | Mapping[str, object]) -> sqlite3.Cursor:
         """Wait for other processes' locks, and return with this object's lock held."""
-        give_up = time.monotonic() + deadline.time_left(self._lock_timeout)
+        give_up = time.monotonic() + self._lock_timeout
         while True:
             deadline.acquire(self._lock)
             try:
@@ -143,7 +146,7 @@ class Database(ForkAware):
                 is_in_transaction = self._connection and self._connection.in_transaction
                 self._lock.release()
                 is_busy = getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-                if not is_busy or is_in_transaction or time.monotonic() > give_up:
+                if not is_busy or is_in_transaction or time.monotonic() > give_up or not deadline.time_left():
                     raise
             time.sleep(0.002)
 

@@ -184,6 +184,8 @@ def _vocabulary(listing: str) -> frozenset[str]:
 def _is_made_of(words: Sequence[str], vocabulary: frozenset[str]) -> bool:
     ends = {0}  # the places up to which the words are known
     for start, word in enumerate(words):
+        if start > max(ends):
+            return False
         if start not in ends:
             continue
         if _is_choice(word) or _unstretched(word) in vocabulary:

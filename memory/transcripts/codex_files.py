@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
 from afterword._errors import InputError
@@ -108,8 +109,13 @@ def import_origins(near: Path) -> dict[str, str]:
 
 def creation_time(identifier: object) -> int | None:
     """The millisecond at which a version 7 UUID was made. None for any other id."""
+    return _creation_time(str(identifier))
+
+
+@lru_cache(maxsize=64)  # Each message asks about its turn and its threads.
+def _creation_time(identifier: str) -> int | None:
     try:
-        parsed = uuid.UUID(str(identifier))
+        parsed = uuid.UUID(identifier)
     except ValueError:
         return None
     return parsed.int >> 80 if parsed.version == 7 else None

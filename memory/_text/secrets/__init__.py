@@ -32,7 +32,7 @@ Known = str | re.Pattern[str]
 Finder = Callable[[str], Iterable[Span]]
 
 _FINDERS = (find_seed_phrases, find_pem_blocks, find_tokens, find_in_places, find_after_labels, find_in_columns)
-_MOST_PASSES, _LONGEST_CACHED = 6, 300
+_MOST_PASSES, _LONGEST_CACHED = 6, 600
 
 
 def redact(
@@ -43,6 +43,8 @@ def redact(
     What is masked is added to the `session`. If the text `may_be_id` and is one word, it is not judged by its form
     alone or matched to a pattern, because an id that changed would lose its memories.
     """
+    if not text:
+        return text
     text, session = printable(text), session or SessionSecrets()
     finders: list[Finder] = [] if len(text) <= _LONGEST_CACHED and _is_harmless(text) else [*_FINDERS]
     if not may_be_id or " " in text:

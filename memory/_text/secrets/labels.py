@@ -135,6 +135,13 @@ _PART = r"[A-Z]?[a-z]+ | [A-Z]+(?![a-z]) | \d+"
 
 def find_labels(text: str) -> Iterator[Label]:
     """The labels in the order of the text."""
+    for start, word in find_label_words(text):
+        if label := _label_at(text, start, word):
+            yield label
+
+
+def find_label_words(text: str) -> list[tuple[int, str]]:
+    """Each word that may make a label, after its position, in order."""
     # The dotted capital I is the one letter that gets longer in lower case, which would shift every position.
     lowered = text.replace("İ", "I").lower()
     has_plain_letters = text.isascii() or not regex(_FOREIGN_LETTER).search(text)
@@ -145,9 +152,7 @@ def find_labels(text: str) -> Iterator[Label]:
         while start >= 0:
             places.append((start, word))
             start = lowered.find(word, start + 1)
-    for start, word in sorted(places):
-        if label := _label_at(text, start, word):
-            yield label
+    return sorted(places)
 
 
 def name_parts(name: str) -> list[str]:

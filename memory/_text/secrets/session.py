@@ -10,7 +10,15 @@ from itertools import chain
 from typing import Self
 
 from afterword._text.secrets.labelled import passphrase_at
-from afterword._text.secrets.labels import COMMON_WORDS, Kind, Label, find_labels, is_label_word, is_property
+from afterword._text.secrets.labels import (
+    COMMON_WORDS,
+    Kind,
+    Label,
+    find_label_words,
+    find_labels,
+    is_label_word,
+    is_property,
+)
 from afterword._text.secrets.patterns import MASK, Span, regex
 from afterword._text.secrets.values import Link, is_unlike_a_word, secret_in_cell
 from afterword._text.small_talk import is_small_talk
@@ -79,8 +87,10 @@ class SessionSecrets:
 
     def note_request(self, reply: str) -> None:
         """The last request counts. If it names nothing, as "What should I enter?" does, the sentence before it does."""
-        self.asked = ""
-        said = [each for each in regex(r"(?<=[.!?？。]) \s | \n").split(reply[-_END_OF_REPLY:]) if each.strip()]
+        self.asked, end = "", reply[-_END_OF_REPLY:]
+        if not find_label_words(end):
+            return
+        said = [each for each in regex(r"(?<=[.!?？。]) \s | \n").split(end) if each.strip()]
         for index in reversed(range(len(said))):
             if regex(_REQUEST).search(said[index]):
                 names_nothing = not (_requested(said[index]) or regex(_NAMES_A_THING).search(said[index]))
