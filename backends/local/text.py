@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import chain
 
 import Stemmer
 
@@ -26,6 +27,8 @@ _LETTER = f"(?:[^\\W_{_UNSPACED}]|[\u0900-\u0dff])"
 _TOKEN = f"[{_UNSPACED}]+|{_LETTER}+(?:(?:[_./\\\\-]{{1,2}}|::){_LETTER}+)*|[\u2600-\u27bf\U0001f300-\U0001faff]"
 _UNSPACED_START = f"[{_UNSPACED}]"
 _ASCII_TOKEN = re.compile(r"[A-Za-z0-9]+(?:(?:[_./\\-]{1,2}|::)[A-Za-z0-9]+)*")
+# Anything but ASCII and the dashes, curly quotes and arrows that English text often has.
+_NOT_PLAIN = re.compile("[^\x00-\x7f\u2013\u2014\u2018-\u201f\u2190-\u2194]")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _STROKED = str.maketrans("øØłŁđĐ", "oOlLdD")
 # Where an identifier splits into parts: at punctuation, and at the changes of case in `loadUser` and `HTTPServer`.
@@ -57,14 +60,14 @@ _BOUNDARIES = (re.compile(r"\n\s*\n"), _LINE_END, _SENTENCE_END, re.compile(r"\s
 
 def tokens(text: str) -> list[str]:
     """Words, whole identifiers and runs of unspaced script, without accents."""
-    if text.isascii():
+    if text.isascii() or not _NOT_PLAIN.search(text):
         return _ASCII_TOKEN.findall(text)
     plain = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
     return re.findall(_TOKEN, plain.translate(_STROKED))
 
 
 def terms(text: str) -> list[str]:
-    return [term for token in tokens(text) for term in terms_of_token(token)]
+    return list(chain.from_iterable(map(terms_of_token, tokens(text))))
 
 
 def whole_terms(text: str) -> frozenset[str]:

@@ -26,6 +26,7 @@ from afterword.transcripts.codex_files import listing_once
 from afterword.transcripts.discovery import Problems, ProjectFinder, discover, expand
 
 _DELIVERY_SECONDS = 600
+_MOST_COPIES_IN_MEMORY = 50  # Any others are read again when their turn comes.
 
 
 def consolidate(
@@ -88,18 +89,23 @@ class _Consolidation:
     def read_all(self, files: Sequence[Path]) -> None:
         """Originals go before their copies, so that shared history is filed under the session that had it first."""
         copies: list[tuple[float, Path]] = []
+        kept: dict[Path, TranscriptFile] = {}
         for path in sorted(files, key=_modified):
             self._engine.options.progress("Reading", len(self.results), len(files))
+            self._stop_if_settings_changed("read")
             if file := self._open(path):
                 messages = file.transcript.messages
                 if any(message.copied_from is not None for message in messages):
                     began = next((each.at for each in messages if each.copied_from is None and each.at), None)
                     copies.append((began.timestamp() if began else _modified(path), path))
+                    if len(kept) < _MOST_COPIES_IN_MEMORY:
+                        kept[path] = file
                 else:
                     self.results[path] = self._store(file)
         for _, path in sorted(copies):
             self._engine.options.progress("Reading", len(self.results), len(files))
-            if file := self._open(path):
+            self._stop_if_settings_changed("read")
+            if file := kept.pop(path, None) or self._open(path):
                 self.results[path] = self._store(file)
 
     def estimate_cost(self) -> CostEstimate | None:
@@ -151,7 +157,6 @@ class _Consolidation:
 
     def _open(self, path: Path) -> TranscriptFile | None:
         """None if the file is unchanged or cannot be read. Its result is then recorded."""
-        self._stop_if_settings_changed("read")
         try:
             project = self._one_project and self._live.scope.id
             patterns = (each.pattern for each in self._exclusions)  # With others, other parts of the file are left out.

@@ -166,18 +166,15 @@ def _is_real_question(text: str, words: Sequence[str]) -> bool:
 
 
 def _vocabularies(is_question: bool) -> Iterator[frozenset[str]]:
-    shared = _SHARED_REPLIES
-    english = _ENGLISH_REPLIES
-    if not is_question:
-        shared += _SHARED_ORDERS
-        english += _ENGLISH_ORDERS
-    for language in (english, *_OTHER_LANGUAGES):
-        yield _vocabulary(shared + language)
+    shared = (_SHARED_REPLIES,) if is_question else (_SHARED_REPLIES, _SHARED_ORDERS)
+    yield _vocabulary(*shared, _ENGLISH_REPLIES, "" if is_question else _ENGLISH_ORDERS)
+    for language in _OTHER_LANGUAGES:
+        yield _vocabulary(*shared, language)
 
 
 @cache
-def _vocabulary(listing: str) -> frozenset[str]:
-    entries = _plain("|".join(listing.split())).replace("_", " ").split("|")
+def _vocabulary(*listings: str) -> frozenset[str]:
+    entries = _plain("|".join("".join(listings).split())).replace("_", " ").split("|")
     return frozenset(" ".join(entry.split()) for entry in entries)
 
 

@@ -71,6 +71,8 @@ def statuses(invocations: Sequence[Invocation], status: ToolStatus) -> list[Tool
     A script's status is that of its last `a && b && c` chain, and a pipe hides the status of all but its last program.
     """
     found: list[ToolStatus] = ["unknown"] * len(invocations)
+    if status == "unknown":
+        return found
     start = max((index + 1 for index, each in enumerate(invocations[:-1]) if each.operator in (";", "&")), default=0)
     chain = invocations[start:]
     if any(each.operator in ("||", "&") or each.words[0] in _CONTROL_WORDS for each in chain):

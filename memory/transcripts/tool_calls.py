@@ -66,11 +66,13 @@ class ToolCalls:
             paths = [path] if path else []
         folder = _first_string(fields, _FOLDER_KEYS) or string(folder) or ""
         script = self._clean_start(script, limits.SCRIPT_CHARS) if kind == "command" else ""
-        call = ToolCall(kind=kind, paths=tuple(self._cut(path) for path in paths[:_MOST_PATHS]))
-        message = Message("tool", label, parse_time(at), call=call, call_key=self._key(call_id, heading))
-        self._started[str(call_id)] = _Started(message, label, script, parse(script), self._cut(folder))
-        if script:  # Its commands are known even if its result never comes.
-            self.finish(call_id, "unknown")
+        paths, key = [self._cut(path) for path in paths[:_MOST_PATHS]], self._key(call_id, heading)
+        invocations, folder = parse(script) if script else [], self._cut(folder)
+        # Its commands are known even if its result never comes.
+        ran = tuple(commands(invocations, "unknown", folder))[-_MOST_COMMANDS:] if invocations else ()
+        call = ToolCall(kind=kind, commands=ran, paths=tuple(paths))
+        message = Message("tool", label, parse_time(at), call=call, call_key=key)
+        self._started[str(call_id)] = _Started(message, label, script, invocations, folder)
         return message
 
     def has_started(self, call_id: object) -> bool:

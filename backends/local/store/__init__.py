@@ -11,7 +11,7 @@ from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 from afterword._types import Entry
 from afterword.backends.local.store.notes import Note, Notes
-from afterword.backends.local.store.passages import Passages
+from afterword.backends.local.store.passages import NewPassages, Passages
 from afterword.backends.local.store.records import CUT, Records
 from afterword.backends.local.store.sessions import Sessions
 from afterword.backends.local.store.summaries import Editions, ModelUsage, StoredBriefing
@@ -33,16 +33,19 @@ class Store(Tables):
         return self.db.transaction(write=write)
 
     def add(self, records: Iterable[Record]) -> None:
+        batch = NewPassages(self.db)
         with self.db.transaction():
             for record in records:
                 if record.kind == "note":
+                    batch.save()
                     self._add_note(record)
                 elif record.kind == "reset" and record.session:
                     self.sessions.reset(record.session, record.at.timestamp())
                 elif record.kind == "session" and record.session:
                     self.sessions.describe(record.session, record.details)
                 else:
-                    self._add_message(record)
+                    self._add_message(record, batch)
+            batch.save()
 
     def entries(self, listing: Listing) -> list[Entry]:
         with self.db.transaction(write=False):
@@ -150,7 +153,7 @@ class Store(Tables):
             if note.session and not note.is_saved:
                 self.sessions.invalidate(note.session)  # Its digest lists the note.
 
-    def _add_message(self, record: Record) -> None:
+    def _add_message(self, record: Record, batch: NewPassages) -> None:
         session = record.session
         if record.kind == "tool" and session:
             # A call can be forgotten along with a note that was made from it. The caller does not know that, and may
@@ -159,13 +162,16 @@ class Store(Tables):
                 return
             stored = self.records.message(record.id)
             if stored and stored.call and stored.call.status == "unknown" and stored.text != record.text:
+                batch.save()
                 self.records.delete([stored.id])  # The call was still running when it was first read.
                 self.sessions.invalidate(session)
-        if self.records.insert(record) and session:
+        if self.records.insert(record, batch=batch) and session:
             self.sessions.touch(session, record.at)
             # Only records from an export, or carried from another backend, have these details.
             if record.kind == "turn":
-                self.add(record_from_json(dict(fields)) for fields in record.details.get("attached", ()))
+                if attached := record.details.get("attached"):
+                    batch.save()
+                    self.add(record_from_json(dict(fields)) for fields in attached)
                 if mapped_by := record.details.get("mapped_by"):
                     self.sessions.mark_mapped({record.id: len(record.text)}, mapped_by)
 

@@ -176,6 +176,7 @@ class NewPassages:
                     [value for row in rows for value in row],
                 )
             db.executemany(f"UPDATE passages SET needs_vector = 0 WHERE record = ({narration})", self._calls)
+        self._rows, self._calls = [], []
 
 
 class Passages(Tables):

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -11,7 +11,7 @@ from afterword._records import NOT_PROMPTS, Listing, Record, Selector, is_prompt
 from afterword._text.sanitize import with_metadata
 from afterword._types import Metadata, local_time
 from afterword.backends.local.store.passages import NewPassages
-from afterword.backends.local.store.tables import CALL_COLUMNS, CALL_LISTS, HAS_METADATA, Tables, call_in, metadata_in
+from afterword.backends.local.store.tables import CALL_COLUMNS, HAS_METADATA, Tables, call_in, metadata_in
 
 CUT = "…"
 _PAGE = 1000
@@ -84,14 +84,14 @@ class Records(Tables):
         With a `batch`, it is indexed when the caller saves that.
         """
         scope = self.global_scope if record.everywhere else self.scope
-        columns = {"scope": scope, "at": record.at.isoformat(), "epoch": record.at.timestamp(), "from_file": from_file}
-        columns["metadata"] = json.dumps(record.metadata) if record.metadata else None
+        metadata = json.dumps(record.metadata) if record.details.get("metadata") else None
+        row = scope, record.id, record.kind, record.text, record.at.isoformat(), record.at.timestamp()
         with self.db.transaction() as db:
             added = db.execute(
                 "INSERT OR IGNORE INTO records"
                 " (scope, id, kind, text, at, epoch, speaker, session, ref, from_file, metadata)"
-                " VALUES (:scope, :id, :kind, :text, :at, :epoch, :speaker, :session, :ref, :from_file, :metadata)",
-                vars(record) | columns,
+                " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (*row, record.speaker, record.session, record.ref, from_file, metadata),
             )
             seq = added.lastrowid
             if not added.rowcount or not seq:
@@ -99,11 +99,10 @@ class Records(Tables):
             passages = batch or NewPassages(self.db)
             if record.kind == "tool":
                 call = ToolCall.from_json(record.details)
-                fields = call.to_json()
+                lists = list(map(vars, call.commands)), call.paths, call.commits
                 db.execute(
-                    "INSERT INTO tool_calls"
-                    " VALUES (:seq, :kind, :status, :error, :pull_request, :commands, :paths, :commits)",
-                    fields | {name: json.dumps(fields[name]) for name in CALL_LISTS} | {"seq": seq},
+                    "INSERT INTO tool_calls VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                    (seq, call.kind, call.status, call.error, call.pull_request, *map(_json_list, lists)),
                 )
                 passages.add_call(seq, scope, record.session, call, record.text)
             elif searchable:
@@ -224,6 +223,14 @@ class Records(Tables):
         )
         return not self.db.value(query, json.dumps(list(ids)), *self.scopes)
 
+    def settled(self, ids: Iterable[str]) -> set[str]:
+        """Those of the ids that are stored, but for tool calls whose outcome is not known."""
+        query = (
+            "SELECT r.id FROM json_each(?2) CROSS JOIN records r ON scope = ?1 AND r.id = value"
+            " LEFT JOIN tool_calls c ON c.record = r.seq WHERE r.kind != 'tool' OR status IN ('ok', 'failed')"
+        )
+        return {id for (id,) in self.db.rows(query, self.scope, json.dumps(list(ids)))}
+
     def is_copy(self, record: Record) -> bool:
         """Whether another session has the same message. A resumed transcript starts with such copies."""
         query = "SELECT text FROM records WHERE scope = ? AND ref = ? AND epoch = ? AND session != ?"
@@ -245,6 +252,10 @@ class Records(Tables):
     def mark_forgotten(self, ids: Iterable[str]) -> None:
         query = "INSERT OR IGNORE INTO forgotten SELECT ?, value FROM json_each(?)"
         self.db.rows(query, self.scope, json.dumps(list(ids)))
+
+
+def _json_list(values: Sequence[object]) -> str:
+    return json.dumps(values) if values else "[]"
 
 
 def _is_cut_from(stored: str, whole: str) -> bool:

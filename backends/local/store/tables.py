@@ -4,7 +4,7 @@ import json
 import sqlite3
 from datetime import datetime
 
-from afterword._backend.tool_call import ToolCall
+from afterword._backend.tool_call import Command, ToolCall
 from afterword._records import Record
 from afterword._scope import Scope
 from afterword._system.sqlite import Database
@@ -16,9 +16,8 @@ HAS_METADATA = (
     "NOT EXISTS (SELECT key, type, atom FROM json_each(:where)"
     " EXCEPT SELECT key, type, atom FROM json_each(r.metadata))"
 )
-# What `call_in` needs from the table `tool_calls`, as `c`. `CALL_LISTS` are the columns that hold JSON lists.
+# What `call_in` needs from the table `tool_calls`, as `c`.
 CALL_COLUMNS = "c.kind AS call_kind, status, error, pull_request, commands, paths, commits"
-CALL_LISTS = ("commands", "paths", "commits")
 
 
 class Tables:
@@ -56,6 +55,13 @@ def metadata_in(row: sqlite3.Row) -> Metadata:
 def call_in(row: sqlite3.Row) -> ToolCall | None:
     if row["kind"] != "tool":
         return None
-    fields = {name: json.loads(row[name] or "[]") for name in CALL_LISTS}
-    fields |= {name: row[name] for name in ("status", "error", "pull_request") if row[name]}
-    return ToolCall.from_json(fields | {"kind": row["call_kind"] or "other"})
+    commands, paths, commits = json.loads(f"[{row['commands'] or []}, {row['paths'] or []}, {row['commits'] or []}]")
+    return ToolCall(
+        kind=row["call_kind"] or "other",
+        status=row["status"] or "unknown",
+        error=row["error"] or "",
+        commands=tuple(Command(**command) for command in commands),
+        paths=tuple(paths),
+        commits=tuple(commits),
+        pull_request=row["pull_request"] or "",
+    )

@@ -28,7 +28,8 @@ def find_transcript(store: Store, path: Path, signature: str) -> ParsedTranscrip
 
 def save_transcript(store: Store, transcript: ParsedTranscript) -> None:
     with store.db.transaction() as db:
-        store.add(transcript.inherited)
+        settled = store.records.settled(record.id for record in transcript.inherited)
+        store.add(record for record in transcript.inherited if record.id not in settled)
         _merge_conversation(store, transcript)
         if transcript.reset_at:
             # A millisecond earlier, since the first message after a reset may have the same time as the reset.

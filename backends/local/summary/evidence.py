@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TypeVar
 
 from afterword._backend.tool_call import Command, ToolCall
@@ -80,6 +81,7 @@ class KnownCommand:
     call: str
 
 
+@lru_cache(maxsize=1024)
 def spelling(command: Command) -> str | None:
     """The command as someone at the project's root would type it, or None if it is not worth repeating."""
     words = _without_prefix(command.text.rpartition("activate && ")[2]).split()

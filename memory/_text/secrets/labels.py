@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from afterword._text.secrets.patterns import UNSPACED_SCRIPTS, regex
+from afterword._text.secrets.patterns import UNSPACED_SCRIPTS, narrowed, regex
 
 
 def _words(text: str) -> frozenset[str]:
@@ -145,9 +145,9 @@ def find_label_words(text: str) -> list[tuple[int, str]]:
     # The dotted capital I is the one letter that gets longer in lower case, which would shift every position.
     lowered = text.replace("İ", "I").lower()
     has_plain_letters = text.isascii() or not regex(_FOREIGN_LETTER).search(text)
-    words = _ASCII_WORDS if has_plain_letters else _WORDS
+    words, searched = (_ASCII_WORDS, narrowed(lowered)) if has_plain_letters else (_WORDS, lowered)
     places = []
-    for word in filter(lowered.__contains__, words):
+    for word in filter(searched.__contains__, words):
         start = lowered.find(word)
         while start >= 0:
             places.append((start, word))

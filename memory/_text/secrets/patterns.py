@@ -18,6 +18,11 @@ _ASIDE = r"(?: [ ]? [(（] [^()（\n]{1,40} [)）] (?=[*_]{0,3}[:：]) [*_]{0,3}
 END_OF_LABEL = rf"""(?: \\?["'`”」] )? \]? [*_]{{0,3}}+ (?: </(?:b|strong|code)> )? {_ASIDE}?"""
 
 
+def narrowed(text: str) -> str:
+    """The text in ASCII, which is much quicker to search for ASCII words. No word is made or lost."""
+    return text if text.isascii() else text.encode("ascii", "xmlcharrefreplace").decode()
+
+
 @cache
 def regex(source: str) -> re.Pattern[str]:
     """Compile a verbose pattern on first use. Each hook is a new process, and most prompts need few patterns."""

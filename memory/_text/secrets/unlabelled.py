@@ -7,7 +7,7 @@ password's place in a URL, a header, a command, a statement or a call.
 from collections.abc import Iterator
 from functools import cache
 
-from afterword._text.secrets.patterns import GAP, Span, regex
+from afterword._text.secrets.patterns import GAP, Span, narrowed, regex
 from afterword._text.secrets.values import is_placeholder
 
 # A tag that is only being named stands alone in quotes, before a word such as "element", or after "a".
@@ -278,7 +278,7 @@ def _patterns_by_hint(has_flag: bool) -> dict[str, list[str]]:
 
 def find_in_places(text: str) -> Iterator[Span]:
     """Find the secrets that are known by their place in a URL, a header, a command, a statement or a call."""
-    lowered = text.lower()
+    lowered = narrowed(text.lower())
     has_flag = " -" in text or "--" in text or "\n-" in text
     by_hint = _patterns_by_hint(has_flag)
     for pattern in {pattern for hint in filter(lowered.__contains__, by_hint) for pattern in by_hint[hint]}:
