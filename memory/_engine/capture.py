@@ -176,12 +176,14 @@ class Capture:
             id = fingerprint(turn.session, turn.name, speaker == "assistant")
             record = Record(id=id, text=text, at=turn.at, kind="turn", speaker=speaker, session=turn.session)
             known_id = store.messages.add_live(scope, record, at, read_since=read_since) if text else None
-            if not known_id or store.policy.removed(scope, [known_id]):
+            if not known_id:
                 return []
             return [with_metadata(record if known_id == id else replace(record, id=known_id), turn.metadata or {})]
 
-        records = [*message(turn.speaker, turn.prompt, turn.began_at), *turn.calls]
-        records += message("assistant", turn.reply, turn.at.timestamp())
+        prompt = message(turn.speaker, turn.prompt, turn.began_at)
+        reply = message("assistant", turn.reply, turn.at.timestamp())
+        removed = store.policy.removed(scope, [each.id for each in prompt + reply])
+        records = [each for each in (*prompt, *turn.calls, *reply) if each.id not in removed]
         # A microsecond apart, so that a backend which orders records by time keeps their order.
         records = [replace(each, at=turn.at + timedelta(microseconds=step)) for step, each in enumerate(records)]
         store.jobs.add_writes(route.destination, records, route.settings, hold=hold)

@@ -33,7 +33,7 @@ from afterword.transcripts.model import Message, Transcript
 from afterword.transcripts.reading import read_end
 
 _MOST_TITLE_CHARS, _MOST_LABEL_CHARS, _MOST_PATH_CHARS = 200, 200, 4096
-_LONG_FILE_BYTES, _END_BYTES = 500_000, 32_000
+_END_BYTES = 32_000
 
 
 @dataclass
@@ -318,7 +318,7 @@ def open_ingest(
     try:
         sanitizer = sanitizer.for_session()  # The reader masks the values in commands, which a reply may repeat.
         size, length, folder = size_and_time(path)[0], _END_BYTES, store.sessions.get(source.scope, session).folder
-        while since and folder and size > max(_LONG_FILE_BYTES, 2 * length):
+        while since and folder and size > 2 * length:
             end = read_end(path, sanitizer, size - length)
             if not end or end.withdrawn or end.reset_at:
                 break
