@@ -24,6 +24,14 @@ _SETTING_PREFIXES = ("AFTERWORD_", "HINDSIGHT_", "XDG_", "LANGSMITH_", "LANGCHAI
 # No real login may reach a host that a test runs.
 _LOGIN_PREFIXES = ("ANTHROPIC_", "CLAUDE", "CODEX_", "OPENAI_", "PI_")
 _LOGIN_PREFIXES += ("COPILOT_", "CURSOR_", "GEMINI_", "GH_", "GITHUB_", "GOOGLE_", "OPENCODE_")
+_RAM_DISK = "/dev/shm"
+
+
+def pytest_configure(config):
+    """On a disk, the quick tests spend a quarter of their time syncing. Some run programs that they write."""
+    is_quick = config.option.markexpr == "not slow"
+    if is_quick and os.access(_RAM_DISK, os.W_OK) and not os.statvfs(_RAM_DISK).f_flag & os.ST_NOEXEC:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", _RAM_DISK)
 
 
 @pytest.hookimpl(tryfirst=True)  # The marks must be in place before `-m` selects by them.
