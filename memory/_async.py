@@ -91,6 +91,7 @@ class AsyncSession(_Closing):
 
     before_turn = _threaded(Session.before_turn, "turn-recall")
     after_turn = _threaded(Session.after_turn, "turn-write")
+    after_tool = _threaded(Session.after_tool, "turn-write")
     call_tool = _threaded(Session.call_tool)
     before_compaction = _threaded(Session.before_compaction, "turn-recall")
     reset = _threaded(Session.reset, "turn-write")

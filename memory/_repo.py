@@ -128,7 +128,9 @@ class Repository:
         if (ahead := self.git("log", "--no-merges", "--format=%s", f"{into}..{tip}", "--")) is None:
             return "unknown"
         # A rebase keeps each subject, and a squash mostly lists them.
-        if all(_has_subject(self._messages_of(into), each) for each in ahead.splitlines()) or self._has_patch(tip, into):
+        if all(_has_subject(self._messages_of(into), each) for each in ahead.splitlines()) or self._has_patch(
+            tip, into
+        ):
             return "merged"
         return "unknown" if self.was_late else "unmerged"
 

@@ -6,21 +6,13 @@ One is dropped by every write and forget, and is out of date once any file that 
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from afterword._scope import Scope, of_user
+from afterword._system.files import file_version
 from afterword._system.sqlite import Database
 
 Versions = dict[str, list[int]]  # by path
-
-
-def file_version(path: Path) -> tuple[int, ...]:
-    """A value that changes whenever the file does. It is empty if there is no file."""
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
-    return ()
 
 
 def versions_of(paths: Iterable[Path | str]) -> Versions:

@@ -145,8 +145,7 @@ class _Consolidation:
                 runner.drain(handle, _DELIVERY_SECONDS)
             saved = [transcript for transcript in self._saved if transcript.scope.key == key]
             self._engine.store.jobs.take_maintenance(handle.destination, "summarise")
-            with handle.use() as backend:
-                report = backend.update_summaries(run, [name for each in saved for name in _sessions_of(each)])
+            report = runner.update_summaries(handle, run, [name for each in saved for name in _sessions_of(each)])
             total.summaries += report.summaries
             total.problems += report.problems
             by_session = {result.session: result for result in report.sessions}

@@ -1,6 +1,6 @@
 """One conversation's view of memory.
 
-    before_turn → (call_tool …) → after_turn → … → before_compaction | reset | close
+    before_turn → (call_tool | after_tool …) → after_turn → … → before_compaction | reset | close
 
 None of these calls raises on a fault of the backend or the disk; it shows in `Memory.status()` instead.
 """
@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, get_args
 
+from afterword._backend.tool_call import ToolStatus
 from afterword._engine.capture import LiveTurn, Route
 from afterword._engine.engine import WAIT_SECONDS, Engine
 from afterword._engine.handle import Handle
@@ -22,6 +23,7 @@ from afterword._engine.recall import AutoRecall
 from afterword._errors import AfterwordError, InputError, StorageError
 from afterword._records import Record
 from afterword._session import MemoryCalls
+from afterword._session.after_tool import ToolUse
 from afterword._session.commands import run_command
 from afterword._session.context import Context, Delivery
 from afterword._session.prompt import SessionPrompt
@@ -123,6 +125,21 @@ class Session:
                     turn = turn._replace(began_at=began_at, speaker=speaker, prompt=typed, reply=answer)
                     engine.add_turn(turn._replace(calls=calls, metadata=checked, masked=sanitizer.masked))
             self._prompt.add_turn(f"{typed}\n{answer}".strip())
+
+    def after_tool(
+        self, name: str, arguments: Mapping[str, Any] | str, output: str = "", status: ToolStatus = "unknown"
+    ) -> str:
+        """Text to add to the result of one of your own tools, which is usually "". It calls no model or server.
+
+        A known error gets its remedy, and a file gets what bears on the task, each once in a session. Nothing of the
+        call is stored: lessons are learned from the `tool_calls` of `after_turn`. The arguments and the output decide,
+        whatever the tool's `name` and `status`, since a pipe can hide a failure.
+        """
+        with self._guarded():
+            handle = self._live_handle()
+            if handle and handle.settings.memory.auto_recall:
+                return self._prompt.after_tool(handle, ToolUse(arguments, text_of(output), self._engine.options.cwd))
+        return ""
 
     def tools(self) -> list[Tool]:
         """The tools to offer the model, as in `before_turn`. There are none while memory is off."""

@@ -8,7 +8,7 @@ import os
 import sqlite3
 import stat
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -71,6 +71,14 @@ def why_unreadable(path: Path, error: OSError) -> str:
     if os.path.islink(path) and error.errno in (errno.ENOENT, errno.ELOOP):  # noqa: PTH114 - Path's own may raise
         return f"it is a link to {path.readlink()}, which leads nowhere. Mend the link, or mount its disk"
     return f"cannot be read: {error.strerror}"
+
+
+def file_version(path: Path) -> tuple[int, ...]:
+    """A value that changes whenever the file does. It is empty if there is no file."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+    return ()
 
 
 def private_folder(path: Path) -> Path:

@@ -12,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from afterword._engine.briefings import file_version, versions_of
+from afterword._engine.briefings import versions_of
 from afterword._engine.capture import Route
 from afterword._engine.store import Store
 from afterword._errors import StorageError
 from afterword._scope import find_repository, origin_address
 from afterword._system import deadline
-from afterword._system.files import decode, private_file, write_atomically
+from afterword._system.files import decode, file_version, private_file, write_atomically
 from afterword._text.strings import fingerprint
 
 _CACHED_SECONDS = 30 * 24 * 3600

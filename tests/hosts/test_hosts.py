@@ -14,8 +14,16 @@ from support import transcripts as t
 from support.agent_model import agent_model
 from support.endpoint import endpoint
 from support.helpers import AFTERWORD, cli, cli_json, eventually, files_holding, workers, written
-from support.hosts import QUIET_GEMINI, run_copilot, run_gemini, run_program, trust_codex_s_hooks, use_stand_in_for_codex, write_settings
-from support.programs import host_program, npm_program, path_with_node
+from support.hosts import (
+    QUIET_GEMINI,
+    run_copilot,
+    run_gemini,
+    run_program,
+    trust_codex_s_hooks,
+    use_stand_in_for_codex,
+    write_settings,
+)
+from support.programs import host_program
 
 pytestmark = pytest.mark.slow
 

@@ -37,7 +37,10 @@ SETTINGS = "memory.backend: local\nmemories.embeddingModel: none\n"
 FAILURES = {
     "claude-code": ("PostToolUseFailure", {"error": f"Exit code 2\n{ERROR}"}),
     "codex": ("PostToolUse", {"tool_response": f"{ERROR}\n"}),
-    "gemini": ("AfterTool", {"tool_response": {"llmContent": f"Output: {ERROR}\nExit Code: 2", "returnDisplay": ERROR}}),
+    "gemini": (
+        "AfterTool",
+        {"tool_response": {"llmContent": f"Output: {ERROR}\nExit Code: 2", "returnDisplay": ERROR}},
+    ),
     "copilot": ("PostToolUse", {"tool_result": {"text_result_for_llm": f"{ERROR}\n<exited with exit code 2>"}}),
 }
 
@@ -222,7 +225,12 @@ def requests_after_running(host, command):
         cli("setup", host)
         return claude_code({"type": "tool_use", "name": "Bash", "input": {"command": command}})
     if host == "codex":
-        call = {"type": "function_call", "call_id": "c", "name": "exec_command", "arguments": json.dumps({"cmd": command})}
+        call = {
+            "type": "function_call",
+            "call_id": "c",
+            "name": "exec_command",
+            "arguments": json.dumps({"cmd": command}),
+        }
         with endpoint(lambda prompt: "Done." if len(model.prompts) > 1 else call) as model:
             use_stand_in_for_codex(model.url)
             cli("setup", host)

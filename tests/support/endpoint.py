@@ -86,7 +86,11 @@ def _anthropic_events(answer, body):
         {"type": "content_block_start", "index": 0, "content_block": block},
         {"type": "content_block_delta", "index": 0, "delta": delta},
         {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": "tool_use" if "input" in block else "end_turn"}, "usage": usage},
+        {
+            "type": "message_delta",
+            "delta": {"stop_reason": "tool_use" if "input" in block else "end_turn"},
+            "usage": usage,
+        },
         {"type": "message_stop"},
     ]
 

@@ -69,6 +69,11 @@ class Note:
     def is_current(self) -> bool:
         return not (self.hidden or self.superseded_by)
 
+    @property
+    def is_searchable(self) -> bool:
+        """An extracted note is found through its message. So is a request, which as a note would pass for a rule."""
+        return self.is_saved or not (self.author == "extracted" or self.kind == "request")
+
     @classmethod
     def from_record(cls, record: Record) -> "Note":
         details = record.details
@@ -124,14 +129,14 @@ def derived_note_id(session: str, text: str) -> str:
 
 class Notes(Tables):
     def insert(self, note: Note) -> bool:
-        """Store a note, or return False if its id is taken. An extracted note is not indexed, since its message is.
+        """Store a note, or return False if its id is taken.
 
         A note that was made from a session takes on any edit that the user has made to another copy of it.
         """
         with self.db.transaction() as db:
             if not (note.is_saved or note.hidden or note.superseded_by):
                 note = self._with_earlier_edit(note)
-            searchable = note.author != "extracted" and not note.hidden
+            searchable = note.is_searchable and not note.hidden
             seq = Records(self.db, self.project).insert(note.to_record(), searchable=searchable)
             if seq:
                 db.execute(
@@ -243,7 +248,7 @@ class Notes(Tables):
                 self.named_rows(f"UPDATE notes SET superseded_by = :by WHERE {earlier}", id=note.id, by=by)
             if hidden:
                 db.execute("DELETE FROM passages WHERE record = ?", (seq,))
-            elif note.hidden and note.author != "extracted":
+            elif note.hidden and note.is_searchable:
                 NewPassages(self.db).add(seq, self.global_scope if note.everywhere else self.scope, note.text).save()
 
     def any_is_superseded(self) -> bool:

@@ -188,7 +188,8 @@ class Passages(Tables):
             for row in db.execute(
                 f"SELECT r.*, {CALL_COLUMNS} FROM records r"
                 " LEFT JOIN notes n ON n.record = seq LEFT JOIN tool_calls c ON c.record = seq"
-                " WHERE author IS NOT 'extracted' AND hidden IS NOT 1 ORDER BY seq"
+                " WHERE author IS NOT 'extracted' AND (author IS NOT 'model' OR n.kind IS NOT 'request')"
+                " AND hidden IS NOT 1 ORDER BY seq"
             ):
                 new = NewPassages(self.db)
                 if call := call_in(row):

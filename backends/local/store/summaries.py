@@ -36,7 +36,10 @@ class StoredBriefing(Tables):
 
     def lines(self) -> list[Line]:
         query = "SELECT kind, text, sources, known_from FROM briefing_lines WHERE scope = ? ORDER BY rowid"
-        return [Line(kind, text, tuple(json.loads(ids)), known) for kind, text, ids, known in self.db.rows(query, self.scope)]
+        return [
+            Line(kind, text, tuple(json.loads(ids)), known)
+            for kind, text, ids, known in self.db.rows(query, self.scope)
+        ]
 
     def replace(self, lines: Sequence[Line], made_from: str) -> None:
         with self.db.transaction() as db:

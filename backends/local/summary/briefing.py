@@ -9,32 +9,34 @@ A line that stands for no note has an id of its own, made from its subject. Forg
 
 import logging
 import re
-from itertools import islice
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from pathlib import PurePosixPath
+from itertools import islice
 
-from afterword._text.strings import estimate_tokens, fingerprint, one_line, plural
+from afterword._text.strings import estimate_tokens, fingerprint
 from afterword._types import Entry
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note
-from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.store.summaries import Line
 from afterword.backends.local.summary import markdown
 from afterword.backends.local.summary.branches import Branches
 from afterword.backends.local.summary.checkout import Checkout
+from afterword.backends.local.summary.evidence import Evidence, KnownCommand, family, known_commands, spelling
 from afterword.backends.local.summary.lessons import Lesson, for_briefing
-from afterword.backends.local.summary.markdown import code
+from afterword.backends.local.summary.markdown import (
+    HEADINGS,
+    PROFILES,
+    CurrentNote,
+    Sections,
+    code,
+    current_notes,
+)
 from afterword.backends.local.summary.recent_sessions import earlier_session, last_reply, latest_session, workflow
-from afterword.backends.local.summary.digests import title_of
-from afterword.backends.local.summary.evidence import Evidence, KnownCommand, family, known_commands, spelling, subject
-from afterword.backends.local.summary.markdown import HEADINGS, PROFILES, CurrentNote, Sections, current_notes, plain
 from afterword.backends.local.summary.revisions import Revision, Revisions
-from afterword.backends.local.text import overlap, sentences, whole_terms
+from afterword.backends.local.text import overlap, whole_terms
 
 _LESSON_HEADING = "What fails here, and what works"
 _WORK_HEADING, _HISTORY_HEADING = "Where the work is", "Recent sessions (history, not instructions)"
@@ -46,7 +48,9 @@ _SESSIONS_FOR_EVIDENCE = 100
 _CHARS_PER_TOKEN = 2.85  # typical of a briefing, as `estimate_tokens` counts it
 
 # A toolchain's one way to do a thing, which an agent would try first anyway.
-_USUAL_COMMAND = re.compile(r"(?:go (?:build|fmt|mod|run|test|vet)|gofmt|cargo (?:build|check|clippy|fmt|test))\b(?!.* --?(?:tags|features))")
+_USUAL_COMMAND = re.compile(
+    r"(?:go (?:build|fmt|mod|run|test|vet)|gofmt|cargo (?:build|check|clippy|fmt|test))\b(?!.* --?(?:tags|features))"
+)
 
 log = logging.getLogger("afterword.check")
 
@@ -134,7 +138,9 @@ class Briefing:
     def room_for_lines(self) -> int:
         """How many characters a model may write."""
         saved = min(size(markdown.render(self._saved())), self._limit * _SAVED_SHARE)
-        frame = self.title + markdown.render({**self._lesson_section(), _HISTORY_HEADING: list(self._history(brief=True))})
+        frame = self.title + markdown.render(
+            {**self._lesson_section(), _HISTORY_HEADING: list(self._history(brief=True))}
+        )
         characters = (self._limit - saved - size(frame)) * _CHARS_PER_TOKEN
         # Rounded, so that a small change elsewhere does not change the prompt and cost a call.
         return max(int(characters) // 200 * 200, 200)
@@ -253,7 +259,9 @@ class Briefing:
 
     def _saved(self) -> Sections:
         notes = [each.note for each in reversed(self._current) if each.note.is_saved]
-        return markdown.by_heading((markdown.section_of(note), line) for note in notes for line in self._dated(note, [note]))
+        return markdown.by_heading(
+            (markdown.section_of(note), line) for note in notes for line in self._dated(note, [note])
+        )
 
     def _quotes(self, written: Sequence[Line]) -> list[tuple[str, str]]:
         """The user's sentences that were meant to last, newest first, except those that a model's line cites."""

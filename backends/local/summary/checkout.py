@@ -21,13 +21,17 @@ _MAKEFILES, _PACKAGE_FILES = ("GNUmakefile", "makefile", "Makefile"), ("package.
 _MOST_BYTES, _MOST_MANIFESTS = 1_000_000, 200
 
 _CODE_SPAN = re.compile(r"`([^`]+)`")
-_PATH = re.compile(r"(?<![\w/~.:$*@-])(?:\./)?(\.?[\w-]+(?:(?:/[\w.@-]*\w)+/?|/|(?:\.[\w-]+)*\.[A-Za-z]\w{0,7}))(?![\w/*])")
+_PATH = re.compile(
+    r"(?<![\w/~.:$*@-])(?:\./)?(\.?[\w-]+(?:(?:/[\w.@-]*\w)+/?|/|(?:\.[\w-]+)*\.[A-Za-z]\w{0,7}))(?![\w/*])"
+)
 _MAKE = re.compile(r"(?:^|[ &;])make (?:-[jsk]\d* )*([A-Za-z][\w.-]*)(?= |$)")
 _SCRIPT = re.compile(r"(?:^|[ &;])(?:npm|pnpm|yarn|bun) run ([A-Za-z][\w:-]*)(?= |$)")
 # With any of these, a Makefile may have targets that it does not spell out.
 _HIDDEN_TARGETS = re.compile(r"^(?:-?s?include |[^\s#:=]*[%$][^:=\n]*:(?!=)|\.DEFAULT *:|\$\(eval)", re.M)
 
-_FORBIDDEN = re.compile(r"(?:\b(?:never|not|no|avoid|without|instead of|rather than)|n['’]t)\b((?:[^,;:.!?]|\.\w)+)", re.I)
+_FORBIDDEN = re.compile(
+    r"(?:\b(?:never|not|no|avoid|without|instead of|rather than)|n['’]t)\b((?:[^,;:.!?]|\.\w)+)", re.I
+)
 _EMPHASIS = whole_terms("always never remember please must going forward future make sure ever")
 _SAME_STATEMENT, _SAME_ACT = 0.8, 0.6  # shares of terms
 
@@ -45,7 +49,7 @@ class _Statement(NamedTuple):
     def is_in(self, other: "_Statement") -> bool:
         """A long sentence may have a few words by chance."""
         own = self.terms - self._numbers()
-        return 1 < len(own) and len(other.terms) <= 3 * len(own) + 4 and overlap(own, other.terms) >= _SAME_STATEMENT
+        return len(own) > 1 and len(other.terms) <= 3 * len(own) + 4 and overlap(own, other.terms) >= _SAME_STATEMENT
 
     def differs_from(self, other: "_Statement") -> bool:
         """Whether one forbids what the other asks for, or they give different numbers."""
@@ -78,7 +82,7 @@ class Checkout:
         return [*self._loaded, *own, *self.repository.state_files()]
 
     def read(self, name: str) -> str:
-        """A file of the checkout, or "". A link that leads out of it is not followed, since a model may be sent this."""
+        """A file of the checkout, or "". A link out of it is not followed, since a model may be sent this."""
         with suppress(OSError, RuntimeError):
             if self.repository and (path := (self.repository.top / name).resolve()).is_relative_to(self.repository.top):
                 return decode(path.read_bytes()) if path.is_file() and path.stat().st_size <= _MOST_BYTES else ""
@@ -93,7 +97,9 @@ class Checkout:
         """Whether the reader is given this one of `instructions`, under any name."""
         start = self.instructions.get(name, "").strip()
         own = self.repository.top / name if self.repository else None
-        return bool(start) and any(text and (path == own or text.strip() == start) for path, text in self._loaded.items())
+        return bool(start) and any(
+            text and (path == own or text.strip() == start) for path, text in self._loaded.items()
+        )
 
     def is_known(self, text: str) -> bool:
         statements = [_Statement.of(sentence) for sentence in all_sentences(text)]
@@ -110,7 +116,7 @@ class Checkout:
         return any(re.search(pattern, text, re.I) for text in (*self.instructions.values(), *self._loaded.values()))
 
     def gone(self, text: str, said_at: float) -> Gone:
-        """A path that was deleted before the line was said is named on purpose, as in a plan or an account of a move."""
+        """A path that was deleted before the line was said is named on purpose, as in an account of a move."""
         if not self.repository:
             return Gone([], False)
         paths = {path.rstrip("/") for path in _PATH.findall(text)}

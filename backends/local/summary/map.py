@@ -229,7 +229,9 @@ class NoteCheck:
         ran = [command.text for command in commands if command.status != "failed"]
         failed = {command.text for command in commands} - set(ran)
         # The agent may report a run that no call shows, as when a subagent or a hook made it.
-        reports = (each for message in conversation if message.speaker == "assistant" for each in message.text.split("\n\n"))
+        reports = (
+            each for message in conversation if message.speaker == "assistant" for each in message.text.split("\n\n")
+        )
         ran += {span for each in reports if _REPORTS_A_RUN.search(each) for span in _CODE_SPAN.findall(each)} - failed
         self._commands = Source("\n".join([*ran, *(message.text for message in conversation if message.by_person)]))
 

@@ -10,11 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from afterword._backend.contract import BackendContext, HostView
-from afterword._repo import Repository
-from afterword.backends.local.summary.checkout import Checkout
-from afterword.backends.local.summary.repository_evidence import RepositoryEvidence
 from afterword._errors import StorageError
 from afterword._records import Selector
+from afterword._repo import Repository
 from afterword._scope import Scope
 from afterword._system.files import decode, file_lock, file_version, storage_errors, write_atomically
 from afterword._text.strings import fingerprint
@@ -23,9 +21,11 @@ from afterword.backends.local.store import Store, bulk
 from afterword.backends.local.store.summaries import Edition
 from afterword.backends.local.summary import markdown
 from afterword.backends.local.summary.briefing import Briefing
+from afterword.backends.local.summary.checkout import Checkout
 from afterword.backends.local.summary.digests import Digests
 from afterword.backends.local.summary.markdown import current_notes, without_equal_lines
 from afterword.backends.local.summary.memory_edits import HEADER, LAST_LINE, Edit, line_key
+from afterword.backends.local.summary.repository_evidence import RepositoryEvidence
 
 log = logging.getLogger("afterword")
 
@@ -228,7 +228,6 @@ class MemoryFiles:
 
     def _set_aside(self, text: str) -> None:
         write_atomically(self._unread_path, self._sanitizer.redacted(decode(_read(self._unread_path)) + text))
-
 
 
 def _read(path: Path) -> bytes:

@@ -1,6 +1,5 @@
 """The first step of the reduce: a model says which notes repeat or replace others. No note is reworded or deleted."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,15 +8,13 @@ from dataclasses import replace
 from typing import TypeVar
 
 from afterword._errors import UnavailableError
-from afterword._text.strings import fingerprint, one_line, printable, shorten
+from afterword._text.strings import one_line, printable
 from afterword.backends.local.models.llm import BudgetedModel, CutError, RefusedError
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note, derived_note_id
-from afterword.backends.local.summary.branches import Branches
-from afterword.backends.local.store.summaries import Line
 from afterword.backends.local.summary import prompts, replies
-from afterword.backends.local.summary.evidence import KnownCommand
-from afterword.backends.local.summary.markdown import NOTE_CHARS, CurrentNote, Profile, statement_of
+from afterword.backends.local.summary.branches import Branches
+from afterword.backends.local.summary.markdown import CurrentNote, statement_of
 from afterword.backends.local.summary.replies import Repeat, Replacement, Source, contradiction
 from afterword.backends.local.text import terms
 
@@ -128,7 +125,11 @@ def _closeness(notes: Sequence[CurrentNote], chosen: Sequence[int]) -> list[floa
 
 
 def _apply_merge(
-    store: Store, branches: Branches, batch: Sequence[CurrentNote], repeats: Sequence[Repeat], replacements: Sequence[Replacement]
+    store: Store,
+    branches: Branches,
+    batch: Sequence[CurrentNote],
+    repeats: Sequence[Repeat],
+    replacements: Sequence[Replacement],
 ) -> None:
     numbered = dict(enumerate(batch, 1))
     retired: set[int] = set()
@@ -171,5 +172,3 @@ def _keep_rest(store: Store, old: Note, rest: str) -> None:
         id = derived_note_id(old.session or "", rest)
         if not (Source(old.text).unsupported(rest) or contradiction(rest, old.text) or store.records.is_forgotten(id)):
             store.notes.insert(replace(old, id=id, text=rest, compared=True))
-
-

@@ -18,14 +18,14 @@ from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.summary import prompts
+from afterword.backends.local.summary.branches import Branches
 from afterword.backends.local.summary.briefing import Briefing
 from afterword.backends.local.summary.map import Request, SessionMap, mapper_name
 from afterword.backends.local.summary.markdown import PROFILES, CurrentNote, current_notes
 from afterword.backends.local.summary.memory_file import MemoryFiles
 from afterword.backends.local.summary.merge import merge_notes
-from afterword.backends.local.summary.writer import BriefingWriter, command_items, items_from
-from afterword.backends.local.summary.branches import Branches
 from afterword.backends.local.summary.schedule import LONGEST_RETRY_SECONDS, is_ready, is_reduce_ready, retry_time
+from afterword.backends.local.summary.writer import BriefingWriter, command_items, items_from
 
 _REDUCE_CALLS = 2  # one to merge and one to write, if all the notes fit the context window
 _SHARE_OF_TIME_FOR_MAPS = 0.8

@@ -24,7 +24,9 @@ def workflow(sessions: Sessions) -> str | None:
     others = [branch for branch in branches if branch not in _TRUNKS]
     if len(others) < _SHARE_FOR_A_HABIT * len(branches) or len(set(others)) < _ENOUGH_FOR_A_HABIT:
         return None
-    line = f"Work is committed on a branch of its own ({len(others)} of the last {len(branches)} sessions that committed)"
+    line = (
+        f"Work is committed on a branch of its own ({len(others)} of the last {len(branches)} sessions that committed)"
+    )
     repositories = Counter(_PULL_REQUEST_NUMBER.sub("", url) for _, each in sessions for url in each.pull_requests)
     if repositories:
         url, _ = repositories.most_common(1)[0]

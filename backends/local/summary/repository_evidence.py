@@ -13,7 +13,9 @@ from afterword.backends.local.text import overlap, whole_terms
 _README_NAMES = ("README.md", "README.rst", "README.txt", "README", "readme.md", "Readme.md")
 _README_CHARS, _LINE_CHARS, _MOST_FOLDERS = 1200, 400, 80
 # A flag, or a name with an underscore or an inner capital. An ordinary word would be found anywhere.
-_IDENTIFIER = re.compile(r"(?<![\w/.-])(?:--([a-z]+(?:-[a-z]+)+)|([A-Za-z]\w*(?:[A-Za-z]_[A-Za-z]|[a-z][A-Z])\w*))(?![\w*])")
+_IDENTIFIER = re.compile(
+    r"(?<![\w/.-])(?:--([a-z]+(?:-[a-z]+)+)|([A-Za-z]\w*(?:[A-Za-z]_[A-Za-z]|[a-z][A-Z])\w*))(?![\w*])"
+)
 _PROSE = (".md", ".rst", ".txt", ".jsonl")
 
 
@@ -35,7 +37,7 @@ class RepositoryEvidence:
         return plain(printable(prose), _README_CHARS)
 
     def missing_names(self, texts: Iterable[str]) -> set[str]:
-        """The identifiers of these texts that no source file has now. Old names live on in docs, so those are no proof."""
+        """The identifiers of these texts that no source file has now. Docs do not count: old names live on there."""
         names, repository = {name for text in texts for name in names_in(text)}, self._checkout.repository
         if not (names and repository):
             return set()
@@ -56,7 +58,10 @@ class RepositoryEvidence:
             if (tokens := tokens - count(lines[index][1]) - 1) < 0:
                 break
             kept.add(index)
-        shown = {title: [line for index, (own, line) in enumerate(lines) if own == title and index in kept] for title in parts}
+        shown = {
+            title: [line for index, (own, line) in enumerate(lines) if own == title and index in kept]
+            for title in parts
+        }
         return "".join(f"[{title}]\n" + "\n".join(own) + "\n" for title, own in shown.items() if own)
 
     def _folders(self) -> list[str]:

@@ -109,7 +109,10 @@ def test_a_note_about_what_was_deleted_earlier_stays(opened, monkeypatch):
         ({"CLAUDE.md": "RULE"}, {"claude-code", "copilot"}),
         ({"AGENTS.md": "RULE"}, {"claude-code", "codex", "copilot"}),
         ({"AGENTS.md": "RULE", "CLAUDE.md": "Be kind."}, {"codex", "copilot"}),
-        ({"AGENTS.md": "RULE", "AGENTS.override.md": "Be kind.", "CLAUDE.md": "@AGENTS.md"}, {"claude-code", "copilot"}),
+        (
+            {"AGENTS.md": "RULE", "AGENTS.override.md": "Be kind.", "CLAUDE.md": "@AGENTS.md"},
+            {"claude-code", "copilot"},
+        ),
         ({"GEMINI.md": "@./docs/git.md", "docs/git.md": "RULE"}, {"gemini"}),
         ({".claude/rules/git.md": "RULE"}, {"claude-code", "copilot"}),
         ({".claude/rules/git.md": "---\npaths: src/**\n---\nRULE"}, set()),
@@ -190,7 +193,9 @@ def test_what_is_left_of_a_vanished_branch_is_labelled(opened, talk):
 
 
 def test_a_way_of_working_holds_on_every_branch(opened, talk):
-    memory = opened(model=ScriptedModel(("rule", "Write commit subjects in the imperative.", "subjects in the imperative")))
+    memory = opened(
+        model=ScriptedModel(("rule", "Write commit subjects in the imperative.", "subjects in the imperative"))
+    )
     git(".", "checkout", "-b", "side")
     commit("Work on the side")
     talk(memory, RULE, branch="side")
