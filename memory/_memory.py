@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any, Self, get_args
 from uuid import UUID
 
-from afterword._engine import health, pending, projects, recall
+from afterword._engine import filters, health, pending, projects, recall
 from afterword._engine.consolidate import consolidate
 from afterword._engine.engine import Engine, Options
 from afterword._engine.forget import erase, forget
@@ -138,7 +138,11 @@ class Memory:
 
     def session(self, id: str | None = None, *, subagent: bool = False) -> Session:
         """Open or resume a conversation. A subagent has the tools, but no automatic recall or retain."""
-        name = self._handle().sanitizer.label(id, "The session id") or os.urandom(16).hex()
+        handle = self._handle()
+        name = handle.sanitizer.label(id, "The session id") or os.urandom(16).hex()
+        if self._engine.options.background and (name, subagent) not in self._sessions:
+            with self._engine.catch_faults(self._scope, within=0):
+                self._engine.runner.follow_history(handle)
         with self._lock:
             session = self._sessions.get((name, subagent))
             if not session or session._closed:
@@ -175,7 +179,7 @@ class Memory:
         one_project: bool = False,
         approve: Callable[[CostEstimate], bool] | None = None,
     ) -> ConsolidationReport:
-        """Read transcript files or folders, and update the briefing. None finds this project's transcripts.
+        """Read transcript files or folders and git's commits, and update the briefing. None finds this project's.
 
         Each is filed under the project that it was recorded in, or under this one if it is named or with
         `one_project`. `approve` is shown what a language model would be sent. If it returns False, none of it is.
@@ -225,10 +229,15 @@ class Memory:
         since: datetime | None = None,
         until: datetime | None = None,
         where: Metadata | None = None,
+        file: StrPath | None = None,
+        branch: str | None = None,
+        speaker: str | None = None,
     ) -> builtins.list[Hit]:
         """The best hits first, from `since` up to but not including `until`. An unrelated query finds nothing.
 
-        With `where`, only memories that have all of that metadata are searched.
+        With `where`, only memories that have all of that metadata are searched. `file` keeps what changed or names a
+        file or a folder, `branch` the commits and sessions of a branch, and `speaker` what "user", "assistant" or a
+        commit's author wrote. With one of those three, an empty query gives the newest.
         """
         handle = self._handle()
         _check_count(limit, "limit")
@@ -243,7 +252,8 @@ class Memory:
             until=aware_datetime(until, "until"),
             where=_checked_filter(handle, where),
         )
-        return recall.search(self._engine, handle, request)
+        path = os.fspath(file) if isinstance(file, os.PathLike) else file
+        return filters.search(self._engine, handle, request, file=path, branch=branch, speaker=speaker)
 
     def reflect(self, query: str, *, budget: Budget | None = None) -> Answer:
         """Answer a question from what is remembered."""
@@ -282,7 +292,7 @@ class Memory:
         offset: int = 0,
         limit: int | None = None,
     ) -> builtins.list[Entry]:
-        """The stored messages and notes, oldest first. `kind="note"` gives notes of every kind.
+        """Messages and notes, oldest first. `kind="note"` gives notes of every kind, and "commit" commits.
 
         For a page, `offset` skips that many of the entries that match, and `limit` is the most to return.
         """
@@ -304,9 +314,9 @@ class Memory:
             return recall.finish(self._engine, handle, backend.list_entries(listing))
 
     def get(self, id: str, context: int = 2) -> Entry | None:
-        """One message, note or tool call, with up to `context` messages before it and after it.
+        """One message, note, tool call or commit, with up to `context` messages before it and after it.
 
-        The id may be short, as for `full_id`. None means that no memory has it.
+        The id may be short, as for `full_id`, or be a commit's hash. None means that no memory has it.
         """
         handle = self._handle()
         _check_count(context, "context")

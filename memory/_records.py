@@ -3,19 +3,22 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from afterword._types import Budget, Entry, Hit, Metadata
+from afterword._types import Budget, Entry, Hit, Metadata, Origin
 
-# A `turn` is one message of a conversation, and a `tool` record is one tool call.
+# A `turn` is one message of a conversation, and a `tool` record is one tool call. A `commit` is one from git,
+# whose speaker is its author, whose ref is its hash, and whose details are those of a tool call that made it.
 # `reset` and `session` records have no text. They say that a session was cleared, has ended, or has a title.
-Kind = Literal["note", "turn", "tool", "reset", "session"]
+Kind = Literal["note", "turn", "tool", "commit", "reset", "session"]
 
 # The speaker of a note that a model wrote. It keeps the note from being taken for the user's own,
 # even by a backend that drops `details`.
 SUMMARISER = "summariser"
 
 NOT_PROMPTS = ("assistant", "tool", "system")  # speakers
+ROLES = frozenset({*get_args(Origin), *NOT_PROMPTS, SUMMARISER})  # the speakers that are not a person's name
+_NOT_NOTES = ("turn", "tool", "commit")
 
 # How a hit's id starts if the hit was made from several messages. Forgetting that id forgets them all.
 # `Backend.forget` returns it whenever one of them goes, so that prompts which hold the hit are renewed.
@@ -74,6 +77,14 @@ class Query:
     session: str | None = None
     #: The model can still see that session's messages after this time, so they should not take the place of other hits.
     in_context_since: datetime | None = None
+    #: A backend is given only those that are among its `query_filters`. `file` is a path as the user wrote it.
+    file: str | None = None
+    branch: str | None = None
+    speaker: str | None = None
+
+    @property
+    def has_filter(self) -> bool:
+        return bool(self.file or self.branch or self.speaker)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +169,12 @@ def is_prompt(speaker: str | None) -> bool:
     return speaker not in NOT_PROMPTS
 
 
+def is_by(speaker: str | None, name: str) -> bool:
+    """A part of a person's name will do, in any case. A role such as "user" is matched only whole."""
+    speaker, name = (speaker or "").casefold(), name.casefold()
+    return speaker == name or (name not in ROLES and set(name.split()) <= set(speaker.split()))
+
+
 def has_metadata(metadata: Metadata, where: Metadata) -> bool:
     """Whether it has every key of `where`, with the same value. Types count, so True is not 1."""
     return all(type(metadata.get(key)) is type(value) and metadata[key] == value for key, value in where.items())
@@ -165,4 +182,4 @@ def has_metadata(metadata: Metadata, where: Metadata) -> bool:
 
 def is_note(found: Hit | Entry) -> bool:
     """A hit has no kind, so it is told by its speaker: a note has none, or has the summariser."""
-    return found.kind not in ("turn", "tool") if isinstance(found, Entry) else found.speaker in (None, SUMMARISER)
+    return found.kind not in _NOT_NOTES if isinstance(found, Entry) else found.speaker in (None, SUMMARISER)

@@ -63,6 +63,7 @@ class Entry:
     """One stored memory, whole.
 
     `kind` is "turn" for a message, "note" for a saved note, and "global" for one that was saved for every project.
+    A "commit" has its author as `speaker` and its hash as `ref`.
     A note that was made from a session has the kind of what it says, such as "rule" or "decision".
     Only `Memory.get` gives a "tool" call, whose text has its commands, files and commit messages, or a "line"
     of the briefing that stands for no note. It also fills `before` and `after` with the messages around the entry, and

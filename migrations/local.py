@@ -240,7 +240,7 @@ _LOCAL_002_DATA = """
 
 
 def local_003_lines_and_locks(connection: sqlite3.Connection) -> None:
-    run_script(connection, _LOCAL_003)
+    run_script(connection, _LOCAL_003 + _COMMITS)
     if database := connection.execute("PRAGMA database_list").fetchone()[2]:
         home = Path(database).parent
         for path in (*home.glob("memories/*/MEMORY.md"), *home.glob("users/*/memories/*/MEMORY.md")):
@@ -265,6 +265,23 @@ _LOCAL_003 = """
     ALTER TABLE sessions DROP COLUMN lease;
     ALTER TABLE sessions DROP COLUMN lease_until;
     ALTER TABLE briefing_lines ADD COLUMN known_from TEXT NOT NULL DEFAULT '';
+"""
+
+_COMMITS = """
+    -- Each commit that has been read. See `KnownCommit`. Its text, if it is kept, is the record `id`.
+    CREATE TABLE commits (
+        scope TEXT NOT NULL, hash TEXT NOT NULL, id TEXT NOT NULL, subject TEXT NOT NULL,
+        authored_at REAL NOT NULL, committed_at REAL NOT NULL, is_own INTEGER NOT NULL, is_kept INTEGER NOT NULL,
+        state TEXT NOT NULL, branches TEXT NOT NULL, reverts TEXT NOT NULL,
+        PRIMARY KEY (scope, hash)
+    );
+    CREATE INDEX commits_id ON commits (scope, id);
+    CREATE INDEX commits_subject ON commits (scope, subject);
+    CREATE INDEX commits_reverts ON commits (scope) WHERE reverts != '[]';
+    -- The hash of each line of a commit that was refused or forgotten. No commit from `at` on is stored with it.
+    CREATE TABLE withheld_lines (
+        scope TEXT NOT NULL, line TEXT NOT NULL, at REAL NOT NULL, PRIMARY KEY (scope, line)
+    ) WITHOUT ROWID;
 """
 
 
@@ -297,7 +314,7 @@ _SCHEMA = """
     CREATE TABLE records (
         seq INTEGER PRIMARY KEY AUTOINCREMENT,
         scope TEXT NOT NULL, id TEXT NOT NULL,
-        kind TEXT NOT NULL,                        -- note, turn or tool
+        kind TEXT NOT NULL,                        -- note, turn, tool or commit
         text TEXT NOT NULL, at TEXT NOT NULL, epoch REAL NOT NULL,
         speaker TEXT, session TEXT, ref TEXT,
         from_file INTEGER NOT NULL DEFAULT 0,      -- whether it was read from a transcript
@@ -431,6 +448,6 @@ _SCHEMA = """
 """
 
 LOCAL_SCHEMA = Schema(
-    lambda connection: run_script(connection, _SCHEMA),
+    lambda connection: run_script(connection, _SCHEMA + _COMMITS),
     [local_001_initial, local_002_notes_and_evidence, local_003_lines_and_locks],
 )

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from afterword._backend.commits import CommitChanges, KnownCommit
 from afterword._backend.contract import Backend, BackendContext, MaintenanceRun, ParsedTranscript
 from afterword._errors import AfterwordError
 from afterword._records import Listing, Query, Record, Selector, replaced_by
@@ -18,6 +19,7 @@ from afterword._system.sqlite import Database
 from afterword._system.sqlite_repair import check_database
 from afterword._text.strings import plural
 from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit, Project, SessionInfo
+from afterword.backends.local.history import History
 from afterword.backends.local.models.llm import BudgetedModel, LanguageModel
 from afterword.backends.local.reflection import reflect
 from afterword.backends.local.search.embedding import EmbedderLoader, EmbeddingBacklog
@@ -32,6 +34,8 @@ from afterword.migrations.local import DERIVED_TABLES, LOCAL_SCHEMA
 if TYPE_CHECKING:
     from afterword.backends.local.search.searcher import Searcher
 
+_SHORTEST_HASH, _WHOLE_HASH = 7, 40
+
 
 class LocalBackend(Backend):
     """One project of one user, kept in `local.db` and shown in Markdown files."""
@@ -39,9 +43,10 @@ class LocalBackend(Backend):
     settings_class = LocalSettings
     settings_section = "memories"
     runs_in_process = True
-    record_kinds = frozenset({"note", "turn", "tool", "reset", "session"})
+    record_kinds = frozenset({"note", "turn", "tool", "reset", "session", "commit"})
     tracks_replacements = True
     filters_by_metadata = True
+    query_filters = frozenset({"file", "branch", "speaker"})
     needs_maintenance = True
 
     def __init__(self, context: BackendContext) -> None:
@@ -63,19 +68,34 @@ class LocalBackend(Backend):
     def recall(self, query: Query) -> list[Hit]:
         self._drop_stale_caches()
         self._files.follow_edits()
-        return self._searcher.search(query)
+        return self._history().search(query, self._searcher.search)
 
     def forget(self, selector: Selector) -> list[str]:
         return self._forget_many([selector])
 
     def _forget_many(self, selectors: Sequence[Selector]) -> list[str]:
-        ids = self._files.forget(selectors)
+        ids = self._files.forget([replace(each, id=self._id_of(each.id)) if each.id else each for each in selectors])
         if ids:
             self._store.passages.scrub()
         return ids
 
     def _hidden(self) -> dict[str, float]:
         return {note.id: note.edited_at or 0 for note in self._store.notes.edited() if note.hidden}
+
+    def _commits(self) -> list[KnownCommit] | None:
+        """An assistant's talk is not about the repository that its program happens to run in."""
+        return None if self._settings.profile == "assistant" else self._store.commits.known()
+
+    def _save_commits(self, changes: CommitChanges) -> list[str]:
+        return self._store.commits.save(changes)
+
+    def _drop_commits(self) -> bool:
+        if had_any := self._store.commits.clear():
+            self._store.passages.scrub()
+        return had_any
+
+    def _commit_makers(self) -> dict[str, set[str]]:
+        return self._store.commits.makers()
 
     def erase_user(self) -> None:
         if self._db.path.exists() or self._files.folder.exists():
@@ -107,7 +127,8 @@ class LocalBackend(Backend):
         return lessons.by_cue(self._store)
 
     def _file_notes(self, query: Query) -> dict[str, list[Hit]]:
-        return self._searcher.file_notes(query)
+        history, found = self._history(), self._searcher.file_notes(query)
+        return {path: kept for path, hits in found.items() if (kept := history.labelled(hits, only_current=True))}
 
     def briefing_sources(self) -> dict[str, list[str]]:
         self._files.follow_edits()
@@ -119,7 +140,8 @@ class LocalBackend(Backend):
 
     def get_entry(self, id: str, context: int) -> Entry | None:
         self._files.follow_edits()
-        return self._store.entry(id, context) or self._files.current_briefing().entries().get(id)
+        stored = self._store.entry(id, context) or self._history().entry(self._id_of(id))
+        return stored or self._files.current_briefing().entries().get(id)
 
     def list_sessions(self, listing: Listing) -> list[SessionInfo]:
         self._files.follow_edits()
@@ -129,7 +151,7 @@ class LocalBackend(Backend):
     def find_ids(self, start: str) -> dict[str, datetime]:
         self._files.follow_edits()
         lines = {id: each.at for id, each in self._files.current_briefing().entries().items() if id.startswith(start)}
-        return self._store.records.ids_starting(start) | lines
+        return self._store.records.ids_starting(start) | lines | self._commits_by_hash(start)
 
     def find_session_ids(self, start: str) -> dict[str, datetime]:
         return self._store.records.session_ids_starting(start)
@@ -147,6 +169,8 @@ class LocalBackend(Backend):
             "engine": self._model.name if self._model else "extractive",
             "search": self._describe_search(),
         }
+        if commits := records.count("commit"):
+            details["stored"] += f", {plural(commits, 'commit')}"
         if warning := self._store.editions.latest().warning:
             details["MEMORY.md"] = warning
         if self._model:
@@ -212,6 +236,16 @@ class LocalBackend(Backend):
     def update_index(self, run: MaintenanceRun) -> bool:
         self._drop_stale_caches()
         return self._embedding_backlog.embed_all(run)
+
+    def _history(self) -> History:
+        return History(self._store, self.context._folder, self.context._sanitizer)
+
+    def _commits_by_hash(self, start: str) -> dict[str, datetime]:
+        return self._store.commits.ids_with_hash(start) if len(start) >= _SHORTEST_HASH else {}
+
+    def _id_of(self, name: str) -> str:
+        """A commit's whole hash stands for its record."""
+        return next(iter(self._commits_by_hash(name)), name) if len(name) >= _WHOLE_HASH else name
 
     def _repair(self) -> list[Check]:
         self._files.follow_edits()

@@ -15,6 +15,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from afterword._backend.commits import CommitChanges, KnownCommit
 from afterword._backend.entries import sessions_in, with_messages_around
 from afterword._records import Kind, Listing, Query, Record, Selector, is_note, record_to_entry
 from afterword._scope import Scope
@@ -140,6 +141,8 @@ class Backend(ABC):
     tracks_replacements: ClassVar[bool] = False
     #: True if the backend keeps each record's `metadata`, and `recall` obeys `query.where`.
     filters_by_metadata: ClassVar[bool] = False
+    #: Which of `query.file`, `query.branch` and `query.speaker` its `recall` obeys. With one, the text may be empty.
+    query_filters: ClassVar[frozenset[str]] = frozenset()
     #: True to have `update_summaries` and `update_index` called after writes, when the agent is quiet.
     needs_maintenance: ClassVar[bool] = False
 
@@ -236,6 +239,24 @@ class Backend(ABC):
 
     def _hidden(self) -> dict[str, float]:
         """The ids of the notes that the user took out without forgetting them, with the times. This is private too."""
+        return {}
+
+    # For a built-in backend that has "commit" among its `record_kinds`. None of these is public.
+
+    def _commits(self) -> Sequence[KnownCommit] | None:
+        """Every commit that has been read. None means that the backend wants none."""
+        return None
+
+    def _save_commits(self, changes: CommitChanges) -> list[str]:
+        """Returns the ids of the records that may have stopped being current."""
+        return []
+
+    def _drop_commits(self) -> bool:
+        """Delete the stored commits without forgetting them, and return whether there were any."""
+        return False
+
+    def _commit_makers(self) -> Mapping[str, set[str]]:
+        """The sessions whose stored tool calls made a commit, by the key of its subject."""
         return {}
 
     # Optional: whole projects

@@ -1,4 +1,4 @@
-"""Read transcript files into the projects that they were recorded in, and have those projects summarised."""
+"""Read transcript files into the projects that they were recorded in, with those projects' commits, and summarise."""
 
 import inspect
 import os
@@ -55,6 +55,7 @@ def consolidate(
         engine.store.set_unknown_shapes(engine.home, "", {}, READER_VERSION)
         consolidation = _Consolidation(engine, handle, finder, handles, one_project=one_project)
         consolidation.read_all(files)
+        consolidation.read_commits(of_own_project=paths is None)
         estimate = consolidation.estimate_cost()
         is_declined = estimate and approve and not approve(estimate)
         consolidation.queue_records(is_approved=not is_declined)
@@ -107,6 +108,15 @@ class _Consolidation:
             self._stop_if_settings_changed("read")
             if file := kept.pop(path, None) or self._open(path):
                 self.results[path] = self._store(file)
+
+    def read_commits(self, *, of_own_project: bool) -> None:
+        """After the transcripts, which tell the gate when their sessions were at work."""
+        filed_under, runner = {result.project for result in self.results.values()}, self._engine.runner
+        for key, handle in self._handles.items():
+            if key in filed_under or (of_own_project and handle is self._live):
+                run = runner.new_run(self._live)
+                run.progress = self._engine.options.progress
+                runner.read_history(handle, run=run)
 
     def estimate_cost(self) -> CostEstimate | None:
         """The sum over all the projects of this run."""

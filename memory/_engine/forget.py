@@ -10,6 +10,7 @@ from dataclasses import replace
 from afterword._backend.registry import installed_backends, load_backends
 from afterword._engine.engine import WAIT_SECONDS, Engine
 from afterword._engine.handle import Handle, log
+from afterword._engine.history import made_in_sessions_kept_out
 from afterword._engine.ingest import survey
 from afterword._engine.jobs import Destination
 from afterword._engine.sessions import SavedPrompt, SessionState
@@ -43,6 +44,7 @@ def forget(engine: Engine, handle: Handle, selector: Selector) -> int:
         cuts = _Cuts(engine, [handle, *other_handles], selector.id)
         earlier = store.policy.latest_forget(scope)  # Finding a session's copies may make requests of its own.
         selectors = _with_family(engine, handle, selector)
+        selectors += _commits_made_in(engine, [handle, *other_handles], selectors)
         request, prompts = store.begin_forget(
             scope, selectors, [handle.destination, *others], replies=bool(selector.id)
         )
@@ -115,6 +117,16 @@ def _with_family(engine: Engine, handle: Handle, selector: Selector) -> list[Sel
     survey(store, handle.sanitizer, engine.source(handle), family)
     shared = sorted(store.messages.shared_ids(scope, family))
     return [*(Selector(session=each) for each in family), *(Selector(id=id) for id in shared)]
+
+
+def _commits_made_in(engine: Engine, handles: Iterable[Handle], selectors: Sequence[Selector]) -> list[Selector]:
+    """Those of the selected sessions. The lock lets a reading that began before their rule come to its end."""
+    sessions, ids = [each.session for each in selectors if each.session], list[str]()
+    for handle in handles:
+        if sessions and "commit" in handle.backend_class.record_kinds:
+            with engine.runner.lock(handle.destination, WAIT_SECONDS):
+                ids += made_in_sessions_kept_out(engine.store, handle, sessions)
+    return [Selector(id=id) for id in ids]
 
 
 def _find_transcript(engine: Engine, handle: Handle, session: str) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple, Self
 
+from afterword._engine.briefings import versions_of
 from afterword._engine.messages import repeating_replies
 from afterword._records import Record, Selector, record_from_json, record_to_json
 from afterword._scope import Scope, of_user
@@ -17,8 +18,9 @@ from afterword._system.sqlite import Database
 from afterword._text.strings import fingerprint
 
 # The first four change what a destination holds, and make up the queue. `read` takes a turn from its transcript.
-# The last two are maintenance: `summarise` follows a write, and `index` finishes what an earlier process left.
-Kind = Literal["write", "read", "forget", "erase", "summarise", "index"]
+# The next two are maintenance: `summarise` follows a write, and `index` finishes what an earlier process left.
+# `history` is never done. It says what the repository was like when its commits were last read.
+Kind = Literal["write", "read", "forget", "erase", "summarise", "index", "history"]
 ShownUntil = Literal["call", "recall"]
 
 # A turn is held until its session has enough turns to send. The session may be killed first, so there is a limit.
@@ -131,6 +133,9 @@ class Jobs:
     def add_index(self, destination: Destination, due: float) -> None:
         self._add_maintenance(destination, "index", {}, due)
 
+    def save_history(self, destination: Destination, state: Mapping[str, Any]) -> None:
+        self.add(destination, "history", {"": state})
+
     def release(
         self, scope: Scope, *, session: str | None = None, except_sessions: Collection[str] = (), reads: bool = True
     ) -> bool:
@@ -161,7 +166,15 @@ class Jobs:
         soon = time.time() + QUIET_SECONDS
         if self.is_due(destination, "read") or self.is_due(destination, "summarise", "index", by=soon):
             return True
-        return any(each.is_due for each in self.backlogs(destination.scope))
+        return any(each.is_due for each in self.backlogs(destination.scope)) or self.has_new_history(destination)
+
+    def last_history(self, destination: Destination) -> dict[str, Any]:
+        return next((job.payload for job in self._select("destination = ? AND kind = 'history'", destination.key)), {})
+
+    def has_new_history(self, destination: Destination) -> bool:
+        """Whether the repository has changed since its commits were last read. This starts no process."""
+        versions: dict[str, list[int]] = self.last_history(destination).get("files", {})
+        return versions != versions_of(versions)
 
     def next_writes(self, destination: Destination, size: int) -> list[Job]:
         """The oldest writes that are due, including turns that have been held for too long."""

@@ -10,8 +10,10 @@ from afterword._scope import Scope
 
 
 def has_work(engine: Engine, scope: Scope) -> bool:
-    if not engine.open_or_raise(scope).is_on:
+    if not (handle := engine.open_or_raise(scope)).is_on:
         return False
+    if engine.store.jobs.has_new_history(handle.destination):
+        return True
     return any(each.is_due for each in engine.backlogs(scope)) or bool(engine.awaiting_maintenance(scope))
 
 
@@ -27,6 +29,7 @@ def flush(engine: Engine, scope: Scope, timeout: float) -> None:
         if handle := engine.live_handle(each):
             seconds = timeout if each == scope else until - time.monotonic()
             runner.drain(handle, seconds, held_too=True, keep_trying=True)
+            runner.read_history(handle, max(until - time.monotonic(), 0.1))
             runner.index(handle, max(until - time.monotonic(), 0.1), engine.options.progress)
             runner.summarise(handle, until - time.monotonic(), even_if_current=True)
 

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -37,6 +38,15 @@ class Candidate(NamedTuple):
     is_orphan: bool = False  # It is a copy from an unknown session, so the rule of any session or folder may be its.
 
 
+class CommitCandidate(NamedTuple):
+    """A commit. Its `times` are whole seconds, and its `folders` are those that it was made in or changed."""
+
+    id: str
+    times: Sequence[float]
+    folders: Collection[Path]
+    may_be_a_sessions: bool  # False if it is a teammate's, or the session that made it is known to be stored.
+
+
 class Visit(NamedTuple):
     """A time for which a session was in a folder."""
 
@@ -56,7 +66,7 @@ class Source(NamedTuple):
     exclusions: Sequence[Exclusion] = ()  # those in effect now, which hold for all time
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     kind: RuleKind
     session: str
     since: float
@@ -66,6 +76,10 @@ class _Span(NamedTuple):
         if self.kind == "exclude":  # Any later part of the turn may repeat what the agent saw there.
             return self.since <= turn[-1].at and turn[0].at < self.until
         return self.since <= at < self.until or self.since <= turn[0].at < self.until
+
+    def has_second(self, start: float) -> bool:
+        """Whether it covers any part of the second that begins then."""
+        return self.since < start + 1 and start < self.until
 
 
 class Policy:
@@ -91,6 +105,43 @@ class Policy:
             return kind or ("orphan" if candidate.is_orphan and self._is_any_rule_for(source, candidate.at) else None)
 
         return [[verdict(each, turn) for each in turn] for turn in turns]
+
+    def admit_commits(self, source: Source, commits: Sequence[CommitCandidate]) -> list[Verdict]:
+        """The same for commits. One names no session, so it is judged for each that was at work when it was made."""
+        explicit, removed = (
+            source._replace(is_automatic=False),
+            self.removed(source.scope, [each.id for each in commits]),
+        )
+        spans_in = cache(lambda folder: self._spans(explicit._replace(visits=[Visit(folder)]), ()))
+        of_sessions = [
+            each for each in self.sessions_kept_out(source.scope) if source.is_automatic or each.kind != "manual"
+        ]
+
+        def verdict(commit: CommitCandidate) -> Verdict:
+            spans = [span for folder in commit.folders for span in spans_in(folder)]
+            spans += of_sessions if commit.may_be_a_sessions else []
+            kinds = (span.kind for span in spans if any(map(span.has_second, commit.times)))
+            return "removed" if commit.id in removed else next(kinds, None)
+
+        return list(map(verdict, commits))
+
+    def sessions_kept_out(self, scope: Scope) -> list[Span]:
+        """The times for which a session was at work under a rule of its own. Those of the kind `manual` come last."""
+        query = (
+            "SELECT kind, session, since, until, coalesce(active_at, 0), turn_began_at >= active_at FROM rules r"
+            " LEFT JOIN sessions s ON s.scope = r.scope AND s.id = session"
+            " WHERE r.scope = ? AND r.id = '' AND session != '' ORDER BY kind = 'manual', seq"
+        )
+        spans = []
+        for kind, session, since, until, active_at, is_in_a_turn in self._db.rows(query, scope.id):
+            end = active_at + (_LONGEST_TURN_SECONDS if is_in_a_turn else 0)
+            at_work = [(since, end)]
+            if kind == "forget":  # Its rule covers all earlier time, so its messages must tell when it was at work.
+                said = "SELECT at FROM messages WHERE scope = ? AND session = ? AND NOT is_copy ORDER BY at"
+                times = [at for (at,) in self._db.rows(said, scope.id, session)]
+                at_work = _stretches([*times, *([active_at, end] if is_in_a_turn and active_at else [])])
+            spans += [Span(kind, session, start, min(stop, until)) for start, stop in at_work if start < until]
+        return [span for span in spans if span.since < span.until]
 
     def removed(self, scope: Scope, ids: Collection[str], *, by_name_only: bool = False) -> set[str]:
         """Those of the ids that were forgotten. `by_name_only` leaves out those that went with their whole project."""
@@ -220,7 +271,7 @@ class Policy:
         )
         return bool(source.exclusions or self._db.value(query, at))
 
-    def _spans(self, source: Source, sessions: Collection[str]) -> list[_Span]:
+    def _spans(self, source: Source, sessions: Collection[str]) -> list[Span]:
         scope = source.scope
         names = {
             "": "",
@@ -241,7 +292,7 @@ class Policy:
             if kind == "exclude" and pattern:
                 excluded.append((Exclusion(pattern, "", pattern), since, until))
             elif _applies(kind, subject, session, source):
-                spans.append(_Span(kind, names[session], since, until))
+                spans.append(Span(kind, names[session], since, until))
         if not excluded:
             return spans
         is_excluded = cache(lambda folder, exclusion: bool(exclusion_of(folder, [exclusion])))
@@ -249,7 +300,7 @@ class Policy:
             for exclusion, since, until in excluded:
                 since, until = max(since, visit.since), min(until, visit.until)
                 if since <= until and is_excluded(visit.folder, exclusion):
-                    spans.insert(0, _Span("exclude", "", since, until))
+                    spans.insert(0, Span("exclude", "", since, until))
         return spans
 
     def _add(
@@ -286,6 +337,15 @@ def _applies(kind: RuleKind, subject: str, session: str, source: Source) -> bool
         return True
     # One program may switch a scope off while the hooks or another program go on capturing for it.
     return not source.is_automatic if subject == source.scope.id else source.follows_config
+
+
+def _stretches(times: Iterable[float]) -> list[tuple[float, float]]:
+    """From each time to the next, unless they are further apart than a turn can last."""
+    stretches: list[tuple[float, float]] = []
+    for start, stop in pairwise(sorted(times)):
+        if stop <= start + _LONGEST_TURN_SECONDS:
+            stretches.append((stretches.pop()[0] if stretches and stretches[-1][1] == start else start, stop))
+    return stretches
 
 
 def _of_config(config: Path | None) -> str:

@@ -14,6 +14,7 @@ from afterword._backend.contract import MaintenanceRun
 from afterword._engine.capture import Capture, LiveTurn
 from afterword._engine.cues import ANY_SESSION
 from afterword._engine.handle import Handle, log
+from afterword._engine.history import HistoryReader, may_have_history
 from afterword._engine.ingest import Ingest, open_ingest, survey
 from afterword._engine.jobs import QUIET_SECONDS, Backlog, Destination, Job
 from afterword._engine.messages import repeating_replies
@@ -33,6 +34,7 @@ _MOST_MAINTAINED = 8  # so also the most users who wait for a language model at 
 _POLL_SECONDS, _RETRY_SECONDS_WHILE_WAITING = 0.01, 0.5
 _LONGEST_SLEEP_SECONDS = 60  # Timers stop while a laptop sleeps, so a long one would end much too late.
 _LONGEST_EXIT_SECONDS = 600
+_LOCK_SECONDS = 60
 _LONGEST_TURN = 1000  # messages
 
 _pool = ThreadPool("afterword-jobs", 64)
@@ -328,9 +330,36 @@ class Runner(ForkAware):
 
         return MaintenanceRun(deadline=time.monotonic() + seconds, use_model=use_model, is_cancelled=is_cancelled)
 
+    def read_history(self, handle: Handle, seconds: float = math.inf, *, run: MaintenanceRun | None = None) -> None:
+        """Bring the stored commits up to date. `run` is that of a consolidation. A fault goes to `status`."""
+        if not may_have_history(handle):
+            return
+        source, wait = self._owner.source(handle)._replace(is_automatic=not run), min(seconds, _LOCK_SECONDS)
+        lock = partial(self.lock, handle.destination, wait)
+        reader = HistoryReader(self._store, handle, source, lock, run or self.new_run(handle, seconds))
+        try:
+            self.run_removals(handle, wait)
+            if not reader.read() and seconds == math.inf:
+                raise UnavailableError(
+                    "git was too slow, so some commits are yet to be read. `afterword sync` goes on."
+                )
+            self.run_removals(handle, wait)
+        except AfterwordError as error:
+            self._owner.record_fault(handle.scope, error)
+        if reader.has_changed:
+            self._after_change(handle, ())
+
+    def follow_history(self, handle: Handle, seconds: float = 0) -> None:
+        """If git's history has moved, read for that long now, and leave the rest to the pool."""
+        if may_have_history(handle) and self._store.exists and self._jobs.has_new_history(handle.destination):
+            if seconds:
+                self.read_history(handle, seconds)
+            self._wake_maintenance(handle, 0)
+
     def maintain(self, handle: Handle) -> None:
-        """Update the summaries and the index, on this thread."""
+        """Read new commits, and update the summaries and the index, on this thread."""
         if handle.backend_class.needs_maintenance:
+            self.read_history(handle)
             run = self.new_run(handle)
             self._jobs.take_maintenance(handle.destination, "index")
             self._summarise(handle, run)

@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from afterword._engine.engine import Engine
-from afterword._engine.recall import default_max_tokens, save_note, search, similar_notes
+from afterword._engine.filters import search
+from afterword._engine.recall import default_max_tokens, save_note, similar_notes
 from afterword._errors import InputError
 from afterword._records import Query
 from afterword._scope import Scope
@@ -18,7 +19,7 @@ from afterword._text.ids import short_id
 from afterword._text.render import NOTHING_FOUND, bullets, fenced, with_sources, within_size
 from afterword._text.sanitize import Sanitizer
 from afterword._text.strings import one_line, plural, shorten, shorten_middle
-from afterword._text.tool_schemas import checked_arguments, memory_tools
+from afterword._text.tool_schemas import RECALL_FILTERS, checked_arguments, memory_tools
 from afterword._types import Entry, SessionInfo
 
 _HITS, _SIMILAR_NOTES = 10, 3
@@ -71,7 +72,7 @@ def _recall(engine: Engine, scope: Scope, given: dict[str, Any], session: str) -
     if not 0 <= limit <= limits.RECALL_HITS:
         raise InputError(f"limit must be a whole number from 0 to {limits.RECALL_HITS:,}.")
     query = Query(
-        text=handle.sanitizer.query(given["query"]),
+        text=handle.sanitizer.query(given.get("query", "")),
         limit=limit,
         budget=handle.settings.memory.recall_budget,
         max_tokens=default_max_tokens(handle, limit),
@@ -79,7 +80,11 @@ def _recall(engine: Engine, scope: Scope, given: dict[str, Any], session: str) -
         until=_date(given, "until"),
         session=session,
     )
-    return fenced(("Recalled", bullets(within_size(search(engine, handle, query), _MOST_TOKENS)))) or NOTHING_FOUND
+    filters = {name: given[name] for name in RECALL_FILTERS if given.get(name, "").strip()}
+    if lacking := sorted(filters.keys() - handle.backend_class.query_filters - {"speaker"}):
+        raise InputError(f"this memory cannot filter by `{lacking[0]}`. Leave it out, and put the name in `query`.")
+    hits = search(engine, handle, query, **filters)
+    return fenced(("Recalled", bullets(within_size(hits, _MOST_TOKENS)))) or NOTHING_FOUND
 
 
 def _date(given: dict[str, Any], name: str) -> datetime | None:
@@ -135,7 +140,7 @@ def _share(messages: int) -> int:
 def _block(entry: Entry, room: int, remark: str = "") -> str:
     """The text is quoted line by line, so that it cannot pass for another message or for one of our headings."""
     facts = [
-        shorten(one_line(what_it_is(entry)), _LABEL_CHARS),
+        shorten(one_line(f"commit by {entry.speaker}" if entry.kind == "commit" else what_it_is(entry)), _LABEL_CHARS),
         f"{entry.at:%Y-%m-%d %H:%M}",
         f"id {shorten(short_id(entry.id), _LABEL_CHARS)}",
         "superseded" if entry.superseded else "",

@@ -38,6 +38,7 @@ class MemorySettings:
     secret_patterns: tuple[str, ...] = setting((), patterns=True)
     auto_recall: bool = True
     auto_retain: bool = True
+    read_commits: bool = True
     retain_every_n_turns: int = setting(3, ge=1)
     recall_every_turn: bool = False
     recall_budget: Budget = "mid"

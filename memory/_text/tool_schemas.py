@@ -7,6 +7,7 @@ from typing import Any
 from afterword._errors import InputError
 from afterword._types import Tool
 
+RECALL_FILTERS = ("file", "branch", "speaker")
 _JSON_TYPES: dict[str, type] = {"string": str, "integer": int, "boolean": bool}
 
 
@@ -24,7 +25,7 @@ def memory_tools() -> list[Tool]:
         ),
         define_tool(
             "recall",
-            "Search memory of earlier sessions. Use it when the user refers to past work, or before repeating "
+            "Search earlier sessions and commits. Use it when the user refers to past work, or before repeating "
             "something that may have been decided or tried already. To follow up a result, give its `id` instead of "
             "a `query`.",
             has_required=False,
@@ -32,6 +33,9 @@ def memory_tools() -> list[Tool]:
             limit=("integer", "The most results to return. Default 10. With `id`, the messages on each side."),
             since=("string", "Only from this date on, as YYYY-MM-DD, or as 3d, 2w or yesterday."),
             until=("string", "Only before this date, in the same forms."),
+            file=("string", "Only what changed or names this file or folder. With no `query`, the newest."),
+            branch=("string", "Only this git branch's commits and sessions."),
+            speaker=("string", "Only what `user`, `assistant` or this commit author wrote."),
             id=("string", "The id of a memory or a session, to read it with the conversation around it."),
         ),
         define_tool(
@@ -79,7 +83,7 @@ def checked_arguments(tool: Tool, arguments: object) -> dict[str, Any]:
             raise InputError(f"`{name}` is not an argument. {usage}.")
         if type(value) is not _JSON_TYPES[properties[name]["type"]]:
             raise InputError(f"`{name}` has the wrong type. {usage}.")
-    if takes_query_or_id and given.get("id", "").strip():
+    if takes_query_or_id and any(given.get(name, "").strip() for name in ("id", *RECALL_FILTERS)):
         return given
     for name in required:
         if not given.get(name, "").strip():

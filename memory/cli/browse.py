@@ -20,7 +20,7 @@ _NEIGHBOUR_LINES = 6
 _IDS_PER_LINE = 4
 _PAGE_ON_A_TERMINAL = 10
 _JSON_FIELDS = ("kind", "id", "text", "ref", "speaker", "at", "session", "superseded", "metadata")
-_KINDS = "message, note (of any kind), global, or a kind of note such as rule"
+_KINDS = "message, note (of any kind), global, commit, or a kind of note such as rule"
 _KIND_ALIASES = {"message": "turn", "messages": "turn", "turns": "turn", "notes": "note"}
 
 _limit = click.option(
@@ -52,8 +52,8 @@ def show(invocation: Invocation, id: str | None, context: int, ids: bool) -> Non
 
     With no ID, this is what a new session is told. On a terminal, each line ends with the ids that it came from.
 
-    ID is that of a message, a note, a tool call or a session, and its start will do. It is printed with the
-    conversation around it, its transcript, and the command that resumes its session.
+    ID is that of a message, a note, a tool call, a commit or a session, and its start will do. It is printed with
+    the conversation around it, its transcript, and the command that resumes its session.
     """
     if id is not None and not id.strip():
         raise click.UsageError("ID is empty. Give an id, or leave it out to see the briefing.")
@@ -112,7 +112,7 @@ def _follow_up(invocation: Invocation, memory: Memory, start: str, context: int)
         output.fields(session_facts(session).items())
     if session and session.resume:  # It is neither wrapped nor shortened, so that it can be copied.
         output.result(f"\nTo resume this session:\n  {session.resume}")
-    if entry and entry.kind not in ("turn", "tool") and output.is_terminal():
+    if entry and entry.kind not in ("turn", "tool", "commit") and output.is_terminal():
         _say_how_to_correct(invocation, entry, after_session=bool(session))
 
 
@@ -271,7 +271,7 @@ def _local_time(at: datetime | None) -> str:
 
 def _facts(found: Hit | Entry) -> list[str]:
     if isinstance(found, Entry):
-        what = what_it_is(found)
+        what = f"commit by {found.speaker}" if found.kind == "commit" else what_it_is(found)
     else:
         names = {None: "note", SUMMARISER: "note", "tool": "tool call"}
         what = names.get(found.speaker) or str(found.speaker)

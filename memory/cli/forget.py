@@ -97,7 +97,7 @@ def _forget_matches(invocation: Invocation, memory: Memory, words: str, *, yes: 
     if not any(map(str.isalnum, words)):
         raise click.UsageError("Give at least one word to search for.")
     calls = [hit for hit in memory.recall(words, limit=limits.RECALL_HITS, budget="low") if hit.speaker == "tool"]
-    everything: list[Entry | Hit] = [*memory.list(), *calls]
+    everything: list[Entry | Hit] = [*memory.list(), *memory.list(kind="commit"), *calls]
     found = {each.id: each for each in everything if all(pattern.search(each.text) for pattern in patterns)}
     if not found:
         searching = invocation.quoted_command("recall", "WORDS")

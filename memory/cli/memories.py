@@ -48,14 +48,17 @@ def retain(invocation: Invocation, words: Sequence[str], everywhere: bool, repla
     invocation.next_step("see what a new session is told", "show")
 
 
-@command('recall "how do we deploy?"', "recall flaky test --since 2w --json")
-@click.argument("words", metavar="QUERY", nargs=-1, required=True)
+@command('recall "how do we deploy?"', "recall flaky test --since 2w --json", "recall --file src/cache.py")
+@click.argument("words", metavar="[QUERY]", nargs=-1)
 @click.option(
     "--limit", type=click.IntRange(1, limits.RECALL_HITS), default=10, show_default=True, help="The most hits to show."
 )
 @_budget
 @since_option
 @until_option
+@click.option("--file", metavar="PATH", help="Only what changed or names this file or folder.")
+@click.option("--branch", metavar="NAME", help="Only the commits and sessions of this branch.")
+@click.option("--speaker", metavar="NAME", help="Only what user, assistant or this author of commits wrote.")
 def recall(
     invocation: Invocation,
     words: Sequence[str],
@@ -63,15 +66,31 @@ def recall(
     budget: Budget | None,
     since: datetime | None,
     until: datetime | None,
+    file: str | None,
+    branch: str | None,
+    speaker: str | None,
 ) -> None:
     """Search memory.
 
-    Put -- before a query that starts with a dash.
+    With --file, --branch or --speaker and no QUERY, it shows the newest. Put -- before a query that starts with a dash.
     """
+    if not words and (file, branch, speaker) == (None, None, None):
+        raise click.UsageError(
+            "Missing argument 'QUERY'. Say what to search for, or give --file, --branch or --speaker."
+        )
     if since and until and until <= since:
         raise click.UsageError("--until must be after --since. It is not included, so for one day give the next day.")
     with invocation.memory() as memory:
-        hits = memory.recall(_joined(words), limit=limit, budget=budget, since=since, until=until)
+        hits = memory.recall(
+            _joined(words),
+            limit=limit,
+            budget=budget,
+            since=since,
+            until=until,
+            file=file,
+            branch=branch,
+            speaker=speaker,
+        )
         invocation.index_in_background(memory)
     if invocation.json:
         output.as_json(hits)

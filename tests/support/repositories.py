@@ -1,14 +1,18 @@
 """Real git repositories, and transcripts that were recorded in them."""
 
+import os
 import subprocess
 from datetime import UTC, datetime
 
 from support import transcripts
 
 
-def git(folder, *arguments):
+def git(folder, *arguments, at=None):
     identity = ["-c", "user.name=Dev", "-c", "user.email=dev@example.com"]
-    subprocess.run(["git", *identity, *map(str, arguments)], cwd=folder, check=True, capture_output=True)
+    dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{int(at)} +0000") if at else {}
+    command = ["git", *identity, *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, env=os.environ | dates, check=True, capture_output=True)
+    return done.stdout.decode(errors="replace").strip()
 
 
 def repository(folder, *, origin=None, subject="Start"):
@@ -42,3 +46,14 @@ def claude_session(place, name, cwd, *turns):
 
 def texts(memory):
     return [entry.text for entry in memory.list()]
+
+
+def commit(folder, message, files=(), *, at=None, author=None):
+    """Commit these texts, by path, and return the hash. A text of None deletes its file. `at` is in seconds."""
+    for name, text in dict(files).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).unlink() if text is None else (folder / name).write_text(text)
+    git(folder, "add", "--all")
+    identity = ["-c", f"user.name={author}", "-c", "user.email=other@example.com"] if author else []
+    git(folder, *identity, "commit", "--allow-empty", "-m", message, at=at)
+    return git(folder, "rev-parse", "HEAD")

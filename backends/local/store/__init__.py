@@ -10,6 +10,7 @@ from afterword._records import Listing, Record, Selector, record_from_json, reco
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 from afterword._types import Entry
+from afterword.backends.local.store.commits import Commits
 from afterword.backends.local.store.notes import Note, Notes
 from afterword.backends.local.store.passages import NewPassages, Passages
 from afterword.backends.local.store.records import CUT, Records
@@ -25,7 +26,7 @@ class Store(Tables):
     def __init__(self, db: Database, project: Scope) -> None:
         super().__init__(db, project)
         self.records, self.notes, self.sessions = Records(db, project), Notes(db, project), Sessions(db, project)
-        self.passages, self.usage = Passages(db, project), ModelUsage(db)
+        self.passages, self.commits, self.usage = Passages(db, project), Commits(db, project), ModelUsage(db)
         self.briefing, self.editions = StoredBriefing(db, project), Editions(db, project)
 
     def transaction(self, *, write: bool = True) -> AbstractContextManager[object]:
@@ -82,6 +83,13 @@ class Store(Tables):
                 if not note.is_saved:
                     ids += self._cut_from_sources(note)
                     sessions.add(note.session)
+            if any(selector.project for selector in selectors):
+                self.commits.clear()
+            else:
+                copies = self.commits.forget(ids)
+                ids += [each.id for each in copies]
+                sessions |= {each.session for each in copies}
+                selected |= {each.id: each for each in copies if each.kind == "commit"}
             self.delete(ids)
             self.records.mark_forgotten([*ids, *named])  # A line of the briefing may be named before it is made.
             for session in filter(None, sessions):

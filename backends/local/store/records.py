@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from afterword._backend.commits import message_key
 from afterword._backend.tool_call import ToolCall
 from afterword._records import NOT_PROMPTS, Listing, Record, Selector, is_prompt
 from afterword._text.sanitize import with_metadata
@@ -83,6 +84,8 @@ class Records(Tables):
 
         With a `batch`, it is indexed when the caller saves that.
         """
+        if record.kind == "tool" and any(map(self.is_forgotten, map(message_key, record.details.get("commits", ())))):
+            return None
         scope = self.global_scope if record.everywhere else self.scope
         metadata = json.dumps(record.metadata) if record.details.get("metadata") else None
         row = scope, record.id, record.kind, record.text, record.at.isoformat(), record.at.timestamp()
@@ -97,7 +100,7 @@ class Records(Tables):
             if not added.rowcount or not seq:
                 return None
             passages = batch or NewPassages(self.db)
-            if record.kind == "tool":
+            if record.kind in ("tool", "commit"):
                 call = ToolCall.from_json(record.details)
                 lists = list(map(vars, call.commands)), call.paths, call.commits
                 db.execute(
@@ -162,16 +165,17 @@ class Records(Tables):
             yield from map(self.record_from, self.db.rows(query, json.dumps(seqs[start : start + _PAGE])))
 
     def listed(self, listing: Listing) -> list[Record]:
-        """Return one page of messages and notes, without hidden notes and repeats of other notes."""
+        """Return one page of messages and notes, or of commits, without hidden notes and repeats of others."""
         direction = "DESC" if listing.newest_first else "ASC"
         rows = self.named_rows(
             "SELECT r.* FROM records r LEFT JOIN notes n ON n.record = r.seq"
-            " WHERE r.scope IN (:own, :global) AND r.kind IN ('note', 'turn') AND merged_into IS NULL"
+            " WHERE r.scope IN (:own, :global) AND r.kind IN ('note', 'turn', :commits) AND merged_into IS NULL"
             f" AND hidden IS NOT 1 AND (:kind IS NULL OR :kind IN (r.kind, {_ENTRY_KIND}))"
             " AND (:session IS NULL OR session = :session) AND (:since IS NULL OR epoch >= :since)"
             f" AND (:where = '{{}}' OR {HAS_METADATA})"
             f" ORDER BY epoch {direction}, seq {direction} LIMIT coalesce(:limit, -1) OFFSET :offset",
             kind=listing.kind,
+            commits="commit" if listing.kind == "commit" else None,
             session=listing.session,
             since=listing.since.timestamp() if listing.since else None,
             where=json.dumps(listing.where),

@@ -53,7 +53,7 @@ def metadata_in(row: sqlite3.Row) -> Metadata:
 
 
 def call_in(row: sqlite3.Row) -> ToolCall | None:
-    if row["kind"] != "tool":
+    if row["kind"] not in ("tool", "commit"):
         return None
     commands, paths, commits = json.loads(f"[{row['commands'] or []}, {row['paths'] or []}, {row['commits'] or []}]")
     return ToolCall(
