@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import resource
+import shutil
 import tarfile
 import time
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from replay import Replay
 from afterword import Memory
 from afterword.transcripts import read_transcript
 
-from support import transcripts
+from support import hooks, transcripts
 
 # Where replies are replayed from, and where briefings and dropped notes are left for a judge to read.
 REPLIES = Path(os.environ["REPLIES"]).absolute() if os.environ.get("REPLIES") else None
@@ -30,20 +31,39 @@ memories: {{embeddingModel: none, maxSecondsPerRun: 86400, maxCallsPerRun: 9999,
 _SET_CHILD_SUBREAPER = 36
 _LARGE_WINDOW = 150_000
 _LINE_CHARS = 400
-_SMALL_MODEL_SESSIONS = 10
+_SESSIONS_OF_A_SAMPLE = 10
 
 
 def briefings(data: Path) -> None:
-    for key_file in sorted((data / "histories").glob("*.key.json")):
-        name, key = key_file.name.removesuffix(".key.json"), json.loads(key_file.read_bytes())
-        with _history(data, name, _LARGE_WINDOW) as files:
-            afterword("consolidate", "--project", ".", *files)
-            report(f"{name}, no model", _scored(key, _shown(f"{name}.no-model")))
-            _with_a_large_model(name, key, files)
-        model = Replay(None)
-        with _history(data, name, 4096) as files, Memory.open(model=model) as memory:
-            _consolidate(memory, files)
-            report(f"{name}, the map alone at 4,096 tokens", _cost(model, files))
+    """Each history in a copy of its repository, and again with none. The map's prompts are the same for both."""
+    for name, key in keys(data):
+        lessons = json.loads((data / "histories" / f"{name}.repeats.json").read_bytes())["lessons"]
+        key |= {"lessons": [lesson for lesson in lessons if len(lesson["repeats"]) > 1]}
+        for label, repository in ((name, data / "repositories" / name), (f"{name}.alone", None)):
+            with history(data, name, _LARGE_WINDOW, repository) as files:
+                afterword("consolidate", "--project", ".", *files)
+                report(f"{label}, no model", scored(key, shown(f"{label}.no-model")))
+                _with_a_large_model(label, key, files, Replay(REPLIES and REPLIES / name))
+
+
+def small_window(data: Path) -> None:
+    """The large model on each history's latest sessions, at a window of 4,096 tokens and at its own."""
+    for name, key in keys(data):
+        for window in (4096, _LARGE_WINDOW):
+            with history(data, name, window, data / "repositories" / name) as files:
+                model = Replay(REPLIES and REPLIES / name)
+                _with_a_large_model(f"{name}.latest.{window}", key, latest_sessions(files), model)
+
+
+def keys(data: Path) -> list[tuple[str, dict[str, Any]]]:
+    files = sorted((data / "histories").glob("*.key.json"))
+    return [(file.name.removesuffix(".key.json"), json.loads(file.read_bytes())) for file in files]
+
+
+def latest_sessions(files: Sequence[Path]) -> list[Path]:
+    """The last ten that are neither trivial nor long."""
+    chosen = [file for file in files if 2000 < _text_size([file]) < 12_000 and not read_transcript(file).subagent]
+    return chosen[-_SESSIONS_OF_A_SAMPLE:]
 
 
 def changed_facts(data: Path) -> None:
@@ -63,28 +83,6 @@ def changed_facts(data: Path) -> None:
         for label, replaced in (("Changes found", True), ("False alarms", False)):
             verdicts = [mark for mark, pair in zip(marked, pairs, strict=True) if pair["replaced"] == replaced]
             report(label, f"{sum(verdicts)} of {len(verdicts)}")
-
-
-def small_model(data: Path) -> None:
-    """Consolidate each history's last five sessions of under 12,000 characters, as one project."""
-    from support.tiny_model import smollm
-
-    archives = sorted((data / "histories").glob("*.key.json"))
-    for key_file in archives:
-        name, key = key_file.name.removesuffix(".key.json"), json.loads(key_file.read_bytes())
-        with _history(data, name, 4096) as files:
-            short = [
-                file for file in files if 2000 < _text_size([file]) < 12_000 and not read_transcript(file).subagent
-            ]
-            files = short[-_SMALL_MODEL_SESSIONS // len(archives) :]
-            afterword("consolidate", "--project", ".", *files)
-            report(f"{name}, no model", _scored(key, _shown(f"{name}.small.no-model")))
-            started = time.monotonic()
-            with Memory.open(model=str(smollm("1.7B"))) as memory, _dropped(f"{name}.small"):
-                result = _consolidate(memory, files)
-            _keep(f"{name}.small.MEMORY.md", _memory_md())
-            cost = f"{result.model_calls} calls, {time.monotonic() - started:.0f} s, {_notes_kept(result)}"
-            report(f"{name}, SmolLM2-1.7B", f"{_scored(key, _shown(f'{name}.small'))}, {cost}")
 
 
 def one_more_turn(data: Path) -> None:
@@ -159,8 +157,7 @@ def _cpu_of_children() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def _with_a_large_model(name: str, key: dict[str, Any], files: Sequence[Path]) -> None:
-    model = Replay(REPLIES and REPLIES / name)
+def _with_a_large_model(name: str, key: dict[str, Any], files: Sequence[Path], model: Replay) -> None:
     with Memory.open(model=model) as memory, _dropped(name):
         result = _consolidate(memory, files)
     cost = _cost(model, files)
@@ -168,7 +165,7 @@ def _with_a_large_model(name: str, key: dict[str, Any], files: Sequence[Path]) -
         return
     memory_md = _memory_md()
     _keep(f"{name}.MEMORY.md", memory_md)
-    report(f"{name}, a large model", f"{_scored(key, _shown(f'{name}.large'))}, {cost}, {_notes_kept(result)}")
+    report(f"{name}, a large model", f"{scored(key, shown(f'{name}.large'))}, {cost}, {_notes_kept(result)}")
     report(f"{name}, MEMORY.md", f"{len(memory_md.splitlines())} lines, coverage {score(key, memory_md)[0]:.2f}")
 
 
@@ -191,23 +188,30 @@ def _cost(model: Replay, files: Sequence[Path]) -> str:
     return f"{model.calls.total()} calls, {model.characters:,} characters sent ({ratio:.2f} times the conversation)"
 
 
-def _scored(key: dict[str, Any], briefing: str) -> str:
+def scored(key: dict[str, Any], briefing: str) -> str:
     coverage, stale = score(key, briefing)
-    return f"coverage {coverage:.2f}, {stale} stale, {len(briefing):,} characters"
+    result = f"coverage {coverage:.2f}, {stale} stale, {len(briefing):,} characters"
+    if lessons := key.get("lessons"):
+        share = score({"durable": [lesson | {"weight": 1} for lesson in lessons], "stale": []}, briefing)[0]
+        result += f", {share * len(lessons):.0f} of {len(lessons)} recurring lessons"
+    return result
 
 
 @contextmanager
-def _history(data: Path, name: str, window: int) -> Iterator[list[Path]]:
-    """Unpack a history and work in a folder of the same name, since the project's name is part of a prompt."""
+def history(data: Path, name: str, window: int, repository: Path | None = None) -> Iterator[list[Path]]:
+    """Unpack a history, and work in a folder of the same name, since the project's name is part of a prompt."""
     with scratch(_CONFIG.format(window)) as root, tarfile.open(data / "histories" / f"{name}.tar.xz") as archive:
-        archive.extractall(root, filter="data")
+        archive.extractall(root / "transcripts", filter="data")
+        if repository:
+            shutil.copytree(repository, root / name, symlinks=True)
+        (root / name).mkdir(exist_ok=True)
         os.chdir(root / name)
-        yield sorted((root / name).glob("*.jsonl"))
+        yield sorted((root / "transcripts" / name).glob("*.jsonl"))
 
 
 @contextmanager
 def _dropped(name: str) -> Iterator[None]:
-    """Save the notes that fail the check to a file."""
+    """Save the notes that fail the check, and the lines that are left out, to a file."""
     messages: list[str] = []
 
     def collect(record: logging.LogRecord) -> bool:
@@ -221,7 +225,7 @@ def _dropped(name: str) -> Iterator[None]:
         yield
     finally:
         log.removeFilter(collect)
-        _keep(f"{name}.dropped.txt", "\n".join(messages))
+        _keep(f"{name}.dropped.txt", "\n".join(dict.fromkeys(messages)))
 
 
 def _consolidate(memory: Memory, files: Sequence[Path]) -> Any:
@@ -244,9 +248,13 @@ def _memory_md() -> str:
     return next(Path(os.environ["AFTERWORD_HOME"]).glob("memories/*/MEMORY.md")).read_text(encoding="utf-8")
 
 
-def _shown(name: str) -> str:
+def shown(name: str) -> str:
+    """The briefing for no host. What Claude Code is given, and the lines that it is not, are kept for a judge."""
     briefing = str(afterword("show")["summary"])
     _keep(f"{name}.md", briefing)
+    with _dropped(f"{name}.claude-code"):
+        output = hooks.fire("SessionStart", name, source="startup")
+    _keep(f"{name}.claude-code.md", output.get("hookSpecificOutput", {}).get("additionalContext", ""))
     return briefing
 
 

@@ -14,8 +14,13 @@ from harness import CACHE, ROOT
 
 BENCHMARKS = {
     "briefing": "briefing:briefings",
+    "small-window": "briefing:small_window",
+    "repeats": "repeats:repeats",
+    "remedies": "repeats:remedies",
+    "decisions": "decisions:decisions",
+    "hook-scale": "hook_scale:measure",
     "changes": "briefing:changed_facts",
-    "small-model": "briefing:small_model",
+    "small-model": "small_model:measure",
     "one-more-turn": "briefing:one_more_turn",
     "one-more-hook": "briefing:one_more_turn_by_hooks",
     "consolidation": "summaries:consolidation",

@@ -176,4 +176,4 @@ class Repository:
 def _has_subject(messages: str, subject: str) -> bool:
     """A very short subject proves nothing, since it may be some other commit's too."""
     is_possible = len(subject.split()) > 2 and subject in messages
-    return is_possible and bool(re.search(rf"^(?:\* )?{re.escape(subject)}(?: \(#\d+\))?$", messages, re.M))
+    return is_possible and bool(re.search(rf"^[ *]*{re.escape(subject)}(?: \(#\d+\))?$", messages, re.M))

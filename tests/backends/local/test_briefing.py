@@ -72,7 +72,7 @@ def test_a_command_that_stopped_working_or_mostly_failed_is_left_out(history, ou
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
-        ("(cd web && npm ci) && cargo test", ["cd web && npm ci", "cargo test"]),
+        ("(cd web && npm ci) && just test", ["cd web && npm ci", "just test"]),
         ("pushd docs && make html", ["cd docs && make html"]),
         ("cd api && go vet && cd - && mvn verify", ["cd api && go vet"]),
         ("source .venv/bin/activate && pytest", ["source .venv/bin/activate && pytest"]),
@@ -82,25 +82,16 @@ def test_a_command_is_given_with_the_folder_and_environment_that_it_ran_in(histo
     assert commands(history([t.bash(script)], [t.bash(script)])) == expected
 
 
-def test_folders_are_counted_by_the_sessions_that_changed_them(history):
-    often = [t.edit("/work/api/src/jobs.py"), t.edit("/home/me/.claude/plans/plan.md")]
-    once = [t.edit(f"/work/api/docs/{number}.md") for number in range(9)]
-    assert section(history(often, often + once), "Where the work is") == [
-        "- Most changes are made in `src/`. The files that tasks most often touch: `src/jobs.py`."
-    ]
+def test_a_toolchain_s_usual_command_tells_an_agent_nothing(history):
+    calls = [t.bash("go test ./..."), t.bash("cargo clippy"), t.bash("go build -tags sqlite ./...")]
+    assert commands(history(calls, calls)) == ["go build -tags sqlite ./..."]
 
 
 @pytest.mark.parametrize(
     ("branches", "expected"),
     [
-        (
-            "main main main main fix",
-            ["- Commits have gone straight to `main` (4 of the last 5 sessions that committed)."],
-        ),
-        (
-            "a b c d e",
-            ["- Work is committed on a branch of its own, such as `d` (5 of the last 5 sessions that committed)."],
-        ),
+        ("main main main main fix", []),
+        ("a b c d e", ["- Work is committed on a branch of its own (5 of the last 5 sessions that committed)."]),
         ("main main main a b", []),
         ("main main", []),
     ],

@@ -62,7 +62,13 @@ def told(host="claude-code"):
         ("make smoke", "Makefile", "smoke:\n", "%: %.sh\n", True),
         ("npm run e2e", "web/package.json", '{"scripts": {"e2e": "x"}}', '{"scripts": {"test": "x"}}', False),
         ("npm run e2e", "web/package.json", '{"scripts": {"e2e": "x"}}', "{ half saved", True),
-        ("bun run vitest", "package.json", "{}", '{"devDependencies": {"vitest": "1"}}', True),
+        (
+            "bun run vitest",
+            "package.json",
+            '{"scripts": {"vitest": "x"}}',
+            '{"devDependencies": {"vitest": "1"}}',
+            True,
+        ),
         ("./scripts/check.sh", "scripts/check.sh", "true", None, False),
         ("./scripts/check.sh", "scripts/check.sh", "true", "false", True),
     ],
@@ -81,7 +87,8 @@ def test_a_note_goes_with_all_that_it_names_and_comes_back_with_it(opened):
     memory = opened()
     commit("Add docs", {"docs/api.md": "a", "docs/cli.md": "b", "old/tool.py": "c"})
     notes = "Update docs/api.md with each route.", "Keep docs/api.md and docs/cli.md alike.", "Builds land in dist/."
-    memory.retain_many([*notes, "Helpers live in `old/`.", "Use one and/or two."])
+    for note in (*notes, "Helpers live in `old/`.", "Use one and/or two."):
+        memory.retain(note)
     commit("Drop them", {"docs/api.md": None, "old/tool.py": None})
     git(".", "clean", "-fd")
     briefing = memory.briefing()
@@ -200,7 +207,7 @@ def test_a_way_of_working_holds_on_every_branch(opened, talk):
     commit("Work on the side")
     talk(memory, RULE, branch="side")
     git(".", "checkout", "main")
-    assert "- Write commit subjects in the imperative.\n" in memory.briefing()
+    assert "- Write commit subjects in the imperative. They said: “subjects in the imperative”\n" in memory.briefing()
 
 
 def test_a_note_of_an_unmerged_branch_replaces_none_of_the_trunk(opened, talk):

@@ -7,7 +7,7 @@ from support.command import run
 from support.helpers import consolidate
 
 CALLS = [t.bash("make test && make lint"), t.edit("/work/api/src/jobs.py"), t.bash("git commit -m 'Page the export'")]
-LINES = ["`make test`", "Most changes", "straight to", "The latest session (2026-03-06, on `main`)", "ended with"]
+LINES = ["`make test`", "The latest session (2026-03-06, on `main`) committed", "ended with"]
 
 
 @pytest.fixture
