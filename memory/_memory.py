@@ -310,6 +310,8 @@ class Memory:
             offset=offset,
             limit=limit,
         )
+        if kind == "commit" and kind not in handle.backend_class.record_kinds:  # A server need not be asked.
+            return []
         with self._engine.reading_everything(handle) as backend:
             return recall.finish(self._engine, handle, backend.list_entries(listing))
 

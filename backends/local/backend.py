@@ -60,6 +60,7 @@ class LocalBackend(Backend):
         self._model = _named_model(context)
         self._embedder = EmbedderLoader.shared(context.home, self._settings.embedding_model)
         self._connection_number = 0
+        self._digested: set[str] = set()  # for `_remedies`, which comes just before the summaries that report on them
 
     def retain(self, records: Sequence[Record]) -> None:
         self._store.add(records)
@@ -123,7 +124,7 @@ class LocalBackend(Backend):
         return self._files.briefing_inputs()
 
     def _remedies(self) -> dict[str, list[Hit]]:
-        self._files.digests.update()
+        self._digested |= self._files.digests.update()
         return lessons.by_cue(self._store)
 
     def _file_notes(self, query: Query) -> dict[str, list[Hit]]:
@@ -171,6 +172,8 @@ class LocalBackend(Backend):
         }
         if commits := records.count("commit"):
             details["stored"] += f", {plural(commits, 'commit')}"
+        if self._history().is_unreadable():
+            details["commits"] = "not read, since git is missing or refuses this repository"
         if warning := self._store.editions.latest().warning:
             details["MEMORY.md"] = warning
         if self._model:
@@ -213,7 +216,7 @@ class LocalBackend(Backend):
     def update_summaries(self, run: MaintenanceRun, sessions: Sequence[str]) -> ConsolidationReport:
         files, store, model = self._files, self._store, self._model
         report = ConsolidationReport()
-        changed = files.publish()
+        changed, self._digested = files.publish() | self._digested, set()
         if run.is_explicit:
             files.digests.restore_missing()
         if run.is_explicit and not run.use_model:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from afterword._backend.commits import DETACHED, KnownCommit, subject_of
 from afterword._errors import InputError
@@ -24,7 +25,7 @@ from afterword.backends.local.store.subsets import FileName, Subsets
 from afterword.backends.local.text import terms
 
 _HASH = re.compile(r"(?<![\w-])[0-9a-f]{7,64}(?![\w-])")
-_PATH = re.compile(r"[\w.~-]*[/.][\w./-]*\w")
+_PATH = re.compile(r"[\w.~-]{0,200}[/.][\w./-]{0,200}\w")
 _MOST_NAMED, _COMMITS_FOR_A_PATH, _SHOWN_HASH = 10, 3, 7
 _PASSAGE_START = "Commit: "
 _MOST_RENAMES = 20
@@ -82,6 +83,13 @@ class History:
         facts = {name: getattr(record, name) for name in ("id", "kind", "ref", "speaker", "at")}
         return Entry(**facts, text=text, superseded=is_outdated)
 
+    def is_unreadable(self) -> bool:
+        """Whether this is a repository that git, if there is one, will not read."""
+        git_dir = find_repository(self._folder)[1] if self._folder else None
+        if not (git_dir and self._repository and (git_dir / "HEAD").exists()):
+            return False
+        return self._repository.git("rev-parse") is None and not self._repository.was_late
+
     def _has_topic(self, query: Query, file: FileName | None) -> bool:
         """A time counts as one, since a search knows what to give for it."""
         from afterword.backends.local.search.wording import understand
@@ -98,7 +106,7 @@ class History:
 
         def commits(seqs: set[int], most: int) -> list[Hit]:
             seqs = seqs & query.allowed.keys() if isinstance(query, Narrowed) else seqs
-            fields = vars(query) | {"allowed": subsets.ids(seqs), "limit": most}
+            fields: dict[str, Any] = vars(query) | {"allowed": subsets.ids(seqs), "limit": most}
             return newest(self._store, Narrowed(**fields)) if seqs else []
 
         hashes = _HASH.findall(query.text.lower())[:_MOST_NAMED]
@@ -152,15 +160,22 @@ class History:
 
     def _revert_of(self, commit: KnownCommit, seen: frozenset[str] = frozenset()) -> KnownCommit | None:
         """A revert counts where it has been merged or is checked out, unless it has been reverted itself."""
-        hashes = {each.hash for each in self._commits.versions(commit.id)} if self._reverts else set()
+        versions = self._commits.versions(commit.id) if self._reverts else []
         for revert in self._reverts:
-            by_subject = commit.subject in revert.reverts and commit.authored_at <= revert.committed_at
-            by_hash = any(hash.startswith(revert.reverts) for hash in hashes)
-            if (by_hash or by_subject) and revert.id not in seen:
+            if revert.id not in seen and self._undoes(revert, versions):
                 is_with_it = commit.state == "unmerged" and set(commit.branches) <= set(revert.branches)
                 if (is_with_it or self._is_here(revert)) and not self._revert_of(revert, seen | {revert.id}):
                     return revert
         return None
+
+    def _undoes(self, revert: KnownCommit, versions: Sequence[KnownCommit]) -> bool:
+        """Not if the commit has been cherry-picked again since."""
+        named = [each for each in versions if each.hash.startswith(revert.reverts)]
+        if not named:
+            return any(each.subject in revert.reverts and each.authored_at <= revert.committed_at for each in versions)
+        live = [each for each in versions if each.state != "gone"]
+        later = (each for each in live if each not in named and each.committed_at >= revert.committed_at)
+        return not (any(each in live for each in named) and any(map(self._is_here, later)))
 
     def _is_here(self, commit: KnownCommit) -> bool:
         """Of a commit that is not kept, the branches are not known."""

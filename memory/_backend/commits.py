@@ -14,8 +14,11 @@ DETACHED = "HEAD"  # stands for the branch of a worktree that has none
 
 _FEWEST_WORDS = 3  # Many commits say "Fix typo", so a line that short tells none of them.
 _PULL_REQUEST = re.compile(r"(?: \([#!]\d+\))+$")
-_REVERT = re.compile(r'(?:Revert|Reapply) "(.+)"')
-_TRAILER = r"[\w-]+-(?:by|to|with): .*|[\w-]+: .*<\S+@\S+>|\w+(?:-\w+)+: \S+|\W*Generated (?:with|by) \[.*\]\(\S+\)"
+_REVERT = re.compile(r'(Revert|Reapply) "(.+)"')
+_TRAILER = (
+    r"[\w-]+-(?:by|to|with): .*|[\w-]+: [^<\n]*<[^\s<>@]+@[^\s<>]+>|\w+(?:-\w+)+: \S+"
+    r"|[^\w\n]{0,4}Generated (?:with|by) \[[^]\n]*\]\(\S+\)"
+)
 # What git and the forges add to a message, which says nothing of the change.
 _BOILERPLATE = (
     rf"(?im)^(?:{_TRAILER}|"
@@ -70,8 +73,10 @@ def subject_key(message: str) -> str:
 
 
 def reverted_subject(message: str) -> str | None:
-    quoted = _REVERT.fullmatch(subject_of(message))
-    return quoted[1] if quoted else None
+    """git names the revert of a revert after the commit that it brings back."""
+    if not (quoted := _REVERT.fullmatch(subject_of(message))):
+        return None
+    return quoted[2] if quoted[1] == "Revert" else f'Revert "{quoted[2]}"'
 
 
 def is_distinctive(line: str) -> bool:

@@ -14,6 +14,7 @@ from afterword._scope import find_repository
 
 # The newest are read. docs/history.md states these limits.
 _MOST_COMMITS, _MOST_BRANCHES, _MOST_ON_A_BRANCH = 5000, 200, 1000
+_READ_CHARS = 100_000  # Far more than is kept, so that a secret is whole when it is redacted.
 _FIELDS = ("%H", "%aN", "%ae", "%ce", "%at", "%ct", "%B")
 _MERGED_BRANCH = re.compile(
     r"Merge (?:pull request #\d+ from [^/\s]+/(\S+)|(?:remote-tracking )?branch '(?:origin/)?([^']+)')|Merged in (\S+)"
@@ -69,6 +70,8 @@ def read_graph(repository: Repository) -> Graph:
 
     A tool's bookkeeping branch shares no history with the trunk.
     """
+    if not (_git_dir(repository) / "HEAD").exists():  # git would go on to a repository further up.
+        raise HistoryUnknownError
     graph, refs = Graph(), _refs(repository, "refs/heads", "refs/remotes/origin")
     with suppress(OSError):
         graph.shallow = frozenset((_git_dir(repository) / "shallow").read_text(errors="replace").split())
@@ -112,8 +115,8 @@ def read_commits(repository: Repository, hashes: Sequence[str]) -> list[Commit]:
     for hash in words:
         author, author_email, committer_email, authored, committed, message = (next(words) for _ in _FIELDS[1:])
         paths = [path.removeprefix("\n") for path in iter(words.__next__, "")]
-        times = _seconds(authored), _seconds(committed)
-        commits.append(Commit(hash, author, author_email, committer_email, *times, without_trailers(message), paths))
+        times, text = (_seconds(authored), _seconds(committed)), without_trailers(message[:_READ_CHARS])
+        commits.append(Commit(hash, author, author_email, committer_email, *times, text, paths))
     return commits
 
 

@@ -27,7 +27,7 @@ from afterword._settings.exclude import exclusion_of
 from afterword._system import limits
 from afterword._text.strings import fingerprint, one_line, shorten
 
-LONGEST_SECONDS = 120  # for git, in one run. The next goes on where it stopped.
+_LONGEST_SECONDS = 120  # for git, in one run. The next goes on where it stopped.
 _BATCH = 100  # commits, for which the destination is locked
 _MESSAGE_CHARS, _MOST_PATHS = 10_000, 1000
 _REVERTS = re.compile(r"^This reverts commit ([0-9a-f]{7,64})\b", re.M)
@@ -67,7 +67,7 @@ class HistoryReader:
     def read(self) -> bool:
         """Returns False if git was too slow."""
         handle, jobs, settings = self._handle, self._store.jobs, self._handle.settings.memory
-        seconds = min(self._run.deadline - time.monotonic(), LONGEST_SECONDS)
+        seconds = min(self._run.deadline - time.monotonic(), _LONGEST_SECONDS)
         repository, last = Repository.at(handle.folder, seconds), jobs.last_history(handle.destination)
         if self._source.is_automatic and not settings.auto_retain and settings.read_commits:
             repository = None
@@ -168,7 +168,7 @@ class HistoryReader:
         return CommitChanges(commits, records, refused)
 
     def _record(self, commit: Commit) -> Record:
-        message = shorten(self._handle.sanitizer.clean(commit.message[: limits.ITEM_CHARS]), _MESSAGE_CHARS)
+        message = shorten(self._handle.sanitizer.clean(commit.message), _MESSAGE_CHARS)
         # To git, the oldest commit of a shallow clone adds every file.
         paths = () if commit.hash in self._graph.shallow else commit.paths[:_MOST_PATHS]
         name = shorten(one_line(self._clean(re.sub(r"@\S+\.\S+", "", commit.author))), limits.LABEL_CHARS) or "unknown"

@@ -29,7 +29,7 @@ def flush(engine: Engine, scope: Scope, timeout: float) -> None:
         if handle := engine.live_handle(each):
             seconds = timeout if each == scope else until - time.monotonic()
             runner.drain(handle, seconds, held_too=True, keep_trying=True)
-            runner.read_history(handle, max(until - time.monotonic(), 0.1))
+            runner.read_history(handle, (until - time.monotonic()) / 2)  # The writes' index needs time too.
             runner.index(handle, max(until - time.monotonic(), 0.1), engine.options.progress)
             runner.summarise(handle, until - time.monotonic(), even_if_current=True)
 

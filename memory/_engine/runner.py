@@ -35,6 +35,7 @@ _POLL_SECONDS, _RETRY_SECONDS_WHILE_WAITING = 0.01, 0.5
 _LONGEST_SLEEP_SECONDS = 60  # Timers stop while a laptop sleeps, so a long one would end much too late.
 _LONGEST_EXIT_SECONDS = 600
 _LOCK_SECONDS = 60
+_AMPLE_SECONDS = 10  # If git is given less and is late, that is no fault of git's.
 _LONGEST_TURN = 1000  # messages
 
 _pool = ThreadPool("afterword-jobs", 64)
@@ -339,12 +340,12 @@ class Runner(ForkAware):
         reader = HistoryReader(self._store, handle, source, lock, run or self.new_run(handle, seconds))
         try:
             self.run_removals(handle, wait)
-            if not reader.read() and seconds == math.inf:
+            if not reader.read() and seconds > _AMPLE_SECONDS:
                 raise UnavailableError(
                     "git was too slow, so some commits are yet to be read. `afterword sync` goes on."
                 )
             self.run_removals(handle, wait)
-        except AfterwordError as error:
+        except Exception as error:  # noqa: BLE001 - memory must go on without the history
             self._owner.record_fault(handle.scope, error)
         if reader.has_changed:
             self._after_change(handle, ())

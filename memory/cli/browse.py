@@ -250,7 +250,7 @@ def print_found(found: Hit | Entry, *, number: int | None = None, is_brief: bool
 
 
 def _print_in_conversation(entry: Entry, *, remark: str = "", most_lines: int | None = None) -> None:
-    facts = [_local_time(entry.at), what_it_is(entry), "superseded" if entry.superseded else "", remark]
+    facts = [_local_time(entry.at), _what(entry), "superseded" if entry.superseded else "", remark]
     output.block(short_id(entry.id), facts, entry.text, most_lines=most_lines)
 
 
@@ -269,9 +269,13 @@ def _local_time(at: datetime | None) -> str:
     return f"{at:%Y-%m-%d %H:%M}" if at else ""
 
 
+def _what(entry: Entry) -> str:
+    return f"commit by {entry.speaker}" if entry.kind == "commit" else what_it_is(entry)
+
+
 def _facts(found: Hit | Entry) -> list[str]:
     if isinstance(found, Entry):
-        what = f"commit by {found.speaker}" if found.kind == "commit" else what_it_is(found)
+        what = _what(found)
     else:
         names = {None: "note", SUMMARISER: "note", "tool": "tool call"}
         what = names.get(found.speaker) or str(found.speaker)

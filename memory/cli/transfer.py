@@ -31,7 +31,7 @@ _CALLS_WORTH_ASKING_ABOUT = 10
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 @model_option
 def consolidate(invocation: Invocation, paths: Sequence[Path], model: str | None) -> None:
-    """Read past transcripts, and update the briefing.
+    """Read past transcripts and commits, and update the briefing.
 
     With no PATHS, this project's sessions are found where Claude Code, Codex, Copilot CLI, Cursor, Gemini CLI, omp,
     OpenCode and pi keep them. Each transcript is filed under the project that it was recorded in; --project files
@@ -72,6 +72,8 @@ def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Pa
         output.remark("No transcripts were found there.")
     else:
         output.remark(f"No transcripts of {invocation.project or Path.cwd()} were found. Name files or folders.")
+    if commits := len(memory.list(kind="commit")):
+        output.remark(f"{plural(commits, 'commit')} of the repository can be searched.")
     return report
 
 

@@ -198,6 +198,7 @@ def test_memory_goes_on_without_commits_or_git(memory, commit, monkeypatch):
     memory.maintain()
     assert len(found(memory, "carrier")) == 1
     assert not memory.has_pending_work and memory.status().last_error is None
+    assert "git is missing" in memory.status().details["commits"]
 
 
 def test_a_shallow_clone_claims_no_paths_for_its_oldest_commit(memory, opened, commit, git, repo):
@@ -257,6 +258,10 @@ def test_an_amended_message_replaces_the_old_one(memory, commit, git):
     git("commit", "--amend", "--allow-empty", "-m", "Stop pickups at four")
     memory.flush()
     assert subjects(memory) == ["Stop pickups at four"]
+    Path("late.py").write_text("1")
+    git("add", "late.py")
+    git("commit", "--amend", "--no-edit")
+    assert len(found(memory, "", file="late.py")) == 1
 
 
 def test_a_branch_keeps_its_work_and_takes_it_along_when_it_is_deleted(memory, commit, git, repo):
@@ -292,6 +297,23 @@ def test_a_reverted_commit_is_superseded_until_the_revert_is_reverted(memory, co
     assert "next day" not in given(memory)
     git("revert", "--no-edit", "HEAD")
     assert not memory.recall(hash)[0].superseded
+
+
+def test_a_commit_that_is_picked_again_after_its_revert_is_current(memory, commit, git):
+    hash = commit(PICKUPS, {"pickup.py": "1"})
+    git("revert", "--no-edit", "HEAD")
+    git("cherry-pick", hash)
+    memory.consolidate()
+    assert not memory.get(hash).superseded
+
+
+def test_a_revert_is_followed_though_both_were_rebased_before_they_were_read(memory, commit, git):
+    commit("Start the project")
+    commit(PICKUPS, {"pickup.py": "1"})
+    git("revert", "--no-edit", "HEAD")
+    git("rebase", "--force-rebase", "HEAD~2")
+    memory.consolidate()
+    assert memory.get(git("rev-parse", "HEAD~")).superseded
 
 
 def test_reverting_a_merge_reverts_its_commits_but_only_where_the_revert_is(memory, commit, git):

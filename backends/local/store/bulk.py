@@ -23,7 +23,12 @@ _TEXT_COLUMNS = {
     "sessions": ("title", "branch", "reason"),
     "briefing_lines": ("text",),
 }
-_JSON_COLUMNS = {"records": ("metadata",), "tool_calls": ("commands", "paths", "commits"), "replies": ("reply",)}
+_JSON_COLUMNS = {
+    "records": ("metadata",),
+    "tool_calls": ("commands", "paths", "commits"),
+    "commits": ("branches",),
+    "replies": ("reply",),
+}
 
 
 def project_sizes(store: Store) -> list[Project]:

@@ -3,10 +3,10 @@
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from afterword._backend.commits import (
     CommitChanges,
@@ -112,6 +112,10 @@ class Commits(Tables):
             times = {each.hash: each.committed_at for each in changes.commits}
             for record in changes.records:
                 self._insert(record, self._withheld(record, times[record.ref or ""]))
+                # Amending may change the files and leave the message.
+                own = "SELECT seq FROM records WHERE scope = ? AND id = ?"
+                query = f"UPDATE tool_calls SET paths = ? WHERE record = ({own})"
+                db.execute(query, (json.dumps(record.details["paths"]), self.scope, record.id))
             for id in {each.id for each in changes.commits}:
                 if (best := self.versions(id)[0]).state == "gone":
                     self._records.delete([id])
@@ -195,8 +199,8 @@ class Commits(Tables):
         return [_known(dict(row)) for row in self.named_rows(query, **values)]
 
 
-def _known(fields: Mapping[str, str]) -> KnownCommit:
-    return KnownCommit(**{**fields, **{name: tuple(json.loads(fields[name])) for name in _LISTS}})  # type: ignore[arg-type]
+def _known(fields: dict[str, Any]) -> KnownCommit:
+    return KnownCommit(**fields | {name: tuple(json.loads(fields[name])) for name in _LISTS})
 
 
 def _line_keys(record: Record) -> list[str]:

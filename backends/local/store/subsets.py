@@ -95,7 +95,8 @@ class Subsets(Tables):
         return {seq for (seq,) in self.named_rows(query, ids=json.dumps(list(ids)))}
 
     def ids(self, seqs: Iterable[int]) -> dict[int, str]:
-        return dict(self.named_rows(f"SELECT seq, id FROM records WHERE seq IN {_SEQS}", seqs=json.dumps(list(seqs))))
+        rows = self.named_rows(f"SELECT seq, id FROM records WHERE seq IN {_SEQS}", seqs=json.dumps(list(seqs)))
+        return {row["seq"]: row["id"] for row in rows}
 
     def passages(self, seqs: Iterable[int]) -> list[int]:
         rows = self.named_rows(f"SELECT id FROM passages WHERE record IN {_SEQS}", seqs=json.dumps(list(seqs)))
