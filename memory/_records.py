@@ -82,10 +82,6 @@ class Query:
     branch: str | None = None
     speaker: str | None = None
 
-    @property
-    def has_filter(self) -> bool:
-        return bool(self.file or self.branch or self.speaker)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Listing:
@@ -167,6 +163,10 @@ def replaced_by(note: Record) -> list[str]:
 
 def is_prompt(speaker: str | None) -> bool:
     return speaker not in NOT_PROMPTS
+
+
+def has_filter(query: Query) -> bool:
+    return bool(query.file or query.branch or query.speaker)
 
 
 def is_by(speaker: str | None, name: str) -> bool:

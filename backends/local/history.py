@@ -13,7 +13,7 @@ from typing import Any
 
 from afterword._backend.commits import DETACHED, KnownCommit, subject_of
 from afterword._errors import InputError
-from afterword._records import Query, Record
+from afterword._records import Query, Record, has_filter
 from afterword._repo import Repository
 from afterword._scope import find_repository
 from afterword._text.render import within_size
@@ -45,13 +45,14 @@ class History:
         from afterword.backends.local.search import filters  # It brings in numpy.
 
         file = self._file(query.file) if query.file else None
-        if not query.has_filter:
+        if not has_filter(query):
             hits = search(query)
         elif self._has_topic(query := filters.narrowed(self._store, query, file), file):
             allowed = set(query.allowed.values())  # A search also gives the note that replaces a hit.
             hits = [hit for hit in search(query) if hit.id in allowed]
         else:
-            hits = filters.newest(self._store, query, file.names[0] if file else "")
+            twice = replace(query, limit=2 * query.limit)  # A commit and the call that made it count as one.
+            hits = filters.newest(self._store, twice, file.names[0] if file else "")
         hits = self.labelled(self._with_named(query, hits), only_current=query.automatic)[: query.limit]
         fate = self._fate(file) if file and hits else ""
         return [replace(hit, text=f"[{fate}] {hit.text}") for hit in hits] if fate else hits

@@ -7,7 +7,7 @@ from afterword._engine import recall
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
 from afterword._errors import BackendError, InputError
-from afterword._records import Listing, Query, is_by
+from afterword._records import Listing, Query, has_filter, is_by
 from afterword._text.render import within_size
 from afterword._types import Hit
 
@@ -41,7 +41,7 @@ def _search(engine: Engine, handle: Handle, query: Query) -> list[Hit]:
     if query.text:
         return recall.search(engine, handle, query)
     with handle.timed("recall") as outcome, engine.reading(handle) as backend:
-        hits = backend.recall(query)[: query.limit] if query.has_filter else _listed(backend, query)
+        hits = backend.recall(query)[: query.limit] if has_filter(query) else _listed(backend, query)
         outcome.count = len(hits)
     return recall.finish(engine, handle, hits)
 

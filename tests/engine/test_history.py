@@ -15,7 +15,7 @@ from afterword._engine import git_log
 from support import hooks, repositories
 from support import transcripts as t
 from support.command import run, run_json
-from support.helpers import eventually, files_holding, found
+from support.helpers import backend_of, eventually, files_holding, found
 
 PICKUPS = (
     "Stop pickups at half past three\n\nThe carrier silently drops any later booking, so those move to the next day."
@@ -141,6 +141,7 @@ def test_an_unchanged_repository_costs_no_process_and_a_pull_is_seen(memory, com
     assert len(subjects(memory)) == 2 and not memory.has_pending_work
 
 
+@pytest.mark.slow
 def test_background_threads_read_for_a_new_session(memory, opened, commit):
     commit(LABELS)
     memory.flush()
@@ -217,6 +218,26 @@ def test_of_a_long_history_the_newest_are_read_and_what_was_read_stays(memory, c
             commit(f"Step {number}")
         memory.consolidate()
     assert subjects(memory) == [f"Step {number}" for number in "2345"]
+
+
+def test_the_latest_commits_are_those_of_the_trunk_and_of_the_branch_asked_for(memory, commit, git):
+    commit("Start the project")
+    commit(LABELS, {"labels.py": "1"})
+    git("switch", "-c", "pickups")
+    commit(PICKUPS, {"pickup.py": "1"})
+    memory.consolidate()
+    latest = backend_of(memory)._store.commits.latest
+    assert [(each.subject, each.paths) for each in latest(1)] == [("Wrap long streets on labels", ["labels.py"])]
+    assert [each.paths for each in latest(2, "pickups")] == [["pickup.py"], ["labels.py"]]
+
+
+def test_odd_names_and_messages_are_read_as_they_are(memory, commit):
+    commit("Étiquettes \x1e très longues\n\nTrade-off: smaller parcels.", {"a b/é\"t.py": "1", "-x": "1"})
+    commit("An empty one")
+    commit("Last", {"z": "1"})
+    memory.consolidate()
+    assert len(subjects(memory)) == 3
+    assert "Trade-off: smaller parcels." in found(memory, "", file='é"t.py')[0]
 
 
 def test_a_repair_keeps_commits_findable(memory, commit):

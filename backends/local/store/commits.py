@@ -200,7 +200,8 @@ class Commits(Tables):
 
 
 def _known(fields: dict[str, Any]) -> KnownCommit:
-    return KnownCommit(**fields | {name: tuple(json.loads(fields[name])) for name in _LISTS})
+    fields.update({name: tuple(json.loads(fields[name])) for name in _LISTS})
+    return KnownCommit(**fields)
 
 
 def _line_keys(record: Record) -> list[str]:
