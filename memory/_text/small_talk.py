@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 _MOST_CHARS = 120
-_LONGEST_PHRASE = 10  # in words, or in characters of a script that has no spaces
 _SLASH_COMMAND = r"^/[a-z][\w:-]*(?!\S)"
 # A pick from a list that the agent offered: "2", "1a", "1+3". A longer number may be that of an issue or a port.
 _CHOICE = r"\+?\d[a-e]?(?:[-+&/]\d[a-e]?)*"
@@ -178,19 +177,28 @@ def _vocabulary(*listings: str) -> frozenset[str]:
     return frozenset(" ".join(entry.split()) for entry in entries)
 
 
-def _is_made_of(words: Sequence[str], vocabulary: frozenset[str]) -> bool:
+def _is_made_of(words: list[str], vocabulary: frozenset[str]) -> bool:
     ends = {0}  # the places up to which the words are known
     for start, word in enumerate(words):
         if start > max(ends):
             return False
         if start not in ends:
             continue
-        if _is_choice(word) or _unstretched(word) in vocabulary:
+        if word in vocabulary or _is_choice(word) or _unstretched(word) in vocabulary:
             ends.add(start + 1)
-        for end in range(start + 1, min(start + _LONGEST_PHRASE, len(words)) + 1):
-            if " ".join(words[start:end]) in vocabulary:
-                ends.add(end)
+        for phrase in _phrases(vocabulary).get(word, ()):
+            if words[start : start + len(phrase)] == phrase:
+                ends.add(start + len(phrase))
     return len(words) in ends
+
+
+@cache
+def _phrases(vocabulary: frozenset[str]) -> dict[str, list[list[str]]]:
+    """The entries of several words, by their first."""
+    phrases: dict[str, list[list[str]]] = {}
+    for phrase in (entry.split() for entry in vocabulary if " " in entry):
+        phrases.setdefault(phrase[0], []).append(phrase)
+    return phrases
 
 
 def _is_choice(word: str) -> bool:
