@@ -36,6 +36,7 @@ from afterword._types import Event, Progress
 
 WAIT_SECONDS = 60  # how long a direct call waits for queued writes, or for another process's delivery
 MOST_OPEN = 128  # users whose backends are open, which bounds what their caches hold
+_GATHER_SECONDS = 0.05  # Turns that come close together are delivered together, and do not wait on each delivery.
 _MOST_OPEN_SESSIONS = 1000  # A service may never close its sessions.
 _SECONDS_TO_RECORD_A_RULE, _OPTIONAL_WRITE_SECONDS = 1, 0.2
 
@@ -279,7 +280,7 @@ class Engine(ForkAware):
     def add_turn(self, turn: LiveTurn) -> None:
         if turn.route.mode in ("on", "manual"):
             self.take_waiting()
-            self.runner.wake(turn.route.destination, 0 if self.capture.add(turn) else HOLD_SECONDS)
+            self.runner.wake(turn.route.destination, _GATHER_SECONDS if self.capture.add(turn) else HOLD_SECONDS)
         elif not self.closed:
             self._record_switched_off()
             self.capture.add(turn)

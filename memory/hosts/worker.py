@@ -4,6 +4,7 @@ It has the options and the environment of the hook that started it, and works fo
 project's text meets another's model, server or key. One runs at a time for each project and set of settings.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -56,5 +57,7 @@ def _serve(lock: Path, options: Mapping[str, str], use_model: bool, briefing_key
 if __name__ == "__main__":
     if hasattr(os, "nice"):
         os.nice(10)
+    gc.set_threshold(100_000)  # Most of its objects come from imports, and last as long as it does.
     with suppress(AfterwordError):
         _serve(Path(sys.argv[1], "run", f"worker-{sys.argv[2]}.lock"), *json.loads(sys.argv[3]))
+    gc.freeze()
