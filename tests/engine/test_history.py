@@ -232,12 +232,12 @@ def test_the_latest_commits_are_those_of_the_trunk_and_of_the_branch_asked_for(m
 
 
 def test_odd_names_and_messages_are_read_as_they_are(memory, commit):
-    commit("Étiquettes \x1e très longues\n\nTrade-off: smaller parcels.", {"a b/é\"t.py": "1", "-x": "1"})
+    commit("Étiquettes \x1e très longues\n\nTrade-off: smaller parcels.", {'a b/é"t.py': "1", "-x": "1"})
     commit("An empty one")
     commit("Last", {"z": "1"})
     memory.consolidate()
     assert len(subjects(memory)) == 3
-    assert "Trade-off: smaller parcels." in found(memory, "", file='é"t.py')[0]
+    assert "Trade-off: smaller parcels." in memory.get(memory.recall("", file='é"t.py')[0].id).text
 
 
 def test_a_repair_keeps_commits_findable(memory, commit):
