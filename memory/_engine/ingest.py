@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache, cached_property
-from itertools import chain, zip_longest
+from itertools import chain, takewhile, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -130,6 +130,10 @@ class Ingest:
                 del self._items[:index]
                 return True
         return False
+
+    def stop_at(self, time: float) -> None:
+        """Drop the turns that began after this time."""
+        self._items = list(takewhile(lambda item: item.message.role != "user" or item.line.time <= time, self._items))
 
     def note_refused(self) -> None:
         """Store nothing, but note which messages the gate refuses, so that it knows their copies in a fork."""

@@ -255,6 +255,8 @@ class Runner(ForkAware):
         if not self._jobs.exists(jobs[-1]):  # The session was forgotten or erased meanwhile.
             return True
         if ingest:
+            if self._owner.live_handle(handle.scope) is not handle:  # Later turns are for the backend that is live now.
+                ingest.stop_at(last.at.timestamp())
             self.store_transcript(handle, ingest, hold=last.is_held)
         with store.db.transaction():
             for turn in turns:

@@ -138,6 +138,16 @@ def test_a_server_is_sent_only_the_turns_since_the_swap_to_it(fake, memory, conf
     assert fake.texts() == ["For the server", "Sure."]
 
 
+def test_a_late_read_for_the_former_backend_takes_no_turn_from_the_new_one(fake, memory, configure, talk):
+    talk.hooked_turn("For this machine", "Yes.")
+    configure("memory.backend: hindsight")
+    talk.say("user", "For the server").say("assistant", "Sure.").save()
+    memory.maintain()
+    talk.fire("Stop", last_assistant_message="Sure.")
+    memory.flush()
+    assert fake.texts() == ["For the server", "Sure."]
+
+
 def test_a_server_gets_a_hooked_session_a_few_turns_at_a_time(fake, memory, configure, talk):
     configure("memory: {backend: hindsight, retainEveryNTurns: 2}")
     for number, expected in enumerate([0, 4, 4]):

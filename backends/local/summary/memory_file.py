@@ -30,6 +30,7 @@ from afterword.backends.local.summary.repository_evidence import RepositoryEvide
 log = logging.getLogger("afterword")
 
 _SECONDS_FOR_GIT, _SECONDS_FOR_GIT_IN_A_TURN = 10, 1
+_COMMITS_SHOWN = 200
 _QUICK_TO_PUBLISH = 1000  # With more notes than this, reading the briefing does not rewrite the files.
 
 
@@ -92,7 +93,8 @@ class MemoryFiles:
         return Checkout(repository, host.instructions if host else {})
 
     def evidence(self, checkout: Checkout) -> RepositoryEvidence:
-        return RepositoryEvidence(checkout, self._sanitizer, [])
+        commits = [f"{each.at.date()} {each.subject}" for each in self._store.commits.latest(_COMMITS_SHOWN)]
+        return RepositoryEvidence(checkout, self._sanitizer, commits)
 
     def of_project(self, project: Scope) -> "MemoryFiles":
         return MemoryFiles(Store(self._store.db, project), replace(self._context, _folder=None))
