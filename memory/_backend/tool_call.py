@@ -1,7 +1,7 @@
 """A tool call, reduced to what it shows about a project: what ran, what changed, and whether it worked."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 ToolKind = Literal["command", "edit", "read", "other"]
@@ -13,11 +13,32 @@ class Command:
     """One program that a shell script ran. `folder` is where it ran, and is "" for the project's root.
 
     Its status may differ from the script's: `make test | tail` succeeds even if the tests fail.
+
+    `filters` has the programs that its output was piped to, with only their options. It is `escalated` if it ran
+    outside the host's sandbox. `machine` is a hash of the home folder that it ran in, if it ran in one. It has a
+    `cause` if the fault lay in the command or the machine: see `_text/blame.py`.
     """
 
     text: str
     status: ToolStatus
     folder: str = ""
+    filters: str = ""
+    escalated: bool = False
+    machine: str = ""
+    cause: str = ""
+    subject: str = ""
+    tool: str = ""
+    error: str = ""
+
+    def cleaned(self, clean: Callable[[str], str], folder: str) -> "Command":
+        """The command in that folder, with `clean` applied to each of its texts."""
+        names = ("text", "filters", "subject", "tool", "error")
+        texts: dict[str, Any] = {name: clean(text) for name in names if (text := getattr(self, name))}
+        return replace(self, folder=clean(folder), **texts)
+
+    def to_json(self) -> dict[str, Any]:
+        """Empty fields of later formats are left out, so that reading a transcript again changes few stored calls."""
+        return {name: value for name, value in vars(self).items() if value or name in ("text", "folder")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +54,7 @@ class ToolCall:
     pull_request: str = ""
 
     def to_json(self) -> dict[str, Any]:
-        commands = [dict(vars(command)) for command in self.commands]
+        commands = [command.to_json() for command in self.commands]
         return vars(self) | {"commands": commands, "paths": list(self.paths), "commits": list(self.commits)}
 
     @classmethod

@@ -1,5 +1,6 @@
 """Read Codex CLI transcripts. Current releases wrap each record in a `payload`, and older ones do not."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
@@ -7,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
+from afterword._backend.tool_arguments import script_in
 from afterword._backend.tool_call import ToolStatus
 from afterword._text.injected import is_built_by_codex
 from afterword._text.strings import parse_time
@@ -50,6 +52,8 @@ _BOOKKEEPING = {
 _RUNNING = re.compile(r"^Process running with session ID (\d+)", re.M)
 _POLLED = re.compile(r'"session_id": ?"?(\d+)')
 _REFUSED = re.compile(r"(?:apply_patch|exec_command|exec command|patch) (?:verification )?(?:failed|rejected)")
+# The command did run, and this has its output as Rust's debug text.
+_SANDBOX_DENIED = re.compile(r"Sandbox\(Denied|SandboxDenied")
 _CWD = re.compile(r"<cwd>([^<]+)</cwd>")
 _REPLAY_BURST = timedelta(seconds=1)
 _IMPORTED_TURN = "external-import-turn-"
@@ -148,6 +152,7 @@ class _Reader:
         self._calls = calls
         self._call_of_process: dict[str, str] = {}
         self._call_of_poll: dict[str, str] = {}
+        self._escalations: list[str] = []  # the calls in the latest script that ask to leave the sandbox
         # The thread that wrote the current file, then the one that it was forked from, and so on.
         self._lineage: list[str] = []
         self._started: object = None
@@ -329,6 +334,8 @@ class _Reader:
             if process and process[1] in self._call_of_process:
                 self._call_of_poll[str(call_id)] = self._call_of_process[process[1]]
             return []
+        if item.get("name") == "exec":
+            self._escalations = [each for each in str(arguments).split("exec_command(") if "require_escalated" in each]
         return [self._calls.start(call_id, item.get("name", "shell"), arguments, at)]
 
     def _completed(self, item: Json, at: object) -> list[Message]:
@@ -337,7 +344,9 @@ class _Reader:
         if item.get("type") == "CommandExecution":
             folder = unquote(str(item.get("cwd") or "").removeprefix("file://"))
             name, arguments = "exec_command", {"cmd": item.get("command"), "workdir": folder}
-            status = status_of(item.get("exit_code"))
+            status, start = status_of(item.get("exit_code")), script_in(arguments)[:60]
+            if any(start in each or json.dumps(start)[1:-1] in each for each in self._escalations):
+                arguments["sandbox_permissions"] = "require_escalated"
         elif item.get("type") == "FileChange":
             patch = "".join(f"*** Update File: {path}\n" for path in mapping(item.get("changes")))
             name, arguments = "apply_patch", {"input": patch}
@@ -356,7 +365,11 @@ class _Reader:
             self._call_of_process[running[1]] = call_id
             self._calls.finish(call_id, "unknown", output)
         elif _REFUSED.match(text):
-            self._calls.finish(call_id, "failed", text, ran=False)
+            denied = _SANDBOX_DENIED.search(text)
+            output = re.sub(r'\\+[nt]|text: \\*"', "\n", text[denied.end() :]) if denied else text
+            self._calls.finish(call_id, "failed", output, ran=bool(denied))
+        elif text.startswith('{"output"'):  # as older releases wrote it
+            self._calls.finish(call_id, status_from_exit_code(text), text_of(json_object(text).get("output")) or text)
         else:
             self._calls.finish(call_id, status_from_exit_code(header), output if separator else text)
 

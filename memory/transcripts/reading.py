@@ -20,7 +20,7 @@ from afterword.transcripts.model import Json, Transcript, words_in
 from afterword.transcripts.tool_calls import ToolCalls
 
 # Raise this when the readers get more out of a file, so that files which were read before are read again.
-READER_VERSION = 6
+READER_VERSION = 7
 # The first reader that recognises a file is used, so the least specific one comes last.
 _READERS = (claude_code, codex, pi, gemini, copilot, opencode, cursor, messages)
 _RECORDS_TO_RECOGNISE = 64

@@ -1,68 +1,28 @@
-"""Read a shell script far enough to tell which programs it ran, and what its exit status says about each.
+"""What a script's exit status and errors say about each program that it ran.
 
-Nothing is executed or expanded. Whatever is not understood is reported with an unknown status.
+Whatever is not understood is reported with an unknown status.
 """
 
 import posixpath
 import re
-import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from afterword._backend.tool_call import Command, ToolStatus
-from afterword._text.strings import shorten
+from afterword._text.blame import HOME, Failure
+from afterword._text.shell import Invocation, unquote
+from afterword._text.strings import fingerprint, shorten
 
-# The line that opens a here-document. `cat` matches if it is inside "$(cat ...)", and `end` is its delimiter.
-_HEREDOC = re.compile(r"""(?P<cat>"?\$\(cat +)?(?<!<)<<-? ?['"\\]?(?P<end>\w+)['"]?(?P<rest>[^\n]*)\n""")
-_SUBSTITUTION_END = re.compile(r'\s*\)"?')
-_TOKEN = re.compile(
-    r"""(?P<comment>\#[^\n]*)
-      | (?P<redirect>\d?(?:<<<|&?>>?&?|<&?))
-      | (?P<operator>&&|\|\||\|&?|[;&\n()])
-      | (?P<word>(?:'[^']*+'|"(?:[^"\\]++|\\.)*+"|\$\((?:[^()]|\([^()]*+\))*+\)|\\.|[^\s;&|<>()'"\\$]++|\$)++)""",
-    re.X | re.S,
-)
 _CHANGES_FOLDER = ("cd", "pushd", "popd")
 _CONTROL_WORDS = frozenset(
     {"!", "if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac"}
 )
-_QUOTED = re.compile(r"""'(?P<single>[^']*+)'|"(?P<double>(?:[^"\\]++|\\.)*+)"|\\(?P<escaped>.)""", re.S)
-_MAX_SUBSHELL_DEPTH, _COMMAND_CHARS = 20, 200
+_COMMAND_CHARS = 200
+_OPTION = re.compile(r"--?[A-Za-z][A-Za-z-]{0,30}")
+_PLAIN_FILTERS = ("head", "tail", "tee", "wc", "sort", "uniq")  # They are in most pipes, and never the remedy.
 # The message option of `git commit`: -m, alone or after other short flags as in -am, or --message.
 _MESSAGE_FLAG = re.compile(r"-[aqsnvS]*m(.*)|--message(?:=(.*))?", re.S)
 _TRAILER = re.compile(r"^(?:[\w-]+-by: .*|\W{0,4}Generated with \[.*)$", re.I | re.M)
-
-
-@dataclass
-class Invocation:
-    """One simple command. Its words keep their quotes, and `operator` is the one that follows it."""
-
-    words: list[str] = field(default_factory=list)
-    stdin: str = ""
-    operator: str = ";"
-    depth: int = 0  # how many subshells it is in
-
-
-def parse(script: str) -> list[Invocation]:
-    invocations = [Invocation()]
-    redirect, depth = "", 0
-    for token in _TOKEN.finditer(_inline_heredocs(script).replace("\\\n", " ")):
-        current = invocations[-1]
-        if token.lastgroup == "redirect":
-            redirect = token[0]
-        elif token.lastgroup == "word":
-            if redirect == "<<<":
-                current.stdin = _unquote(token[0])
-            elif not redirect:
-                current.depth = depth
-                current.words.append(token[0])
-            redirect = ""
-        elif token[0] in ("(", ")"):
-            depth = min(depth + 1, _MAX_SUBSHELL_DEPTH) if token[0] == "(" else max(depth - 1, 0)
-        elif token.lastgroup == "operator" and current.words:
-            current.operator = token[0].replace("\n", ";").replace("|&", "|")
-            invocations.append(Invocation())
-    return [invocation for invocation in invocations if invocation.words]
 
 
 def statuses(invocations: Sequence[Invocation], status: ToolStatus) -> list[ToolStatus]:
@@ -85,19 +45,45 @@ def statuses(invocations: Sequence[Invocation], status: ToolStatus) -> list[Tool
     return found
 
 
-def commands(invocations: Sequence[Invocation], status: ToolStatus, folder: str) -> Iterator[Command]:
-    """The programs that do the script's work: not `cd`, and not the filters at the end of a pipe."""
+def commands(
+    invocations: Sequence[Invocation],
+    status: ToolStatus,
+    folder: str,
+    failures: Mapping[int, Failure],
+    *,
+    escalated: bool,
+) -> Iterator[Command]:
+    """The programs that do the script's work: not `cd`, nor a filter at the end of a pipe, unless it failed."""
     folders, activation, after_pipe = [folder], "", False  # one folder for each level of subshell
-    for invocation, own_status in zip(invocations, statuses(invocations, status), strict=True):
+    home = re.match(HOME, folder.replace("\\", "/"))
+    machine = fingerprint(home[0], length=4) if home else ""
+    for index, (invocation, own_status) in enumerate(zip(invocations, statuses(invocations, status), strict=True)):
         folders = (folders + folders[-1:] * invocation.depth)[: invocation.depth + 1]
         program, *arguments = invocation.words
-        if program in _CHANGES_FOLDER:
+        failure = failures.get(index) if own_status != "ok" else None
+        if program in _CHANGES_FOLDER and not failure:
             folders[-1] = _folder_after(folders[-1], arguments if program != "popd" else ["-"])
         elif program in ("source", ".") and invocation.words[-1].endswith("activate"):
             activation = f"{' '.join(invocation.words)} && "  # Later commands need this virtual environment.
-        elif not after_pipe and program not in _CONTROL_WORDS:
-            yield Command(_first_line(activation + " ".join(invocation.words)), own_status, folders[-1])
+        elif failure or not (after_pipe or program in _CONTROL_WORDS):
+            text = _first_line(activation + " ".join(invocation.words))
+            filters = _filters(invocations, index) if invocation.operator == "|" else ""
+            command = Command(text, own_status, folders[-1], filters, escalated, machine)
+            if failure:
+                cause, subject, tool, error = failure
+                command = replace(command, status="failed", cause=cause, subject=subject, tool=tool, error=error.quote)
+            yield command
         after_pipe = invocation.operator == "|"
+
+
+def _filters(invocations: Sequence[Invocation], index: int) -> str:
+    filters = []
+    for each in invocations[index + 1 : index + 4]:
+        if each.words[0] not in _PLAIN_FILTERS and (options := list(filter(_OPTION.fullmatch, each.words[1:5]))):
+            filters.append(" ".join([each.words[0][:40], *options]))
+        if each.operator != "|":
+            break
+    return " | ".join(filters)
 
 
 def commit_message(invocation: Invocation) -> str:
@@ -106,7 +92,7 @@ def commit_message(invocation: Invocation) -> str:
     if "git" not in words[:4] or "commit" not in words[:9] or "--dry-run" in words:
         return ""
     paragraphs = []
-    arguments = map(_unquote, words[words.index("commit") + 1 :])
+    arguments = map(unquote, words[words.index("commit") + 1 :])
     for argument in arguments:
         if flag := _MESSAGE_FLAG.fullmatch(argument):
             paragraphs.append(flag[1] or flag[2] or next(arguments, ""))
@@ -124,36 +110,7 @@ def _folder_after(folder: str, arguments: Sequence[str]) -> str:
 
     One that cannot be known is returned as `~` or `$NAME`, which callers treat as outside the project.
     """
-    target = _unquote(arguments[-1]) if arguments else "~"
+    target = unquote(arguments[-1]) if arguments else "~"
     if target == "-":
         return "$OLDPWD"
     return target if target.startswith(("~", "$")) else posixpath.normpath(posixpath.join(folder, target))
-
-
-def _inline_heredocs(script: str) -> str:
-    """Turn each here-document into one quoted word, so that its lines are not read as commands."""
-    parts, position = [], 0
-    while opening := _HEREDOC.search(script, position):
-        closing = re.compile(rf"^[ \t]*{opening['end']}(?=\)|$)", re.M).search(script, opening.end())
-        if not closing:
-            break
-        body = shlex.quote(script[opening.end() : closing.start()])
-        parts.append(script[position : opening.start()])
-        position = closing.end()
-        if opening["cat"] and (end := _SUBSTITUTION_END.match(script, position)):
-            parts.append(body)
-            position = end.end()
-        else:
-            parts.append(f"{opening['cat'] or ''} <<< {body}{opening['rest']}")
-    return "".join(parts) + script[position:]
-
-
-def _unquote(word: str) -> str:
-    """Remove shell quoting. `shlex.split` would work too, but it is slow on long commit messages."""
-
-    def inside(part: re.Match[str]) -> str:
-        if part["double"] is not None:
-            return re.sub(r'\\(["\\])', r"\1", part["double"])
-        return part["single"] or part["escaped"] or ""
-
-    return _QUOTED.sub(inside, word)

@@ -1,27 +1,29 @@
 """Pair each tool call with its result, and reduce the two to a `ToolCall`. Other output is not kept."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from afterword._backend.tool_call import ToolCall, ToolKind, ToolStatus
+from afterword._backend.tool_arguments import as_fields, patched_paths, paths_in, script_in
+from afterword._backend.tool_call import Command, ToolCall, ToolKind, ToolStatus
 from afterword._errors import InputError
 from afterword._system import limits
+from afterword._text.blame import Failure, blame
+from afterword._text.failures import errors_in, was_refused
+from afterword._text.injected import without_injected
 from afterword._text.sanitize import Sanitizer
 from afterword._text.secrets import MASK
+from afterword._text.shell import Invocation, parse
 from afterword._text.strings import one_line, parse_time, shorten
 from afterword.transcripts.model import Json, Message, mapping, string, text_of
-from afterword.transcripts.shell import Invocation, commands, commit_message, parse, statuses
+from afterword.transcripts.shell import commands, commit_message, statuses
 
 _SUBJECT_KEYS = ("command", "cmd", "file_path", "path", "pattern", "query", "url", "description")
-_PATH_KEYS = ("file_path", "filePath", "notebook_path", "absolute_path", "path")
 _FOLDER_KEYS = ("workdir", "working_directory", "cwd", "dir_path", "directory")
 _EDITING_TOOL = re.compile(r"edit|write(?!_stdin)|patch|replace|create_file|^create$", re.I)
 _READING_TOOL = re.compile(r"read|view", re.I)
-_PATCHED_FILE = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.+)$", re.M)
 _ERROR_LINE = re.compile(r"^.*\b(?:error|fatal|fail|exception|denied|not found|cannot).*$", re.I | re.M)
 _EXIT_CODE = re.compile(r'(?:exited with code|exit code:?|"exit_code":) ?(-?\d+)', re.I)
 _COMMIT_MADE = re.compile(r"^(?:\[[^\]\n]{1,200} )?[0-9a-f]{7,40}\]? (.+)$", re.M)  # by `git commit` or `git log`
@@ -39,6 +41,12 @@ class _Started:
     script: str
     invocations: list[Invocation]
     folder: str
+    escalated: bool
+    failures: dict[int, Failure] = field(default_factory=dict)  # A slow command's output comes in several results.
+
+    def commands(self, status: ToolStatus) -> tuple[Command, ...]:
+        found = commands(self.invocations, status, self.folder, self.failures, escalated=self.escalated)
+        return tuple(found)[-_MOST_COMMANDS:]
 
 
 class ToolCalls:
@@ -54,25 +62,24 @@ class ToolCalls:
         self._linked: set[str] = set()
 
     def start(self, call_id: object, name: object, arguments: object, at: object, folder: object = None) -> Message:
-        fields, name = _as_fields(arguments), str(name)[:60]
-        script = _script(fields)
-        paths = _PATCHED_FILE.findall(string(fields.get("input")) or script)
+        fields, name = as_fields(arguments), str(name)[:60]
+        script = script_in(fields)
+        paths = patched_paths(fields)
         kind = _kind(name, script, is_patch=bool(paths))
         heading = f"{name} {_subject(fields) or ', '.join(paths)}"
         start = self._clean_start(heading, 3 * _LABEL_CHARS) if len(heading) > _LABEL_CHARS else heading
         label = shorten(one_line(start), _LABEL_CHARS)
         if kind in ("edit", "read") and not paths:
-            path = _first_string(fields, _PATH_KEYS)
-            paths = [path] if path else []
+            paths = paths_in(fields)
         folder = _first_string(fields, _FOLDER_KEYS) or string(folder) or ""
         script = self._clean_start(script, limits.SCRIPT_CHARS) if kind == "command" else ""
         paths, key = [self._cut(path) for path in paths[:_MOST_PATHS]], self._key(call_id, heading)
-        invocations, folder = parse(script) if script else [], self._cut(folder)
+        message = Message("tool", label, parse_time(at), call_key=key)
+        invocations = parse(script) if script else []
+        started = _Started(message, label, script, invocations, self._cut(folder), _is_escalated(fields))
+        self._started[str(call_id)] = started
         # Its commands are known even if its result never comes.
-        ran = tuple(commands(invocations, "unknown", folder))[-_MOST_COMMANDS:] if invocations else ()
-        call = ToolCall(kind=kind, commands=ran, paths=tuple(paths))
-        message = Message("tool", label, parse_time(at), call=call, call_key=key)
-        self._started[str(call_id)] = _Started(message, label, script, invocations, folder)
+        message.call = ToolCall(kind=kind, commands=started.commands("unknown") if script else (), paths=tuple(paths))
         return message
 
     def has_started(self, call_id: object) -> bool:
@@ -87,7 +94,10 @@ class ToolCalls:
         error = ""
         if status == "failed":
             error = self._cause(output) or call.error
+        ran = ran and not was_refused(output)
         script_status: ToolStatus = status if ran else "unknown"
+        if ran and any(each != "ok" for each in statuses(started.invocations, status)):
+            started.failures = self._failures(started, output) | started.failures
         results = _script_results(call, started, script_status, output) if started.invocations else {}
         call = ToolCall(kind=call.kind, status=status, error=error, paths=call.paths, **results)
         ending = {"ok": " → ok", "failed": f" → failed: {error}".rstrip(": "), "unknown": ""}[status]
@@ -106,6 +116,20 @@ class ToolCalls:
         """Stored ids are hashes of this, so its form must not change."""
         start = self._clean(heading[: 3 * _LABEL_CHARS]) if len(heading) > _LABEL_CHARS else heading
         return f"{call_id} {shorten(one_line(start), _LABEL_CHARS)}"
+
+    def _failures(self, started: _Started, output: str) -> dict[int, Failure]:
+        """An error whose words may be part of a secret is left out, since the rest of its line is not kept."""
+        if not (errors := errors_in(output)):
+            return {}
+        if len(own := without_injected(output)) < len(output.strip()):
+            errors = errors_in(own)
+        failures = blame(started.script, started.invocations, errors)
+        return {
+            index: each
+            for index, each in failures.items()
+            if each.error.quote in (line := self._clean(each.error.line))
+            and (each.cause != "denied" or each.subject[1:] in line or each.subject[1:] not in each.error.line)
+        }
 
     def _cause(self, output: str) -> str:
         """The line of a failed call's output that best says why it failed."""
@@ -179,7 +203,7 @@ def _script_results(earlier: ToolCall, started: _Started, status: ToolStatus, ou
     if any(_OPENS_PULL_REQUEST.search(" ".join(each.words[:5])) for each in invocations):
         url = _PULL_REQUEST_URL.search(output)
     return {
-        "commands": tuple(commands(invocations, status, started.folder))[-_MOST_COMMANDS:],
+        "commands": started.commands(status),
         "commits": tuple(commits) or earlier.commits,
         "pull_request": url[0] if url else earlier.pull_request,
     }
@@ -192,22 +216,10 @@ def _first_string(fields: Json, keys: Iterable[str]) -> str | None:
     return None
 
 
-def _as_fields(arguments: object) -> Json:
-    """Arguments come as an object, as JSON text, or, for a patch, as raw text."""
-    if not isinstance(arguments, str):
-        return mapping(arguments)
-    try:
-        return mapping(json.loads(arguments))
-    except (ValueError, RecursionError):
-        return {"input": arguments}
-
-
-def _script(fields: Json) -> str:
-    command: Any = fields.get("command") or fields.get("cmd")
-    if not isinstance(command, list):
-        return string(command) or ""
-    words = list(map(str, command))
-    return words[2] if len(words) == 3 and words[1] in ("-c", "-lc") else " ".join(words)
+def _is_escalated(fields: Json) -> bool:
+    """Whether the call asked to run outside the sandbox, as Codex and Claude Code put that."""
+    is_flagged = fields.get("with_escalated_permissions") is True or fields.get("dangerouslyDisableSandbox") is True
+    return is_flagged or fields.get("sandbox_permissions") in ("require_escalated", "with_additional_permissions")
 
 
 def _kind(name: str, script: str, *, is_patch: bool) -> ToolKind:

@@ -15,8 +15,10 @@ from typing import TypeVar
 from afterword._backend.tool_call import Command, ToolCall
 from afterword._text.injected import answers_in
 from afterword._text.secrets import MASK
+from afterword._text.shell import RUNNERS
 from afterword._text.strings import one_line, shorten
 from afterword.backends.local.store.records import Message
+from afterword.backends.local.summary.remedies import DANGEROUS, Attempts
 from afterword.backends.local.summary.revisions import Revision, revising_sentences
 
 # Programs that only inspect or move files, or that work the same way in every project.
@@ -32,8 +34,6 @@ _GENERIC_SUBCOMMANDS = frozenset(
     """cat describe diff doc env find get gh git grep help info inspect list log logs ls ps read rg search show status
     tree version view which why""".split()  # noqa: SIM905
 )
-# The word after one of these says what is run, as in `npm run lint` or `python -m pytest`.
-_RUNNERS = frozenset({"run", "exec", "-m", "x", "compose", "mod", "tool"})
 # Wrappers and variable assignments before the program, as in `sudo FOO=1 make`.
 _PREFIX = re.compile(r"""(?:(?:env|time|sudo|nice|timeout \w+|\w+=(?:"[^"]*"|'[^']*'|\S)*+)(?: |$))*+""")
 _NOT_REPEATABLE = re.compile(
@@ -44,10 +44,6 @@ _NOT_REPEATABLE = re.compile(
 )
 # Marks a command that was shortened or redacted, uses a variable, or has a backtick that would break its Markdown.
 _UNUSABLE = re.compile(rf"[…$`]|{re.escape(MASK)}")
-# Commands with these words are never suggested, even if they worked.
-_DANGEROUS = re.compile(
-    r"\b(?:destroy|delete|drop\w*|prune|purge|reset|rmi?|publish|deploy|force|auto-approve|prod\w*)\b"
-)
 _PLAIN_WORD = re.compile(r"[a-z][\w:-]*")
 _LONGEST_COMMAND = 100
 _SESSIONS_FOR_COMMANDS = 40  # A command that none of these ran may well have been replaced.
@@ -97,8 +93,8 @@ def family(text: str) -> tuple[str, ...]:
     program, *arguments = _without_prefix(text.rpartition(" && ")[2]).split() or [""]
     words = [program]
     for argument in arguments:
-        names_the_job = words[-1] in _RUNNERS or re.fullmatch(r"python[\d.]*|node|bash|sh|ruby", words[-1])
-        if not (names_the_job or argument in _RUNNERS or (len(words) == 1 and _PLAIN_WORD.fullmatch(argument))):
+        names_the_job = words[-1] in RUNNERS or re.fullmatch(r"python[\d.]*|node|bash|sh|ruby", words[-1])
+        if not (names_the_job or argument in RUNNERS or (len(words) == 1 and _PLAIN_WORD.fullmatch(argument))):
             break
         words.append(argument)
     return tuple(words)
@@ -124,7 +120,7 @@ def known_commands(sessions: Sequence[Mapping[str, CommandUse]], *, at_least: in
         stopped_working = all(use.only_failed for use in runs[:2])
         is_wrapped = any(text.endswith(f" {other.text}") for other in chosen.values())
         is_reliable = len(worked) >= at_least and text in recent and not (mostly_failed or stopped_working)
-        if is_reliable and not is_wrapped and not _DANGEROUS.search(text):
+        if is_reliable and not is_wrapped and not DANGEROUS.search(text):
             chosen.setdefault(family(text), KnownCommand(text, len(runs), worked[0].call))
     return list(chosen.values())
 
@@ -152,6 +148,7 @@ class Evidence:
     pull_requests: list[str] = field(default_factory=list)
     last_prompt: str = ""  # the id of the last message that a person typed
     revisions: list[Revision] = field(default_factory=list)  # Read them with `Sessions.revisions`.
+    attempts: Attempts = field(default_factory=Attempts)
 
     @property
     def stopped_mid_turn(self) -> bool:
@@ -159,8 +156,10 @@ class Evidence:
 
     @classmethod
     def from_json(cls, text: str | None) -> "Evidence":
-        evidence = cls(**json.loads(text or "{}"))
+        fields = json.loads(text or "{}")
+        evidence = cls(**fields)
         evidence.commands = {name: CommandUse(**use) for name, use in vars(evidence)["commands"].items()}
+        evidence.attempts = Attempts.from_json(fields.get("attempts", {}))
         return evidence
 
     def to_json(self) -> str:
@@ -173,6 +172,7 @@ class Evidence:
             self.first_day, self.last_day = min(self.first_day or day, day), max(self.last_day, day)
         if message.call:
             self._add_call(message.call, message.id)
+            self.attempts.add(message.call, message.id, at)
         elif _is_request(message) and (self.request_at is None or at < self.request_at):
             self.request, self.request_at = shorten(message.text, _REQUEST_CHARS), at
         elif message.speaker == "assistant" and (self.last_reply_at is None or at >= self.last_reply_at):
