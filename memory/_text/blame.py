@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from afterword._text.failures import Error
 from afterword._text.shell import (
     UTILITIES,
     VIEWERS,
@@ -18,6 +17,7 @@ from afterword._text.shell import (
     program_index,
     unquote,
 )
+from afterword._text.tool_errors import Error
 
 _SHOWING_SUBCOMMANDS = frozenset({"blame", "cat", "diff", "grep", "log", "logs", "read", "show", "view"})
 _NOT_WORKERS = UTILITIES | {".", "}", "done", "fi", "for", "popd", "pushd"}

@@ -11,12 +11,12 @@ from afterword._backend.tool_call import Command, ToolCall, ToolKind, ToolStatus
 from afterword._errors import InputError
 from afterword._system import limits
 from afterword._text.blame import Failure, blame
-from afterword._text.failures import errors_in, was_refused
 from afterword._text.injected import without_injected
 from afterword._text.sanitize import Sanitizer
 from afterword._text.secrets import MASK
 from afterword._text.shell import Invocation, parse
 from afterword._text.strings import one_line, parse_time, shorten
+from afterword._text.tool_errors import errors_in, was_refused
 from afterword.transcripts.model import Json, Message, mapping, string, text_of
 from afterword.transcripts.shell import commands, commit_message, statuses
 

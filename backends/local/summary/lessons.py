@@ -183,12 +183,14 @@ def _has_known_remedy(setback: Setback) -> bool:
 
 
 def _best_remedy(group: Sequence[_Seen]) -> Setback | None:
-    """The safe remedy that most sessions found, in its shortest form."""
+    """The safe remedy that most sessions found, in its commonest or else its shortest form."""
     usable = [each for each in group if each.setback.how and _can_be_given(each.setback)]
     votes = Counter(change for change, _ in {(_change(each.setback), each.session.age) for each in usable})
+    uses = Counter(each.setback.command for each in usable)
 
     def merit(setback: Setback) -> tuple[int, ...]:
-        return votes[_change(setback)], setback.how != "escalated", setback.is_plain, -len(setback.command)
+        is_confined = setback.how != "escalated"
+        return votes[_change(setback)], is_confined, uses[setback.command], setback.is_plain, -len(setback.command)
 
     return max((each.setback for each in usable), key=merit, default=None)
 
