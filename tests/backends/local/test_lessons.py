@@ -202,7 +202,7 @@ def test_a_step_of_setup_needs_a_second_session(project):
         ("pip install rich", "error: externally-managed-environment", "pip install rich --break-system-packages"),
         ("npm i", "npm error ERESOLVE could not resolve", "npm i --force"),
         ("make install", "open /usr/lib/a/b: permission denied", "sudo FOO=1 make install"),
-        ("git push", "fatal: The current branch a has no upstream branch.", "git push -f"),
+        ("git push --hard", "error: unknown option `hard'", "git push -f"),
         ("git commit --skip-hooks", "error: unknown option `skip-hooks'", "git commit --no-verify"),
         ("git add out", "The following paths are ignored by one of your .gitignore files:\nout", "git add -f out"),
     ],
@@ -281,6 +281,7 @@ def test_forgetting_removes_a_lesson(project, what):
         project.memory.forget(session=session)
     else:
         project.memory.forget({"lesson": lesson.id, "prompt": prompt, "call": lesson.sources[0]}[what])
+    project.session("ls")  # The remedies are worked out again.
     assert "--watch-dirs" not in project.memory.briefing()
     assert project.told(*FLAG) == ""
     if what == "lesson":
