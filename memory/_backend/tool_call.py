@@ -1,7 +1,7 @@
 """A tool call, reduced to what it shows about a project: what ran, what changed, and whether it worked."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 ToolKind = Literal["command", "edit", "read", "other"]
@@ -32,9 +32,10 @@ class Command:
 
     def cleaned(self, clean: Callable[[str], str], folder: str) -> "Command":
         """The command in that folder, with `clean` applied to each of its texts."""
-        names = ("text", "filters", "subject", "tool", "error")
-        texts: dict[str, Any] = {name: clean(text) for name in names if (text := getattr(self, name))}
-        return replace(self, folder=clean(folder), **texts)
+        fields = vars(self) | {"folder": folder}
+        for name in ("text", "folder", "filters", "subject", "tool", "error"):
+            fields[name] = fields[name] and clean(fields[name])
+        return Command(**fields)
 
     def to_json(self) -> dict[str, Any]:
         """Empty fields of later formats are left out, so that reading a transcript again changes few stored calls."""

@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from afterword._backend.tool_call import Command, ToolStatus
 from afterword._text.blame import HOME, Failure
@@ -55,8 +56,7 @@ def commands(
 ) -> Iterator[Command]:
     """The programs that do the script's work: not `cd`, nor a filter at the end of a pipe, unless it failed."""
     folders, activation, after_pipe = [folder], "", False  # one folder for each level of subshell
-    home = re.match(HOME, folder.replace("\\", "/"))
-    machine = fingerprint(home[0], length=4) if home else ""
+    machine = _machine(folder)
     for index, (invocation, own_status) in enumerate(zip(invocations, statuses(invocations, status), strict=True)):
         folders = (folders + folders[-1:] * invocation.depth)[: invocation.depth + 1]
         program, *arguments = invocation.words
@@ -74,6 +74,12 @@ def commands(
                 command = replace(command, status="failed", cause=cause, subject=subject, tool=tool, error=error.quote)
             yield command
         after_pipe = invocation.operator == "|"
+
+
+@lru_cache(maxsize=16)
+def _machine(folder: str) -> str:
+    home = re.match(HOME, folder.replace("\\", "/"))
+    return fingerprint(home[0], length=4) if home else ""
 
 
 def _filters(invocations: Sequence[Invocation], index: int) -> str:

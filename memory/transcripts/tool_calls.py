@@ -96,7 +96,7 @@ class ToolCalls:
             error = self._cause(output) or call.error
         ran = ran and not was_refused(output)
         script_status: ToolStatus = status if ran else "unknown"
-        if ran and any(each != "ok" for each in statuses(started.invocations, status)):
+        if ran and output and any(each != "ok" for each in statuses(started.invocations, status)):
             started.failures = self._failures(started, output) | started.failures
         results = _script_results(call, started, script_status, output) if started.invocations else {}
         call = ToolCall(kind=call.kind, status=status, error=error, paths=call.paths, **results)

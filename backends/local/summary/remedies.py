@@ -49,6 +49,7 @@ _SETUP = re.compile(
 _ENVIRONMENT = re.compile(r"(?:export|source|\.|unset|(?:nvm|fnm|sdk|rvm) use|conda activate) |\$env:")
 _ASKS_ABOUT = re.compile(r"(?:^| )(?:which|where|type|command -v|man|help|--help|-h|--version|version|install)(?: |$)")
 _NAMES_ONLY = r"add|show|list|info|view|search|remove|-[^-m]"  # The program after one of these is not run.
+_OPTION = re.compile(r"--?[A-Za-z][\w-]*")
 _ONLY_TALKS = re.compile(r"-[vqsx]+$|--(?:verbose|quiet|silent|debug|trace|no-color|tb|reporter|dry-run)")
 _CHANGES_PLACE = re.compile(r"-.*(?:offline|cache|user|dir|prefix|local|vendor|frozen|no-sync|no-index|home|store)")
 _NAMES_A_PLACE = re.compile(r"(?i)\w*(?:cache|home|dir|path|te?mp|prefix|config|root)\w*=")
@@ -154,7 +155,7 @@ class Attempts:
     def _note_success(self, command: Command, text: str, at: float) -> None:
         program, *arguments = text.split() or [""]
         if program in UTILITIES and arguments[1:]:  # These are run all the time, and only their options can be wrong.
-            text = " ".join([program, *(word for word in arguments if re.fullmatch(r"--?[A-Za-z][\w-]*", word))])
+            text = " ".join([program, *(word for word in arguments if word[0] == "-" and _OPTION.fullmatch(word))])
         is_sure = command.status == "ok" and command.text.startswith(program)
         self.worked.pop(key := _as_key(text), None)
         self.worked[key] = command.folder, (at, self.calls), is_sure
