@@ -103,7 +103,7 @@ def remedies(data: Path) -> None:
 
 @contextmanager
 def _history(project: Project) -> Iterator[tuple[Memory, list[Past]]]:
-    with scratch() as root:
+    with scratch("memory.backend: local\nmemories.embeddingModel: none") as root:  # Lessons use no vectors.
         sessions = sorted(filter(None, map(_read, project.unpack(root))), key=lambda each: each.start)
         with Memory.open() as memory:
             yield memory, sessions
