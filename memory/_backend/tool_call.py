@@ -32,7 +32,7 @@ class Command:
 
     def cleaned(self, clean: Callable[[str], str], folder: str) -> "Command":
         """The command in that folder, with `clean` applied to each of its texts."""
-        fields = vars(self) | {"folder": folder}
+        fields: dict[str, Any] = vars(self) | {"folder": folder}
         for name in ("text", "folder", "filters", "subject", "tool", "error"):
             fields[name] = fields[name] and clean(fields[name])
         return Command(**fields)
