@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from afterword._backend.contract import ParsedTranscript
-from afterword._backend.tool_call import Command, ToolCall
+from afterword._backend.tool_call import ToolCall
 from afterword._engine.capture import TRANSCRIPT_LEAD_SECONDS, LiveTurn
 from afterword._engine.messages import Identity, Line, words_of
 from afterword._engine.policy import Candidate, Source, Verdict, Visit
@@ -400,9 +400,7 @@ def _visits(transcript: Transcript) -> list[Visit]:
 
 def _cleaned(call: ToolCall, clean: Callable[[str], str], cwd: str | None, root: str | None) -> ToolCall:
     """The call without secrets. Its paths are made relative to the project's root, to be the same in every clone."""
-    commands = (
-        Command(clean(each.text), each.status, clean(_relative(each.folder, cwd, root))) for each in call.commands
-    )
+    commands = (each.cleaned(clean, _relative(each.folder, cwd, root)) for each in call.commands)
     return ToolCall(
         kind=call.kind,
         status=call.status,

@@ -231,7 +231,8 @@ class Runner(ForkAware):
                 store.record_removed(destination.scope, ids, request, selectors[0])
                 store.db.scrub()  # The job is not done while the bytes of its cancelled writes are in the queue's file.
                 self._jobs.remove(batch)
-                self.request_index(handle)  # The remedies that are left must be made ready again.
+                with handle.use() as backend:  # Those that are left must be made ready again.
+                    store.save_cues(destination, ANY_SESSION, backend._remedies)
             self._remove(handle)
         return bool(jobs)
 

@@ -25,6 +25,7 @@ class ToolUse(NamedTuple):
     arguments: object
     output: str
     folder: Path
+    host: str | None = None
 
 
 def cued_hits(store: Store, destination: Destination, session: str, use: ToolUse) -> tuple[list[Hit], list[Hit]]:
@@ -33,7 +34,10 @@ def cued_hits(store: Store, destination: Destination, session: str, use: ToolUse
     script, remedies, notes = script_in(fields)[: limits.SCRIPT_CHARS], list[Hit](), list[Hit]()
     if script and (cues := cues_of(script, use.output)):
         known = store.cues.get(destination, ANY_SESSION)
-        remedies = list({hit.id: hit for cue in cues for hit in known.get(cue, ())}.values())
+        # A remedy that holds only in one host's sandbox has that host as its speaker.
+        remedies = list(
+            {hit.id: hit for cue in cues for hit in known.get(cue, ()) if hit.speaker in (None, use.host)}.values()
+        )
     if by_path := store.cues.get(destination, session):
         notes = [hit for path in _paths(fields, script, use.folder) for hit in by_path.get(path, ())[:_MOST_HITS]]
     return remedies[:_MOST_HITS], list({hit.id: hit for hit in notes}.values())

@@ -155,7 +155,12 @@ class _Hook:
 
     def _after_tool(self) -> Mapping[str, object]:
         host, event, destination = self._host, self._event, self._route.destination
-        use = ToolUse(event.get("tool_input"), host.tool_output(event), Path(event.get("cwd") or self._start.cwd))
+        use = ToolUse(
+            event.get("tool_input"),
+            host.tool_output(event),
+            Path(event.get("cwd") or self._start.cwd),
+            self._options["host"],
+        )
         remedies, notes = cued_hits(self._store, destination, self._session, use)
         injector = Injector(self._store, destination.scope, self._listener, None, host.delivery(""))
         return host.output_for(event, [injector.after_tool(remedies, notes, _reporting(self._sanitizer))])

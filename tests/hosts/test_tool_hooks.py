@@ -105,8 +105,9 @@ def test_a_subagent_and_a_compacted_session_are_told_again():
 
 
 def test_a_forgotten_lesson_is_not_given(memory):
-    (id, *_) = next(ids for line, ids in memory.briefing_sources().items() if "--include" in line)
-    memory.forget(id)
+    id = context(fail(session="first")).rpartition("id ")[2][:8]
+    assert "--include" in cli("show", id).stdout
+    cli("forget", "--yes", id)
     assert fail() == {}
     memory.flush()
     assert fail() == {}
@@ -114,7 +115,6 @@ def test_a_forgotten_lesson_is_not_given(memory):
 
 def test_a_remedy_outlasts_the_forgetting_of_something_else():
     cli("forget", "--yes", cli_json("retain", "Releases are cut on Tuesdays.")["id"])
-    hooks.fire("SessionStart", "s", source="startup")
     assert fail()
 
 

@@ -9,7 +9,7 @@ A line that stands for no note has an id of its own, made from its subject. Forg
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -25,7 +25,7 @@ from afterword.backends.local.summary import markdown
 from afterword.backends.local.summary.branches import Branches
 from afterword.backends.local.summary.checkout import Checkout
 from afterword.backends.local.summary.evidence import Evidence, KnownCommand, family, known_commands, spelling
-from afterword.backends.local.summary.lessons import Lesson, for_briefing
+from afterword.backends.local.summary.lessons import Lesson, all_lessons, for_briefing
 from afterword.backends.local.summary.markdown import (
     HEADINGS,
     PROFILES,
@@ -110,18 +110,18 @@ class Briefing:
         return {line: self._sources[line] for line in lines if self._sources.get(line)}
 
     def entries(self) -> dict[str, Entry]:
-        """The lines that have ids of their own, by those."""
+        """The lines that have ids of their own, and the lessons, by those ids."""
         shown, entries = self.sources(), {}
         at = datetime.fromtimestamp(max((row.last_at for row, _ in self._sessions), default=0)).astimezone()
-        for id, line in self._own_ids.items():
-            if line in shown:
-                sources = tuple(filter(None, (self._store.entry(source, 0) for source in shown[line])))
-                session = next((each.session for each in sources), None) or next(iter(shown[line][1:]), None)
-                text = line.removeprefix("- ")
-                entries[id] = Entry(id=id, kind="line", text=text, at=at, session=session, sources=sources)
+        lines = {id: (each.text, [id, *each.sources]) for id, each in all_lessons(self._store).items()}
+        lines |= {id: (line.removeprefix("- "), shown[line]) for id, line in self._own_ids.items() if line in shown}
+        for id, (text, ids) in lines.items():
+            sources = tuple(filter(None, (self._store.entry(source, 0) for source in ids)))
+            session = next((each.session for each in sources), None) or next(iter(ids[1:]), None)
+            entries[id] = Entry(id=id, kind="line", text=text, at=at, session=session, sources=sources)
         return entries
 
-    def remove_lines(self, ids: Iterable[str]) -> list[str]:
+    def remove_lines(self, ids: Sequence[str]) -> list[str]:
         """Keep out the lines that show any of these ids, and return those that are lines' own.
 
         A command would otherwise come back with the next call that ran it.
@@ -129,7 +129,7 @@ class Briefing:
         shown = {id for sources in self.sources().values() for id in sources}.intersection(ids)
         calls = [message for message in map(self._store.records.message, shown) if message and message.call]
         commands = [spelling(command) for message in calls if message.call for command in message.call.commands]
-        own = sorted(shown & self._own_ids.keys())
+        own = sorted(shown & self._own_ids.keys() | all_lessons(self._store).keys() & ids)
         self._store.records.mark_forgotten([*own, *map(_command_id, filter(None, commands))])
         if calls:
             self._store.briefing.drop_lines_from(message.id for message in calls)

@@ -87,6 +87,11 @@ def for_briefing(store: Store, host: str | None) -> list[Lesson]:
     return list(by_id.values())[:_MOST_IN_BRIEFING]
 
 
+def all_lessons(store: Store) -> dict[str, Lesson]:
+    """By id. A hook may give one that no briefing has."""
+    return {each.lesson.id: each.lesson for each in reversed(_lessons(store))}
+
+
 def by_cue(store: Store) -> dict[str, list[Hit]]:
     """Every lesson that says what to do, under its error's cue. If it holds on one host only, that is the `speaker`."""
     cued: dict[str, list[Hit]] = {}

@@ -16,6 +16,7 @@ from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.summary import prompts, replies
 from afterword.backends.local.summary.digests import since_reset
 from afterword.backends.local.summary.evidence import family, spelling
+from afterword.backends.local.summary.lessons import failures_in
 from afterword.backends.local.summary.markdown import NOTE_CHARS, Profile
 from afterword.backends.local.summary.own_words import possible_rules, short_quotations, typed_part
 from afterword.backends.local.summary.replies import (
@@ -90,9 +91,10 @@ def whole_pieces(conversation: Sequence[Message]) -> list[Piece]:
     """Every message in full, and those tool calls that show something: a new command, a failure or a commit."""
     shown: dict[tuple[object, ...], set[str]] = {}
     errors: set[str] = set()
-    pieces = []
+    pieces, remedied = [], failures_in(conversation)
     for message in conversation:
-        text = "\n".join(_describe_call(message.call, shown, errors)) if message.call else message.text
+        call, failures = message.call, remedied.get(message.id, "")
+        text = "\n".join(_describe_call(call, failures, shown, errors)) if call else message.text
         if text:
             pieces.append(Piece(message, text, len(text)))
     return pieces
@@ -145,7 +147,9 @@ def in_chunks(pieces: Sequence[Piece], limit: int, count: Count) -> Iterator[lis
         yield from _split_to_fit(chunk, limit, count)
 
 
-def _describe_call(call: ToolCall, shown: dict[tuple[object, ...], set[str]], errors: set[str]) -> Iterator[str]:
+def _describe_call(
+    call: ToolCall, failures: str, shown: dict[tuple[object, ...], set[str]], errors: set[str]
+) -> Iterator[str]:
     for command in call.commands:
         if command.status != "failed" and (text := spelling(command)):
             seen = shown.setdefault((family(text), command.status), set())
@@ -154,7 +158,10 @@ def _describe_call(call: ToolCall, shown: dict[tuple[object, ...], set[str]], er
                 yield f"{'worked' if command.status == 'ok' else 'result unknown'}: {text}"
     # Ignore failures of commands such as grep, which fails whenever it finds nothing.
     relevant = [each for each in call.commands if spelling(each) or each.text.startswith(("git ", "gh "))]
-    if call.status == "failed" and relevant and call.error not in errors:
+    if failures:
+        yield from (line for line in failures.splitlines() if line not in errors)
+        errors.update(failures.splitlines())
+    elif call.status == "failed" and relevant and call.error not in errors:
         errors.add(call.error)
         yield f"failed: {shorten(one_line(' && '.join(each.text for each in relevant)), 120)} → {call.error}"
     yield from (f"committed: {message}" for message in call.commits)
