@@ -39,7 +39,7 @@ _PREFIX = re.compile(r"""(?:(?:env|time|sudo|nice|timeout \w+|\w+=(?:"[^"]*"|'[^
 _NOT_REPEATABLE = re.compile(
     r"""(?:^|[ ="'])(?:/|~|\.\./)                            # a path outside the project
       | [ ](?:--?help|-h|(?:--)?version|-V)$ | ^\S+[ ]-v$      # asks about the program
-      | (?<![\w.-])(?:python[\d.]*|node|ruby|bash|sh|zsh)(?:$|[ ]-[ce]?(?:[ ]|$))  # runs a script that is given inline""",
+      | (?<![\w.-])(?:python[\d.]*|node|ruby|bash|sh|zsh)(?:$|[ ]-[ce]?(?:[ ]|$))  # runs an inline script""",
     re.X,
 )
 # Marks a command that was shortened or redacted, uses a variable, or has a backtick that would break its Markdown.
