@@ -9,6 +9,7 @@ import sys
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from corpora import history, sample_questions
 from harness import AFTERWORD, in_fresh_process, percentile, report, scratch, timed, wait_for_worker
@@ -110,7 +111,9 @@ def time_quiet_hooks(project: Path) -> dict[str, float]:
         os.environ["HOST_SESSION"] = session = f"small-talk-{number}"  # A host gives each session its own variables.
         event = {"session_id": session, "cwd": str(project), "prompt": prompt, "source": "startup"}
         event["last_assistant_message"] = f"Done, for the {number}th time."
-        for name in ("SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"):
+        # The dearest call that gets nothing: its error is of a kind that may have a remedy.
+        event |= {"tool_input": {"command": "make docs | tail"}, "tool_response": "sh: 1: make: not found"}
+        for name in ("SessionStart", "UserPromptSubmit", "PostToolUse", "Stop", "SessionEnd"):
             bare = [sys.executable, "-c", _BARE_IMPORTS]
             times["bare"].append(timed(subprocess.run, bare, capture_output=True, check=True))
             times[name].append(timed(run_hook, name, event))
@@ -118,7 +121,7 @@ def time_quiet_hooks(project: Path) -> dict[str, float]:
     return {name: percentile(each) for name, each in times.items()}
 
 
-def run_hook(name: str, event: dict[str, str]) -> bytes:
+def run_hook(name: str, event: dict[str, Any]) -> bytes:
     """A hook exits with 0 even if it fails, and one that failed would look fast."""
     stdin = json.dumps({"hook_event_name": name, **event}).encode()
     done = subprocess.run([AFTERWORD, "hook", "claude-code"], input=stdin, capture_output=True)

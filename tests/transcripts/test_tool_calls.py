@@ -203,7 +203,6 @@ def test_a_runtime_can_pass_tool_calls(opened, tmp_path):
     assert [line.split("`")[1] for line in memory.briefing().splitlines() if "`" in line] == [
         "make test",
         "make lint",
-        "src/",
     ]
     assert found(memory, "sphinx")[0] == "shell make docs → failed: Error: no sphinx"
 
