@@ -160,6 +160,7 @@ class Capture:
             state.reset_at, state.held_turns, state.has_recalled = marker.at.timestamp(), 0, False
             state.prompt = state.prompt_sources = None
             store.sessions.clear_history(scope, session)
+            store.cues.end_task(scope, session)
             store.jobs.add_writes(route.destination, [marker], route.settings)
             store.jobs.release(scope, session=session)
 

@@ -37,7 +37,7 @@ from afterword._settings.privacy import (
     read_privacy,
 )
 from afterword._settings.schema import BACKEND_VARIABLE, Key, Schema, Settings, as_omp_reads
-from afterword._system.files import write_atomically
+from afterword._system.files import file_version, write_atomically
 from afterword._text.strings import fingerprint
 from afterword.migrations.settings import LEGACY_SWITCH, pending_changes
 
@@ -63,11 +63,7 @@ class ConfigFile:
 
     def version(self) -> tuple[int, ...] | None:
         """A value that changes whenever the file does. None if there is no file."""
-        try:
-            status = self.path.stat()
-        except OSError:
-            return None
-        return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+        return file_version(self.path) or None
 
     def changed_at(self) -> float:
         """When the file was last saved or put in place. A restored backup keeps its mtime, so the ctime counts too."""

@@ -15,7 +15,7 @@ from datetime import datetime
 from functools import cached_property
 from itertools import islice
 
-from afterword._text.strings import estimate_tokens, fingerprint
+from afterword._text.strings import estimate_tokens, fingerprint, shorten
 from afterword._types import Entry
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
@@ -204,7 +204,9 @@ class Briefing:
     def _dated(self, note: Note, copies: Sequence[Note]) -> list[str]:
         """A note is never given without what the user said later that may have changed it."""
         # Without a model, a way of working cannot be told from an order for one branch's code. So it is labelled.
-        if (remarks := self._checked(note.text, copies, is_for_all_branches=True)) is None:
+        if (
+            remarks := self._checked(shorten(note.text, markdown.NOTE_CHARS), copies, is_for_all_branches=True)
+        ) is None:
             return []
         later = self._revisions.of(note)
         remarks += "".join(f" Said later, and may change this: {_quoted(each)}" for each in later)

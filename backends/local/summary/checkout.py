@@ -37,28 +37,30 @@ _SAME_STATEMENT, _SAME_ACT = 0.8, 0.6  # shares of terms
 
 
 class _Statement(NamedTuple):
-    """A sentence's terms, and those of them that stand under a negation."""
+    """A sentence's terms: its words, its numbers, and those of either that stand under a negation."""
 
-    terms: frozenset[str]
+    words: frozenset[str]
+    numbers: frozenset[str]
     forbidden: frozenset[str]
 
     @classmethod
     def of(cls, sentence: str) -> "_Statement":
-        return cls(whole_terms(sentence) - _EMPHASIS, whole_terms(" ".join(_FORBIDDEN.findall(sentence))) - _EMPHASIS)
+        terms, forbidden = (
+            whole_terms(text) - _EMPHASIS for text in (sentence, " ".join(_FORBIDDEN.findall(sentence)))
+        )
+        numbers = frozenset(term for term in terms if term[0].isdigit())
+        return cls(terms - numbers, numbers, forbidden)
 
     def is_in(self, other: "_Statement") -> bool:
         """A long sentence may have a few words by chance."""
-        own = self.terms - self._numbers()
-        return len(own) > 1 and len(other.terms) <= 3 * len(own) + 4 and overlap(own, other.terms) >= _SAME_STATEMENT
+        size = len(self.words)
+        return size > 1 and len(other.words) <= 3 * size + 4 and overlap(self.words, other.words) >= _SAME_STATEMENT
 
     def differs_from(self, other: "_Statement") -> bool:
         """Whether one forbids what the other asks for, or they give different numbers."""
-        has_other_numbers = bool(self._numbers() - other._numbers() and other._numbers() - self._numbers())
+        has_other_numbers = bool(self.numbers - other.numbers and other.numbers - self.numbers)
         pairs = (self, other), (other, self)
-        return has_other_numbers or any(overlap(a.forbidden, b.terms - b.forbidden) >= _SAME_ACT for a, b in pairs)
-
-    def _numbers(self) -> frozenset[str]:
-        return frozenset(term for term in self.terms if term[0].isdigit())
+        return has_other_numbers or any(overlap(a.forbidden, b.words - b.forbidden) >= _SAME_ACT for a, b in pairs)
 
 
 class Gone(NamedTuple):
@@ -102,7 +104,7 @@ class Checkout:
         )
 
     def is_known(self, text: str) -> bool:
-        statements = [_Statement.of(sentence) for sentence in all_sentences(text)]
+        statements = map(_Statement.of, all_sentences(text))
         return bool(self._known) and all(any(map(each.is_in, self._known)) for each in statements)
 
     def is_known_command(self, command: str) -> bool:
