@@ -44,7 +44,7 @@ _FEWEST_NOTES, _MOST_NOTES, _CHARS_PER_EXTRA_NOTE = 6, 24, 4000
 # Small models copy a request or a passing remark into a note, instead of judging it.
 _COPIED_REMARK = re.compile(
     r"^(?:(?:can|could|would|will) (?:you|we)|let's|now|ok|yes|done|committed as|pushed to)\b"
-    r"|\b(?:let me|I'll|I've)\b|[?:]$",
+    r"|^[^\"“]*\b(?:let me|I'll|I've)\b|[?:]$",
     re.I,
 )
 _RELATIVE_TIME = re.compile(
@@ -229,6 +229,7 @@ class NoteCheck:
         commands = [command for call in calls for command in call.commands]
         messages = [f"{message.speaker} {message.at:%Y-%m-%d}\n{message.text}" for message in conversation]
         evidence = [text for call in calls for text in (*call.paths, *call.commits, call.pull_request)]
+        evidence += failures_in(conversation).values()
         # A model may rightly add next year to a date, as when "due in January" is said in June.
         next_year = [str(message.at.year + 1) for message in conversation[-1:]]
         command_texts = [command.text for command in commands]

@@ -34,6 +34,11 @@ _NEGATION = re.compile(
 )
 _MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 DATE = re.compile(rf"\b20\d\d(?:-\d\d){{0,2}}\b|\b(?:\d\d? )?(?:{'|'.join(_MONTHS)})(?: \d\d?)?\b")
+_FILE_ENDING = re.compile(r"(?<=\w)\.([a-z]{1,3})\b")
+_LANGUAGES = {
+    **{"ts": "TypeScript", "tsx": "TypeScript React", "js": "JavaScript", "jsx": "JavaScript React", "md": "Markdown"},
+    **{"py": "Python", "rs": "Rust", "rb": "Ruby", "kt": "Kotlin", "ex": "Elixir", "sh": "Bash", "tf": "Terraform"},
+}
 # Captures what a sentence forbids: the words after "do not" or "never".
 _FORBIDDEN = re.compile(r"\b(?:do not|don['’]?t|never|must not|should not|shouldn['’]t) ([^,;:.!?]+)", re.I)
 # Captures the rejected option X in "instead of X", "rather than X", ", not X", "from X to" and "replace X with".
@@ -150,9 +155,10 @@ class Source:
     """Text that a claim may draw on."""
 
     def __init__(self, text: str) -> None:
-        # A date in figures supports the name of its month.
+        # A date in figures supports the name of its month, and a file the name of its language.
         months = {_MONTHS[int(month) - 1] for month in re.findall(r"\b\d{4}-(0[1-9]|1[0-2])-\d\d\b", text)}
-        self.text = "\n".join([text, *months])
+        languages = {name for ending in set(_FILE_ENDING.findall(text)) for name in _LANGUAGES.get(ending, "").split()}
+        self.text = "\n".join([text, *months, *languages])
 
     @cached_property
     def letters(self) -> str:
@@ -172,8 +178,8 @@ class Source:
         if invented := _numbers(claim) - self.numbers:
             return f"number not in its source: {min(invented)}"
         for name in _names(claim):
-            # A model may join two names with a slash, or put a file's folder or a symbol's module before it.
-            parts = [part for part in re.split(r"/|\.(?=[A-Z])", name) if letters(part) not in self.letters]
+            # A model may join two names, or put a file's folder or a symbol's module before it.
+            parts = [part for part in re.split(r"/|-to-|\.(?=[A-Z])", name) if letters(part) not in self.letters]
             if not all(frozenset(terms(part)[:1]) <= self.terms for part in parts):
                 return f"name not in its source: {name}"
         if overlap(frozenset(terms(claim)), self.terms) < _LEAST_SHARED_TERMS:
