@@ -34,7 +34,7 @@ memories:
   stage1RetryDelaySeconds: 120  # the pause before background work asks a failed model again; it doubles
   maxRawMemoriesForGlobal: 200  # how many of the latest sessions feed MEMORY.md; search covers all
   digestMaxChars: 8000
-  summaryInjectionTokenLimit: 2800  # the size of the briefing; about 8,000 characters
+  summaryInjectionTokenLimit: 3300  # the size of the briefing; about 9,400 characters
   embeddingModel: Xenova/all-MiniLM-L6-v2  # a hub NAME[@commit], a folder, or none [AFTERWORD_EMBEDDING_MODEL]
 
 hindsight:

@@ -21,7 +21,7 @@ class LocalSettings:
     stage1_retry_delay_seconds: int = setting(120, ge=0, le=864_000)
     max_raw_memories_for_global: int = setting(200, ge=1, le=1_000_000)
     digest_max_chars: int = setting(8000, ge=1000)
-    summary_injection_token_limit: int = setting(2800, ge=100)
+    summary_injection_token_limit: int = setting(3300, ge=100)
     embedding_model: str = setting("Xenova/all-MiniLM-L6-v2", "AFTERWORD_EMBEDDING_MODEL")
 
     # These settings belong to the omp agent and have no effect here. They are listed so that an omp config.yml loads

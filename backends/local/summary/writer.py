@@ -19,7 +19,7 @@ from afterword.backends.local.summary.replies import Source, contradiction
 from afterword.backends.local.summary.repository_evidence import RepositoryEvidence, names_in
 
 log = logging.getLogger("afterword.check")
-_CHARS_PER_LINE = 120
+_CHARS_PER_LINE = 140
 # Characters of a line's text for each token of reply. It is low, to allow for the surrounding JSON.
 _REPLY_CHARS_PER_TOKEN = 2
 _SPARE_TOKENS = 80  # The evidence is chosen for each prompt, so its size varies a little.
@@ -207,7 +207,9 @@ def _checked(proposed: replies.ProposedLine, items: Sequence[Item], kinds: Seque
     elif kind == "rule" and not any(item.kind == "rule" for item in cited):
         fault = "a rule that the user did not give"
     else:
-        fault = Source("\n".join(item.render(0) for item in cited)).unsupported(text)
+        # What a project is gets said in many notes, and a model cites only a few of them.
+        sources = [*cited, *(item for item in items if item.kind == kind == "about")]
+        fault = Source("\n".join(item.render(0) for item in sources)).unsupported(text)
         if len(cited) == 1:
             fault = fault or contradiction(text, cited[0].text)
     if fault:

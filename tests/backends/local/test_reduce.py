@@ -189,7 +189,7 @@ def test_a_small_window_reduces_each_kind_separately_and_every_note_is_seen(open
     assert all(len({label.split(",")[0] for _, label, _ in numbered(prompt)}) == 1 for prompt in model.asked("brief"))
     assert "### Decisions\n- Widget" in memory.briefing()
     assert "### Pitfalls\n- Widget" in memory.briefing()
-    assert estimate_tokens(memory.briefing()) <= 2800
+    assert estimate_tokens(memory.briefing()) <= 3300
 
 
 def test_the_assistant_profile_briefs_on_the_person_and_what_changed(opened, said, configure):
