@@ -240,7 +240,7 @@ _LOCAL_002_DATA = """
 
 
 def local_003_lines_and_locks(connection: sqlite3.Connection) -> None:
-    run_script(connection, _LOCAL_003)
+    run_script(connection, _LOCAL_003 + _INDEX_PAGES)
     if database := connection.execute("PRAGMA database_list").fetchone()[2]:
         home = Path(database).parent
         for path in (*home.glob("memories/*/MEMORY.md"), *home.glob("users/*/memories/*/MEMORY.md")):
@@ -289,7 +289,23 @@ def _keep_late_saves(path: Path) -> None:
         copy.unlink()
 
 
-DERIVED_TABLES = ("claims", "passages", "postings", "vectors", "token_vectors", "removed")
+_INDEX_PAGES = """
+    -- A scope's passages up to the id `last`, packed so that a new process can load them at once. The pages of one
+    -- scope and model leave no gap, so a change to a passage drops its page and every later one.
+    CREATE TABLE index_pages (
+        scope TEXT NOT NULL, model TEXT NOT NULL, last INTEGER NOT NULL,
+        names TEXT NOT NULL, facts BLOB NOT NULL, signs BLOB NOT NULL,
+        UNIQUE (scope, last, model)
+    );
+    CREATE TRIGGER packed_passage_removed AFTER DELETE ON passages BEGIN
+        DELETE FROM index_pages WHERE scope = old.scope AND last >= old.id;
+    END;
+    CREATE TRIGGER packed_passage_changed AFTER UPDATE ON passages WHEN old.needs_vector != new.needs_vector BEGIN
+        DELETE FROM index_pages WHERE scope = old.scope AND last >= old.id;
+    END;
+"""
+
+DERIVED_TABLES = ("claims", "passages", "postings", "vectors", "token_vectors", "removed", "index_pages")
 
 # The schema that the migrations lead to. A `scope` is one project of one user, or all the projects of one user.
 _SCHEMA = """
@@ -431,6 +447,6 @@ _SCHEMA = """
 """
 
 LOCAL_SCHEMA = Schema(
-    lambda connection: run_script(connection, _SCHEMA),
+    lambda connection: run_script(connection, _SCHEMA + _INDEX_PAGES),
     [local_001_initial, local_002_notes_and_evidence, local_003_lines_and_locks],
 )
