@@ -70,7 +70,7 @@ def measure_store(questions: list[str]) -> str:
         noise = sum(bool(memory.recall(query)) for query in UNRELATED) / len(UNRELATED)
         # Timed separately: together, their threads would slow each other and make the floor too high.
         embedding = percentile(timed(embedder.embed, [question]) for question in questions)
-        vectors = index._vectors[: index.count].astype("float32")
+        vectors = index._vectors[: index._vector_count].astype("float32")
         floor = embedding + percentile(timed(vectors.dot, vector) for vector in vectors[:300])
     return (
         f"p50 {recall:.1f} ms; floor {floor:.1f} ms ({recall / floor:.1f} times); first recall {first:.0f} ms;"

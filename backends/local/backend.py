@@ -23,6 +23,7 @@ from afterword.backends.local.reflection import reflect
 from afterword.backends.local.search.embedding import EmbedderLoader, EmbeddingBacklog
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store, bulk
+from afterword.backends.local.store.passages import NO_MODEL
 from afterword.backends.local.store.transcripts import find_transcript, save_transcript
 from afterword.backends.local.summary import lessons, schedule
 from afterword.backends.local.summary.digests import list_sessions
@@ -211,7 +212,16 @@ class LocalBackend(Backend):
 
     def update_index(self, run: MaintenanceRun) -> bool:
         self._drop_stale_caches()
-        return self._embedding_backlog.embed_all(run)
+        if not self._embedding_backlog.embed_all(run):
+            return False
+        has_vectors = not (self._embedder.is_disabled or self._embedding_backlog.exceeds(0))
+        model = self._embedder.name if has_vectors else NO_MODEL
+        while self._store.passages.can_fill_a_page(model):
+            from afterword.backends.local.search.pages import pack_next
+
+            if run.must_stop or not pack_next(self._store, model):
+                return False
+        return True
 
     def _repair(self) -> list[Check]:
         self._files.follow_edits()

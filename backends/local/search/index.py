@@ -10,35 +10,29 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from afterword._types import Metadata
+from afterword.backends.local.search import pages
+from afterword.backends.local.search.pages import NOWHERE as NOWHERE
+from afterword.backends.local.search.pages import Role as Role
+from afterword.backends.local.search.pages import sign_words
 from afterword.backends.local.store import Store
-from afterword.backends.local.store.passages import LatestChanges, PassageFacts
+from afterword.backends.local.store.passages import INDEX_PAGE, NO_MODEL, LatestChanges
 
 Floats = NDArray[np.float32]
 Positions = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
-NOWHERE = -1
-_NOT_A_PERSON = frozenset({"pasted", "host", "agent", "script", "tool", "system"})
 _CACHED_TERMS = 4096
 _SMALL_SHARE = 50  # All users share the keyword index. With under a fiftieth of it, reading one's own rows is quicker.
+# A process that has asked for this many vectors is no hook. It will search again, so it reads them all.
+_MOST_VECTORS_ON_DEMAND = 2500
 _COLUMNS: dict[str, Any] = {
     **dict.fromkeys(("id", "record", "start", "before", "after", "session", "speaker"), np.intp),
-    **dict.fromkeys(("turn", "last_reply", "action"), np.intp),
+    **dict.fromkeys(("turn", "last_reply", "action", "slot"), np.intp),
     **dict.fromkeys(("alive", "embedded", "needs_vector", "asks", "has_work"), np.bool_),
     "role": np.int8,
     "size": np.float32,
     "epoch": np.float64,
 }
-_READ_COLUMNS = ("id", "record", "size", "asks", "start", "epoch", "needs_vector")  # the first fields of `PassageFacts`
-
-
-class Role:
-    """The part that a passage plays.
-
-    A person's words are `SAID`, and any other prompt is `RELAYED`. `NARRATION` is a short reply before a tool call.
-    """
-
-    NOTE, SAID, RELAYED, REPLY, NARRATION, COMMIT, ACTION = range(7)
 
 
 class Index:
@@ -50,6 +44,8 @@ class Index:
     position, `last_reply` is where the turn's final reply starts, and `has_work` says whether the agent did more than
     reply once. Equal actions have the same number in `action`.
 
+    Packed pages give only the signs of each vector. The vector itself is read when it is needed, into the row `slot`.
+
     Hold `lock` from `refresh` until the arrays have been read.
     """
 
@@ -60,6 +56,7 @@ class Index:
         self.store, self._model = store, model
         self._columns = {name: np.zeros(0, kind) for name, kind in _COLUMNS.items()}
         self._vectors = np.zeros((0, 0), np.int8)
+        self._vector_count = self._read_on_demand = 0
         self._signs = np.zeros((0, 0), np.uint64)
         self.sessions: dict[str, int] = {}
         self._session_ends: dict[int, int] = {}
@@ -71,7 +68,7 @@ class Index:
 
     @property
     def has_vectors(self) -> bool:
-        return self._vectors.size > 0
+        return self._signs.size > 0
 
     @property
     def session_count(self) -> int:
@@ -87,12 +84,12 @@ class Index:
                 self._add_passages(seen.passages)
             self._seen = replace(latest, vectors=seen.vectors)
             if with_vectors and latest.vectors > seen.vectors:
-                self._add_vectors(seen.vectors)
+                self._read_vectors(self.waiting())
                 self._seen = latest
 
     def waiting(self) -> Positions:
-        """The ids of the passages whose vectors have not been read, and may not exist yet."""
-        return self["id"].compress(self["alive"] & self["needs_vector"] & ~self["embedded"])
+        """The passages that are not known to have a vector yet."""
+        return np.flatnonzero(self["alive"] & self["needs_vector"] & ~self["embedded"])
 
     def step(self, direction: Literal["before", "after"], positions: Positions) -> Positions:
         return np.where(positions == NOWHERE, NOWHERE, self[direction][positions])
@@ -103,15 +100,24 @@ class Index:
         This is fast because it reads only one bit for each dimension, which is 48 bytes with the default model.
         """
         differing = np.zeros(self.count, np.uint16)
-        for column, word in zip(self._signs[: self.count].T, _sign_words(vector[None])[0], strict=True):
+        for column, word in zip(self._signs[: self.count].T, sign_words(vector[None])[0], strict=True):
             differing += np.bitwise_count(column ^ word)
         angles: Floats = differing * np.float32(np.pi / len(vector))
         np.cos(angles, out=angles)
         return angles
 
     def similarity(self, vector: Floats, positions: Positions) -> Floats:
+        """The cosine similarity, which means nothing for a passage that is not `embedded`."""
+        unread = positions[(self["slot"][positions] == NOWHERE) & self["embedded"][positions]]
+        if unread.size:
+            self._read_on_demand += len(unread)
+            if self._read_on_demand > _MOST_VECTORS_ON_DEMAND:
+                unread = np.flatnonzero((self["slot"] == NOWHERE) & self["embedded"])
+            self._read_vectors(np.unique(unread))
+        if not self._vector_count:
+            return np.zeros(len(positions), np.float32)
         # einsum runs on this thread. BLAS would start threads that busy-wait and slow down the embedder.
-        products: Floats = np.einsum("ij,j->i", self._vectors[positions].astype(np.float32), vector)
+        products: Floats = np.einsum("ij,j->i", self._vectors[self["slot"][positions]].astype(np.float32), vector)
         return products / np.float32(byte_scale(len(vector)))
 
     def containing(self, term: str) -> Positions:
@@ -141,52 +147,68 @@ class Index:
         return positions[found], found
 
     def _add_passages(self, after: int) -> None:
-        while rows := self.store.passages.added_after(after):
-            start = self.count
-            self._grow(start + len(rows))
-            numbers = zip(*rows, strict=True)
-            for name, values in zip(_READ_COLUMNS, numbers, strict=False):
-                self[name][start:] = values
-            self["alive"][start:] = True
-            self["role"][start:] = list(map(_role_of, rows))
-            self["action"][start:] = [hash(row.action) if row.action else 0 for row in rows]
-            self["speaker"][start:] = [_number_of(row.speaker, self.speakers) for row in rows]
-            self["session"][start:] = [_number_of(row.session, self.sessions) for row in rows]
-            self._link(start)
-            self._group_into_turns(start)
-            after = rows[-1].id
+        passages, batches, own_after = self.store.passages, list[pages.Batch](), after
+        if not after:
+            for page in passages.pages(max(self._model, NO_MODEL, key=passages.packed_up_to)):
+                batches.append(pages.unpack(page))
+                own_after = page.last
+        for scope, last in zip(self.store.scopes, (own_after, after), strict=True):
+            while rows := passages.added_after(last, scope):
+                batches.append(pages.of_rows(rows))
+                last = rows[-1].id
+        if batches:
+            self._append(batches)
 
-    def _link(self, start: int) -> None:
+    def _append(self, batches: list[pages.Batch]) -> None:
+        start, ids = self.count, np.concatenate([batch.facts["id"] for batch in batches])
+        self._grow(start + len(ids))
+        self["id"][start:] = np.sort(ids, kind="stable")  # Global notes lie between the project's own passages.
+        self["alive"][start:], self["slot"][start:] = True, NOWHERE
+        for facts, speakers, sessions, signs in batches:
+            positions = np.searchsorted(self["id"], facts["id"])
+            for name in pages.FACTS.names or ():
+                self[name][positions] = facts[name]
+            for name, names, known in (("speaker", speakers, self.speakers), ("session", sessions, self.sessions)):
+                numbers = np.array([*(known.setdefault(each, len(known)) for each in names), NOWHERE])
+                self[name][positions] = numbers[facts[name]]
+            if signs.size:
+                self._set_signs(positions[facts["needs_vector"]], signs)
+        by_session = start + np.argsort(self["session"][start:], kind="stable")
+        self._link(by_session)
+        self._group_into_turns(by_session)
+
+    def _link(self, new: Positions) -> None:
         """An action knows what came before it, but is nobody's neighbour: a run of them would part an exchange."""
-        before = []
-        is_linked = (self["session"][start:] != NOWHERE) & (self["role"][start:] != Role.ACTION)
-        for offset, (session, links) in enumerate(
-            zip(self["session"][start:].tolist(), is_linked.tolist(), strict=True)
-        ):
-            before.append(self._session_ends.get(session, NOWHERE))
-            if links:
-                self._session_ends[session] = start + offset
-        self["before"][start:], self["after"][start:] = before, NOWHERE
-        linked = start + np.flatnonzero(is_linked & (self["before"][start:] != NOWHERE))
-        self["after"][self["before"][linked]] = linked
+        sessions = self["session"][new]
+        is_linked = (sessions != NOWHERE) & (self["role"][new] != Role.ACTION)
+        numbers, starts, counts = np.unique(sessions, return_index=True, return_counts=True)
+        earlier_ends = np.repeat([self._session_ends.get(each, NOWHERE) for each in numbers.tolist()], counts)
+        ends = _latest(new, is_linked, sessions, otherwise=earlier_ends)
+        before = np.roll(ends, 1)
+        before[starts] = earlier_ends[starts]
+        self._session_ends.update(zip(numbers.tolist(), ends[starts + counts - 1].tolist(), strict=True))
+        self["before"][new], self["after"][new] = before, NOWHERE
+        is_linked &= before != NOWHERE
+        self["after"][before[is_linked]] = new[is_linked]
 
-    def _group_into_turns(self, start: int) -> None:
+    def _group_into_turns(self, new: Positions) -> None:
         role, record, turn, last_reply = self["role"], self["record"], self["turn"], self["last_reply"]
-        new, before = np.arange(start, self.count), self["before"][start:]
+        before, has_work = self["before"][new], self["has_work"]
         opens_message = record[new] != record[before]
-        is_prompt, follows_prompt = (np.isin(role[each], (Role.SAID, Role.RELAYED)) for each in (new, before))
+        is_prompt, follows_prompt = ((role[each] == Role.SAID) | (role[each] == Role.RELAYED) for each in (new, before))
         # What a person pastes along with their own words is part of the same prompt.
         continues_prompt = follows_prompt & (role[new] != role[before])
         opens_turn = (before == NOWHERE) | (is_prompt & opens_message & ~continues_prompt)
-        turn[start:], last_reply[start:], self["has_work"][start:] = new, NOWHERE, False
-        for position in new[~opens_turn].tolist():
-            turn[position] = turn[before[position - start]]
+        # A session's first new passage may go on with a turn that was read earlier.
+        sessions = self["session"][new]
+        is_first = np.diff(sessions, prepend=NOWHERE - 1) != 0
+        turn[new] = _latest(np.where(opens_turn, new, turn[before]), opens_turn | is_first, sessions, otherwise=new)
+        last_reply[new], has_work[new] = NOWHERE, False
         replies = new[(role[new] == Role.REPLY) & (opens_message | opens_turn)]
-        for position, its_turn in zip(replies.tolist(), turn[replies].tolist(), strict=True):
-            if last_reply[its_turn] != NOWHERE and self["alive"][last_reply[its_turn]]:
-                self["has_work"][its_turn] = True
-            last_reply[its_turn] = position
-        self["has_work"][turn[new[np.isin(role[new], (Role.NARRATION, Role.COMMIT, Role.ACTION))]]] = True
+        turns, earlier = turn[replies], last_reply[turn[replies]]
+        np.maximum.at(last_reply, turns, replies)
+        has_work[turns[(last_reply[turns] != replies) | ((earlier != NOWHERE) & self["alive"][earlier])]] = True
+        has_work[turn[new[role[new] >= Role.NARRATION]]] = True
 
     def _drop_removed(self, after: int) -> None:
         if not self.count:
@@ -204,56 +226,45 @@ class Index:
             elif self["session"][position] != NOWHERE:
                 self._session_ends[int(self["session"][position])] = int(earlier)
 
-    def _add_vectors(self, after: int) -> None:
-        waiting = self.waiting()
-        if not waiting.size:
-            return
-        first = int(waiting[0])
-        while page := self.store.passages.vectors_after(after, self._model, from_passage=first):
-            vectors = np.frombuffer(b"".join(page.vectors), np.int8).reshape(len(page.vectors), -1)
-            if not self._vectors.size:
-                self._vectors = np.zeros((len(self._columns["id"]), vectors.shape[1]), np.int8)
-                self._signs = np.zeros((len(self._vectors), _sign_words(vectors[:1]).shape[1]), np.uint64, order="F")
-            positions, found = self._locate(np.array(page.passage_ids, np.intp))
-            self._vectors[positions], self._signs[positions] = vectors[found], _sign_words(vectors)[found]
-            self["embedded"][positions] = True
-            first = page.passage_ids[-1] + 1
+    def _read_vectors(self, positions: Positions) -> None:
+        for start in range(0, len(positions), INDEX_PAGE):
+            page = positions[start : start + INDEX_PAGE]
+            self["embedded"][page] = False  # One may have been forgotten since the last refresh.
+            if not (found := self.store.passages.vectors(self["id"][page].tolist(), self._model)):
+                continue
+            vectors = np.frombuffer(b"".join(found.values()), np.int8).reshape(len(found), -1)
+            used, needed = self._vector_count, self._vector_count + len(found)
+            if needed > len(self._vectors):
+                capacity = needed + max(len(positions) - start, needed // 2)
+                self._vectors = _enlarged(self._vectors if used else vectors, capacity, used)
+            self._vectors[used:needed], self._vector_count = vectors, needed
+            read = np.searchsorted(self["id"], list(found))
+            self["slot"][read] = np.arange(used, needed)
+            self._set_signs(read, sign_words(vectors))
+
+    def _set_signs(self, positions: Positions, signs: NDArray[np.uint64]) -> None:
+        if not self._signs.size:
+            self._signs = np.zeros((len(self._columns["id"]), signs.shape[1]), np.uint64, order="F")
+        self._signs[positions], self["embedded"][positions] = signs, True
 
     def _grow(self, count: int) -> None:
         if count > len(self._columns["id"]):
             capacity = count + count // 2 + 64  # Spare capacity uses no memory until it is written to.
             for name, column in self._columns.items():
                 self._columns[name] = _enlarged(column, capacity, self.count)
-            self._vectors = _enlarged(self._vectors, capacity, self.count)
             self._signs = _enlarged(self._signs, capacity, self.count, order="F")
         self.count = count
 
 
-def _role_of(passage: PassageFacts) -> int:
-    if passage.source != "text":
-        return Role.COMMIT if passage.source == "commit" else Role.ACTION
-    if passage.is_note:
-        return Role.NOTE
-    if passage.speaker == "assistant":
-        return Role.REPLY if passage.needs_vector else Role.NARRATION
-    return Role.RELAYED if passage.speaker in _NOT_A_PERSON else Role.SAID
-
-
-def _number_of(name: str | None, numbers: dict[str, int]) -> int:
-    return numbers.setdefault(name, len(numbers)) if name else NOWHERE
+def _latest(values: Positions, counts: Mask, sessions: Positions, *, otherwise: Positions) -> Positions:
+    """At each place, the last value up to there that `counts` in the same session. `sessions` is sorted."""
+    places = np.maximum.accumulate(np.where(counts, np.arange(len(values)), NOWHERE))
+    return np.where((places != NOWHERE) & (sessions[places] == sessions), values[places], otherwise)
 
 
 def byte_scale(dimensions: int) -> float:
     """The factor that scales five standard deviations of a unit vector's components to the range of a signed byte."""
     return 127 / 5 * math.sqrt(dimensions)
-
-
-def _sign_words(vectors: NDArray[Any]) -> NDArray[np.uint64]:
-    """The signs of each vector's components, packed into 64-bit words."""
-    dimensions = vectors.shape[1]
-    packed = np.zeros((len(vectors), math.ceil(dimensions / 64) * 8), np.uint8)
-    packed[:, : math.ceil(dimensions / 8)] = np.packbits(vectors > 0, axis=1)
-    return packed.view(np.uint64)
 
 
 def _enlarged(array: NDArray[Any], capacity: int, used: int, order: Literal["C", "F"] = "C") -> NDArray[Any]:

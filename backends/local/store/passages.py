@@ -35,12 +35,19 @@ _TRAILER = re.compile(r"^[A-Z]\w+(?:-\w+)+: .*$", re.M)  # such as "Signed-off-b
 _ACTION_CHARS = 400
 
 PASSAGE_CHARS = 600
-_PAGE = 8192
+INDEX_PAGE = 2048  # in passages
+NO_MODEL = ""  # the model of the index pages that have no vectors
 _NARRATION_CHARS = 300
 _ASKS = re.compile(r"(?:what|why|how|which|where|who) (?:is|are|was|were|do|does|did)\b[^.!\n]{0,200}$", re.I)
 _TEXT = "coalesce(p.text, substr(r.text, start + 1, stop - start))"
 _LACKS_VECTOR = "needs_vector AND NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = :model)"
 _BY_SCOPE = "passages p INDEXED BY passages_scope"
+_PACKED_UP_TO = "(SELECT coalesce(max(last), 0) FROM index_pages WHERE scope = :own AND model = :model)"
+# Whatever is packed under a model has been embedded by it, so it need not be looked at.
+_WAITING = (
+    f"SELECT {{0}} AND p.scope = :own AND p.id > max(:id, {_PACKED_UP_TO}) AND {_LACKS_VECTOR}"
+    f" UNION ALL SELECT {{0}} AND p.scope = :global AND p.id > :id AND {_LACKS_VECTOR}"
+)
 
 
 class ToolText(NamedTuple):
@@ -126,10 +133,13 @@ class LatestChanges:
     removed: int = 0
 
 
-@dataclass(frozen=True)
-class VectorPage:
-    passage_ids: Sequence[int]
-    vectors: Sequence[bytes]
+class IndexPage(NamedTuple):
+    """Passages up to the id `last`, as `search/pages.py` packs them."""
+
+    last: int
+    names: str
+    facts: bytes
+    signs: bytes
 
 
 class NewPassages:
@@ -236,14 +246,30 @@ class Passages(Tables):
         query = "SELECT name, seq FROM sqlite_sequence WHERE name IN ('passages', 'vectors', 'removed')"
         return LatestChanges(**dict(self.db.rows(query)))
 
-    def added_after(self, id: int) -> list[PassageFacts]:
-        """One page of the passages whose ids are greater than `id`."""
-        select = (
+    def added_after(self, id: int, scope: str) -> list[PassageFacts]:
+        """One page of a scope's passages whose ids are greater than `id`."""
+        query = (
             "SELECT p.id, record, size, asks, start, epoch, needs_vector, source, kind = 'note',"
-            " iif(source = 'action', p.text, NULL), speaker, iif(kind IN ('turn', 'tool'), session, NULL)"
-            f" FROM {_BY_SCOPE} CROSS JOIN records r ON r.seq = p.record WHERE p.id > :id"
+            " iif(source = 'action', p.text, NULL), iif(source = 'commit' AND session IS NULL, NULL, speaker),"
+            " iif(kind IN ('turn', 'tool'), session, NULL)"
+            f" FROM {_BY_SCOPE} CROSS JOIN records r ON r.seq = p.record WHERE p.scope = ? AND p.id > ?"
+            " ORDER BY p.id LIMIT ?"
         )
-        return list(map(PassageFacts._make, self._page_of_both_scopes(select, id=id, limit=_PAGE)))
+        return list(map(PassageFacts._make, self.db.rows(query, scope, id, INDEX_PAGE)))
+
+    def pages(self, model: str) -> list[IndexPage]:
+        query = "SELECT last, names, facts, signs FROM index_pages WHERE scope = ? AND model = ? ORDER BY last"
+        return list(map(IndexPage._make, self.db.rows(query, self.scope, model)))
+
+    def packed_up_to(self, model: str) -> int:
+        return int(self.named_rows(f"SELECT {_PACKED_UP_TO}", model=model)[0][0])
+
+    def can_fill_a_page(self, model: str) -> bool:
+        query = f"SELECT 1 FROM {_BY_SCOPE} WHERE scope = :own AND id > {_PACKED_UP_TO} LIMIT 1 OFFSET :others"
+        return bool(self.named_rows(query, model=model, others=INDEX_PAGE - 1))
+
+    def add_page(self, model: str, page: IndexPage) -> None:
+        self.db.rows("INSERT INTO index_pages VALUES (?, ?, ?, ?, ?, ?)", self.scope, model, *page)
 
     def removed_after(self, seq: int) -> list[int]:
         return [id for (id,) in self.db.rows("SELECT passage FROM removed WHERE seq > ?", seq)]
@@ -263,28 +289,21 @@ class Passages(Tables):
 
     # Vectors. Each is stored under the name of its model, so that two models are never mixed.
 
-    def vectors_after(self, seq: int, model: str, *, from_passage: int) -> VectorPage | None:
-        """One page of the vectors that were added after `seq`, in the order of their passages."""
-        select = (
-            f"SELECT p.id, v.vector FROM {_BY_SCOPE} CROSS JOIN vectors v ON v.passage = p.id AND v.model = :model"
-            " WHERE p.id >= :id AND +v.seq > :seq"
-        )
-        rows = self._page_of_both_scopes(select, id=from_passage, seq=seq, model=model, limit=_PAGE)
-        return VectorPage(*zip(*rows, strict=True)) if rows else None
+    def vectors(self, passages: Sequence[int], model: str) -> dict[int, bytes]:
+        """The vectors of those passages that have one."""
+        query = "SELECT passage, vector FROM json_each(?) CROSS JOIN vectors ON passage = value AND model = ?"
+        return dict(self.db.rows(query, json.dumps(passages), model))
 
     def count_without_vector(self, model: str, *, after: int, most: int = -1) -> int:
         """Count the passages that wait to be embedded, up to `most` if that is given."""
-        waiting = f"SELECT 1 FROM {_BY_SCOPE} WHERE p.scope IN (:own, :global) AND p.id > :id AND {_LACKS_VECTOR}"
+        waiting = _WAITING.format(f"1 FROM {_BY_SCOPE} WHERE TRUE")
         query = f"SELECT count(*) FROM ({waiting} LIMIT :most)"
         return int(self.named_rows(query, model=model, id=after, most=most)[0][0])
 
     def texts_without_vector(self, model: str, *, after: int, limit: int) -> dict[int, str]:
         """Return the first texts that wait to be embedded, by passage id."""
-        select = (
-            f"SELECT p.id, {_TEXT} FROM {_BY_SCOPE} CROSS JOIN records r ON r.seq = p.record"
-            f" WHERE p.id > :id AND {_LACKS_VECTOR}"
-        )
-        return {row[0]: row[1] for row in self._page_of_both_scopes(select, id=after, model=model, limit=limit)}
+        waiting = _WAITING.format(f"p.id, {_TEXT} FROM {_BY_SCOPE} CROSS JOIN records r WHERE r.seq = p.record")
+        return dict(self.named_rows(f"{waiting} ORDER BY 1 LIMIT :limit", id=after, model=model, limit=limit))
 
     def add_vector(self, passage: int, model: str, vector: bytes, token_signs: bytes) -> None:
         """Store a passage's vectors, unless it was forgotten while it was being embedded."""
@@ -311,8 +330,3 @@ class Passages(Tables):
             " WHERE r.scope IN (?, ?) AND r.kind = 'note' AND p.start = 0 AND v.model = ?"
         )
         return dict(self.db.rows(query, *self.scopes, model))
-
-    def _page_of_both_scopes(self, select: str, **parameters: object) -> list[sqlite3.Row]:
-        """In order of id. SQLite merges two walks of the index, where `scope IN` would sort every row for each page."""
-        query = f"{select} AND p.scope = :own UNION ALL {select} AND p.scope = :global ORDER BY 1 LIMIT :limit"
-        return self.named_rows(query, **parameters)
