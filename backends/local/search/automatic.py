@@ -118,7 +118,7 @@ def _clears_the_bar(prompt: Prompt, passage: Passage, candidates: Candidates, pl
     return bool(
         best >= least * min(bar.evidence, 1 + strictness * (bar.evidence - 1))
         and signals["keywords_nearby"] >= strictness * bar.keywords_nearby
-        and candidates.specificity >= strictness * bar.specificity
+        and candidates.match.specificity >= strictness * bar.specificity
     )
 
 

@@ -39,6 +39,7 @@ class Match:
     index: Index
     embedding: Embedding | None
     keywords: Floats
+    terms: list[str]
     postings: list[tuple[float, Positions]]
     specificity: float
     exact: list[Positions]
@@ -55,7 +56,8 @@ class Match:
         postings = list(zip((rarity / max(rarity.sum(), 1e-6)).tolist(), found, strict=True))
         specificity, time = float(rarity.sum()) / _rarity(0, index), _timeliness(question.spans, index)
         exact = [each for term, each in zip(question.terms, found, strict=True) if _CODE.fullmatch(term)]
-        return cls(index, embedding, _keyword_scores(postings, index), postings, specificity, exact, speaker, time)
+        keywords = _keyword_scores(postings, index)
+        return cls(index, embedding, keywords, question.terms, postings, specificity, exact, speaker, time)
 
     def meaning(self, positions: Positions) -> Floats:
         """Similarity to the query. For a passage with no vector, it is estimated from the keyword score."""
@@ -130,7 +132,10 @@ def choose(query: Query, match: Match, eligible: Mask) -> Choice:
     ranked = shortlist[np.argsort(-(scores + who_and_when[shortlist]), kind="stable")]
     is_agent_work = index["has_work"][index["turn"][ranked[:wanted]]].any()
     seeds = ranked[: wanted * (_AGENT_WORK_FACTOR if is_agent_work else 1)]
-    positions = np.unique(np.concatenate([seeds, _context_of(ranked[: len(seeds) // 3], index)]))
+    context = _context_of(ranked[: len(seeds) // 3], index)
+    if query.automatic:  # A commit that matches only fairly well may still explain a file.
+        seeds = np.concatenate([seeds, ranked[index["role"][ranked] == Role.COMMIT][:wanted]])
+    positions = np.unique(np.concatenate([seeds, context]))
     seen_replies = np.flatnonzero(seen & (index["role"] == Role.REPLY))
     best_in_context = match.cheap_scores(seen_replies).max() if seen_replies.size else -np.inf
     return Choice(positions.compress(eligible[positions] & (positions != NOWHERE)), turn_scores, float(best_in_context))

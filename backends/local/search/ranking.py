@@ -72,7 +72,8 @@ class Candidates:
     roles: NDArray[np.int8]
     signals: dict[str, Floats]
     store_size: int
-    specificity: float
+    match: Match
+    positions: Positions
 
 
 def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], list[bytes]]) -> Candidates:
@@ -109,7 +110,7 @@ def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], li
         signals |= _token_signals(closest, window, sessions)
     floats = {name: values.astype(np.float32) for name, values in signals.items()}
     records, turns, roles = (index[column][positions] for column in ("record", "turn", "role"))
-    return Candidates(ids, records, turns, sessions, roles, floats, index.count, match.specificity)
+    return Candidates(ids, records, turns, sessions, roles, floats, index.count, match, positions)
 
 
 def _place_in_the_work(choice: Choice, index: Index) -> dict[str, NDArray[Any]]:

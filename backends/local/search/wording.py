@@ -313,8 +313,83 @@ def opens_with_a_fact(text: str) -> bool:
 
 
 def _is_statement(sentence: str) -> bool:
-    return not _asks(sentence) and (explains(sentence) or not _TROUBLE.search(sentence))
+    return not asks(sentence) and (explains(sentence) or not _TROUBLE.search(sentence))
 
 
-def _asks(text: str) -> bool:
+def asks(text: str) -> bool:
     return is_question(text) or bool(_ASKS_FOR_WORK.search(text))
+
+
+_REASON = _pattern("""
+    because | since | so | otherwise | instead | rather than | deliberate(?:ly)? | intentional(?:ly)? | on purpose
+    never | always | only | must | cannot | no longer | now | avoid(?:s|ed)? | prevents? | unless | without | would
+    decided | agreed | settled | revert(?:ed)? | dropped | not | \\w+n['’]t
+""")
+_ROUTINE = re.compile(
+    r"\b(?:tests?|lint|typecheck|build|vet|suite)\b[^.]{0,40}\b(?:pass(?:e[sd]|ing)?|clean|green)\b|^\|"
+    r"|^(?:want me|should i|shall i|let me know|if you want|here['’]s)\b|\?$",
+    re.I,
+)
+_UNDOES = re.compile(
+    r"^\W*(?:no|nope|nah|wrong)\b(?! (?:problem|worries|need))"
+    r"|\b(?:revert|undo|roll (?:it |that |this )?back|back (?:it|that|this) out|scrap|not what i)\b",
+    re.I,
+)
+_OBJECTS = re.compile(
+    r"^\W*(?:not|don['’]?t|do not|wait|stop|actually|but|hm+|never)\b|\b(?:instead|rather|we tried)\b"
+    r"|\b(?:that|this|it)(?:['’]s| is) (?:wrong|not)\b|\b(?:wo|does|did|will|would) ?n[o'’]t work\b",
+    re.I,
+)
+_SETTLES = _pattern("""
+    decided | decision | settled | agreed | to recap | in summary | final (?:answer|call|rule) | from now on
+    going forward | (?:let['’]?s|we['’]ll|we will|we['’]re) (?:go|going|stick|sticking|stay|staying) with
+    the (?:rule|policy) is
+""")
+_ADDRESS = re.compile(r"\bhttps?://\S+")
+# The words of what is done in every project, again and again. How it went last time says nothing about this time.
+_CHORES = whole_terms("""
+    please help want need like think maybe take look see check read tell give show make sure get go use try run start
+    continue work fix add address update change review commit push pull merge rebase squash stash conflict branch onto
+    main master origin git pr request description comment feedback finding issue diff stage lint linter test build ci
+    error fail failure pass green code file repo repository project codebase current state latest recent new last
+    everything anything thing right good ok okay yes changelog readme overview
+""")
+_FIRST_WORDS = 300  # in characters. An objection comes first, and what follows may be a pasted log.
+
+
+def subject_terms(prompt: str) -> frozenset[str]:
+    """The terms that say what a task is about. A chore, such as "review the changes on this branch", has none."""
+    return frozenset(term for term in terms(_ADDRESS.sub("", prompt)) if not term.isdigit()) - _CHORES
+
+
+def gives_a_reason(text: str) -> bool:
+    """Whether it says why, or what must or must not be so."""
+    return bool(_REASON.search(text))
+
+
+def is_routine(sentence: str) -> bool:
+    """Whether it only reports that the checks passed, offers more work, or is a row of a table."""
+    return bool(_ROUTINE.search(sentence))
+
+
+def without_routine(text: str) -> str:
+    return " ".join(sentence for sentence in all_sentences(text) if not is_routine(sentence))
+
+
+def undoes(prompt: str) -> bool:
+    """Whether a prompt has work that was done taken back."""
+    return bool(_UNDOES.search(prompt[:_FIRST_WORDS]))
+
+
+def objects(prompt: str) -> bool:
+    """Whether a prompt turns down, or doubts, the reply before it."""
+    return undoes(prompt) or bool(_OBJECTS.search(prompt[:_FIRST_WORDS]))
+
+
+def settles(text: str) -> bool:
+    return bool(_SETTLES.search(text))
+
+
+def continues(prompt: str) -> bool:
+    """Whether it starts as an answer to something does."""
+    return bool(_CONTINUES.search(prompt))

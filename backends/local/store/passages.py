@@ -7,7 +7,7 @@ import json
 import re
 import sqlite3
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
@@ -32,6 +32,7 @@ _LOOKS_AROUND = re.compile(
     re.X,
 )
 _TRAILER = re.compile(r"^[A-Z]\w+(?:-\w+)+: .*$", re.M)  # such as "Signed-off-by: …"
+_PULL_NUMBER = re.compile(r" \(#\d+\)$")
 _ACTION_CHARS = 400
 
 PASSAGE_CHARS = 600
@@ -97,6 +98,12 @@ class Passage:
     seq: int
     source: Source = "text"
     start: int = 0
+
+    @property
+    def subject(self) -> str | None:
+        """The first line of a commit, without the number of the pull request that a squash adds."""
+        is_commit = self.source == "commit" and not self.start
+        return _PULL_NUMBER.sub("", self.text.partition("\n")[0].strip()) if is_commit else None
 
     @cached_property
     def words(self) -> list[str]:
@@ -225,6 +232,23 @@ class Passages(Tables):
             )
             for row in rows
         }
+
+    def whole_messages(self, messages: Sequence[Sequence[int]]) -> list[Passage | None]:
+        """Each list of ids as one passage. A commit's text is only in its passages, and any other in its record."""
+        firsts = self.by_id(ids[0] for ids in messages)
+        query = "SELECT p.id, text FROM json_each(?) CROSS JOIN passages p ON p.id = value WHERE text IS NOT NULL"
+        pieces = dict(self.db.rows(query, json.dumps([id for ids in messages for id in ids])))
+        return [
+            replace(first, text="".join(pieces.get(id, "") for id in ids) or first.record.text, start=0)
+            if (first := firsts.get(ids[0]))
+            else None
+            for ids in messages
+        ]
+
+    def changed_paths(self, records: Iterable[int]) -> dict[int, list[str]]:
+        """The files that each of these calls or commits changed, by its `seq`."""
+        query = "SELECT record, paths FROM json_each(?) CROSS JOIN tool_calls ON record = value WHERE kind != 'read'"
+        return {seq: json.loads(paths) for seq, paths in self.db.rows(query, json.dumps(list(records)))}
 
     def whole_record(self, id: str) -> Passage | None:
         """Return a record's whole text as one passage, or None if it is gone or hidden."""

@@ -1,0 +1,194 @@
+"""What came of the earlier work that matches a task: the last reply of each turn, commits, notes and settling words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from afterword.backends.local.search import ranking, wording
+from afterword.backends.local.search.index import NOWHERE, Positions, Role
+from afterword.backends.local.search.ranking import Candidates
+from afterword.backends.local.store.passages import Passage
+from afterword.backends.local.text import overlap, terms
+
+_MOST_TURNS = 48
+_TURNS_AHEAD = 10  # how far a subject is followed through its session
+_FEWEST_TERMS = 5  # A reply with fewer, such as "Done, thanks for checking.", concludes nothing.
+_LONGEST_SETTLEMENT = 700
+_SAME_SUBJECT = 0.15  # the share of a turn's terms that the turns before it have
+_NEARLY_AS_STRONG = 0.9
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A whole message. `strength` is how well it and its turn match the task. `paths` are the files that it changed."""
+
+    passage: Passage
+    role: int
+    turn: int
+    session: int
+    strength: float
+    paths: frozenset[str]
+
+    @property
+    def order(self) -> tuple[float, int]:
+        return self.passage.record.at.timestamp(), self.passage.seq
+
+    @cached_property
+    def terms(self) -> frozenset[str]:
+        return frozenset(terms(self.passage.text))
+
+    @property
+    def key(self) -> str:
+        """The same for a commit that a session made, its copy in the repository, and that copy after a rebase."""
+        return self.passage.subject or self.passage.text
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """`evidence` is that of its best passage. The `prompt` is left out unless a person typed it."""
+
+    prompt: Outcome | None
+    outcomes: list[Outcome]
+    evidence: float
+    did_work: bool
+
+    @property
+    def request(self) -> str:
+        return self.prompt.passage.text if self.prompt else ""
+
+    @property
+    def terms(self) -> frozenset[str]:
+        return frozenset().union(*(each.terms for each in (self.prompt, *self.outcomes) if each))
+
+
+class Past:
+    """The turns that a search found, and those that followed them. Hold the index's lock while using it."""
+
+    def __init__(self, candidates: Candidates, eligible: np.ndarray) -> None:
+        self._index, self._eligible = candidates.match.index, eligible
+        # A command or a file name is short, and so matches easily. An earlier copy of the question says nothing.
+        counts = (candidates.roles != Role.ACTION) * (1 - candidates.signals["echo"] / 2)
+        self._evidence = np.zeros(self._index.count, np.float32)
+        self._evidence[candidates.positions] = ranking.evidence(candidates) * counts
+        self._turns: dict[int, _Turn] = {}
+        best_first = candidates.turns[np.argsort(-self._evidence[candidates.positions], kind="stable")]
+        self._found = list(dict.fromkeys(best_first.tolist()))[:_MOST_TURNS]
+
+    @cached_property
+    def outcomes(self) -> list[Outcome]:
+        """Strongest first, and each commit once."""
+        self._read(self._found)
+        found = sorted((each for turn in self._found for each in self._turns[turn].outcomes), key=_by_strength)
+        merged: dict[str, Outcome] = {}
+        for each in found:
+            first = merged.setdefault(each.key, each)
+            if each.role == Role.COMMIT and first is not each:
+                # The repository knows which files a commit changed, and the session what led to it.
+                in_git, made = (each, first) if each.session == NOWHERE else (first, each)
+                merged[each.key] = replace(in_git, turn=made.turn, session=made.session, strength=first.strength)
+        return list(merged.values())
+
+    def ending(self, outcome: Outcome) -> list[Outcome]:
+        """How the talk ended that this is a part of. That may be the outcome itself, or nothing."""
+        turn = last = self._turns[outcome.turn]
+        later = self._turns_after(outcome)
+        subject, is_open, is_turned_down = turn.terms, not turn.did_work, False
+        # A short talk with no work in it is about one thing, whichever words it ends in.
+        is_talk = is_open and len(later) <= _TURNS_AHEAD and not any(each.did_work for each in later)
+        before = turn
+        for each in later[:_TURNS_AHEAD]:
+            is_turned_down |= before is last and (wording.objects if is_open else wording.undoes)(each.request)
+            before, shared = each, overlap(each.terms, subject)
+            if not is_talk:
+                goes_on = is_open and shared >= _SAME_SUBJECT and each.evidence >= _NEARLY_AS_STRONG * turn.evidence
+                goes_on |= wording.undoes(each.request) and overlap(each.terms, last.terms) >= 2 * _SAME_SUBJECT
+            elif wording.asks(each.request):
+                goes_on = shared >= _SAME_SUBJECT
+            else:
+                goes_on = shared > 0 or any(wording.settles(said.passage.text) for said in each.outcomes)
+                subject |= each.terms
+            if each.outcomes and (is_turned_down or goes_on):
+                last, subject, is_open, is_turned_down = each, subject | each.terms, not each.did_work, False
+        if is_turned_down:
+            return []
+        if last is turn:
+            return [outcome]
+        best = sorted(last.outcomes, key=_by_strength)
+        chosen = [each for each in best if each is best[0] or Role.SAID in (each.role, best[0].role)]
+        return [replace(each, strength=outcome.strength) for each in chosen[:2]]
+
+    def terms_of_turn(self, outcome: Outcome) -> frozenset[str]:
+        return self._turns[outcome.turn].terms
+
+    def _turns_after(self, outcome: Outcome) -> list[_Turn]:
+        """One more than are followed, if the session has that many."""
+        if outcome.session == NOWHERE:
+            return []
+        index = self._index
+        turns = np.unique(index["turn"][(index["session"] == outcome.session) & self._eligible])
+        later = turns[turns > outcome.turn][: _TURNS_AHEAD + 1].tolist()
+        self._read(later)
+        return [self._turns[each] for each in later]
+
+    def _read(self, turns: list[int]) -> None:
+        index, store = self._index, self._index.store.passages
+        if not (turns := [each for each in turns if each not in self._turns]):
+            return
+        members = np.flatnonzero(np.isin(index["turn"], turns, kind="table") & self._eligible)
+        role, record = index["role"][members], index["record"][members]
+        last_reply = index["last_reply"][index["turn"][members]]
+        is_final = (last_reply != NOWHERE) & (record == index["record"][last_reply])
+        is_read = is_final | np.isin(role, (Role.SAID, Role.NOTE, Role.COMMIT))
+        messages = list(self._messages(members[is_read]))
+        passages = store.whole_messages([index["id"][each].tolist() for each in messages])
+        changed = store.changed_paths(record[role >= Role.COMMIT].tolist())
+        for turn in turns:
+            own = members[index["turn"][members] == turn]
+            evidence = float(self._evidence[own].max(initial=0))
+            paths = frozenset(path for seq in index["record"][own].tolist() for path in changed.get(seq, ()))
+            said = [
+                Outcome(
+                    passage,
+                    int(index["role"][places[0]]),
+                    turn,
+                    int(index["session"][turn]),
+                    (float(self._evidence[places].max()) + evidence) / 2,
+                    paths,
+                )
+                for places, passage in zip(messages, passages, strict=True)
+                if passage and index["turn"][places[0]] == turn
+            ]
+            prompt = next((each for each in said if each.role == Role.SAID), None)
+            outcomes = [each for each in said if each.role != Role.SAID and _concludes(each)]
+            did_work = bool(paths) or any(each.role == Role.COMMIT for each in said)
+            if prompt and _settles(prompt, is_answer=index["before"][turn] != NOWHERE, is_alone=not outcomes):
+                outcomes.append(prompt)
+            self._turns[turn] = _Turn(prompt, outcomes, evidence, did_work)
+
+    def _messages(self, positions: Positions) -> Iterator[Positions]:
+        """The passages of each message. One tool call may have made several commits."""
+        record, start = self._index["record"][positions], self._index["start"][positions]
+        starts = np.flatnonzero((record[1:] != record[:-1]) | (start[1:] == 0)) + 1
+        return (each for each in np.split(positions, starts) if each.size)
+
+
+def _by_strength(outcome: Outcome) -> tuple[float, float]:
+    return -outcome.strength, -outcome.order[0]
+
+
+def _concludes(outcome: Outcome) -> bool:
+    if outcome.role != Role.REPLY or len(outcome.passage.text) > _LONGEST_SETTLEMENT:
+        return True
+    return len(terms(wording.without_routine(outcome.passage.text))) >= _FEWEST_TERMS
+
+
+def _settles(prompt: Outcome, *, is_answer: bool, is_alone: bool) -> bool:
+    """Whether the user's words decide something: they say so, or they answer the agent, who only nods."""
+    text = prompt.passage.text
+    if len(text) > _LONGEST_SETTLEMENT or len(prompt.terms) < _FEWEST_TERMS or wording.is_question(text):
+        return False
+    return wording.settles(text) or (is_answer and is_alone and not prompt.paths and wording.objects(text))
