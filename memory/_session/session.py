@@ -1,6 +1,6 @@
 """One conversation's view of memory.
 
-    before_turn → (call_tool …) → after_turn → … → before_compaction | reset | close
+    before_turn → (call_tool | after_tool …) → after_turn → … → before_compaction | reset | close
 
 None of these calls raises on a fault of the backend or the disk; it shows in `Memory.status()` instead.
 """
@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, get_args
 
+from afterword._backend.tool_call import ToolStatus
 from afterword._engine.capture import LiveTurn, Route
 from afterword._engine.engine import WAIT_SECONDS, Engine
 from afterword._engine.handle import Handle
@@ -22,6 +23,7 @@ from afterword._engine.recall import AutoRecall
 from afterword._errors import AfterwordError, InputError, StorageError
 from afterword._records import Record
 from afterword._session import MemoryCalls
+from afterword._session.after_tool import ToolUse
 from afterword._session.commands import run_command
 from afterword._session.context import Context, Delivery
 from afterword._session.prompt import SessionPrompt
@@ -111,8 +113,10 @@ class Session:
                 engine.record_fault(self._scope, InputError(f"origin must be one of: {', '.join(get_args(Origin))}."))
                 origin = "script"
             sanitizer = self._sanitizer(handle)
-            typed, calls = sanitizer.prompt(typed_by_user(prompt)), self._tool_records(handle, sanitizer, tool_calls)
-            answer, checked = sanitizer.reply(reply), self._checked_metadata(handle, metadata)
+            typed = sanitizer.prompt(typed_by_user(prompt))
+            calls = self._tool_records(handle, sanitizer, tool_calls) if tool_calls else []
+            answer = sanitizer.reply(reply)
+            checked = {} if metadata is None else self._checked_metadata(handle, metadata)
             engine.mark_open(self._scope, self.id)
             if handle.settings.memory.auto_retain:
                 speaker = origin_of(typed) if origin == "user" else origin
@@ -121,6 +125,21 @@ class Session:
                     turn = turn._replace(began_at=began_at, speaker=speaker, prompt=typed, reply=answer)
                     engine.add_turn(turn._replace(calls=calls, metadata=checked, masked=sanitizer.masked))
             self._prompt.add_turn(f"{typed}\n{answer}".strip())
+
+    def after_tool(
+        self, name: str, arguments: Mapping[str, Any] | str, output: str = "", status: ToolStatus = "unknown"
+    ) -> str:
+        """Text to add to the result of one of your own tools, which is usually "". It calls no model or server.
+
+        A known error gets its remedy, and a file gets what bears on the task, each once in a session. Nothing of the
+        call is stored: lessons are learned from the `tool_calls` of `after_turn`. The arguments and the output decide,
+        whatever the tool's `name` and `status`, since a pipe can hide a failure.
+        """
+        with self._guarded():
+            handle = self._live_handle()
+            if handle and handle.settings.memory.auto_recall:
+                return self._prompt.after_tool(handle, ToolUse(arguments, text_of(output), self._engine.options.cwd))
+        return ""
 
     def tools(self) -> list[Tool]:
         """The tools to offer the model, as in `before_turn`. There are none while memory is off."""
@@ -242,7 +261,7 @@ class Session:
         """It knows what was masked in this session, by any process."""
         with suppress(StorageError):
             self._secrets.load(self._engine.store.sessions.get(self._scope, self.id).masked)
-        return replace(handle.sanitizer, session=self._secrets)
+        return Sanitizer(handle.sanitizer.secrets, self._secrets)
 
     def _query(self, handle: Handle, prompt: str) -> str:
         """A prompt may go to a server as a query, and the agent may repeat its secrets before the turn is stored."""
@@ -279,26 +298,24 @@ class Session:
 
         The gate knows that too, but it has no rules until memory has been on.
         """
-        times = self._prompt_times
-        self._prompt_times = {
-            key: at for key, at in times.copy().items() if at and key != fingerprint(one_line(prompt))
-        }
+        times, key = self._prompt_times, fingerprint(one_line(prompt))
+        self._prompt_times = {other: at for other, at in times.copy().items() if at and other != key}
         if not reply:
-            return times.get(fingerprint(one_line(prompt))) or 0
-        return times.get(fingerprint(one_line(prompt)), 0) if prompt else None if None in times.values() else 0
+            return times.get(key) or 0
+        return times.get(key, 0) if prompt else None if None in times.values() else 0
 
     def _tool_records(
         self, handle: Handle, sanitizer: Sanitizer, tool_calls: Iterable[Mapping[str, Any]]
     ) -> list[Record]:
         """A malformed call shows in `status`, and the turn is stored without its calls."""
         with self._engine.catch_faults(self._scope):
-            if tool_calls and "tool" in handle.backend_class.record_kinds:
+            if "tool" in handle.backend_class.record_kinds:
                 cwd = str(self._engine.options.cwd.absolute())
                 calls = from_runtime(tool_calls, sanitizer)
                 return [each for each in to_records(calls, sanitizer, self.id, cwd) if each.text]
         return []
 
-    def _checked_metadata(self, handle: Handle, metadata: Metadata | None) -> Metadata:
+    def _checked_metadata(self, handle: Handle, metadata: Metadata) -> Metadata:
         """Malformed metadata shows in `status`, and the turn is stored without it."""
         with self._engine.catch_faults(self._scope):
             if metadata:

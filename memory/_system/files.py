@@ -8,7 +8,7 @@ import os
 import sqlite3
 import stat
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -73,6 +73,14 @@ def why_unreadable(path: Path, error: OSError) -> str:
     return f"cannot be read: {error.strerror}"
 
 
+def file_version(path: Path) -> tuple[int, ...]:
+    """A value that changes whenever the file does. It is empty if there is no file."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino
+    return ()
+
+
 def private_folder(path: Path) -> Path:
     if not path.is_dir():
         private_folder(path.parent)
@@ -133,15 +141,21 @@ _FIXES = {
 }
 
 
-@contextmanager
-def storage_errors(path: Path) -> Iterator[None]:
+class storage_errors:
     """Turn a fault of the disk or of SQLite into an error that says what to do."""
-    try:
-        yield
-    except (OSError, sqlite3.DatabaseError) as error:
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, OSError):
             cause, name = error.strerror, errno.errorcode.get(error.errno or 0, "")
-        else:
+        elif isinstance(error, sqlite3.DatabaseError):
             cause, name = str(error), "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+        else:
+            return
         fix = _FIXES.get(name, "Check that you can write there, or set AFTERWORD_HOME to a folder where you can.")
-        raise StorageError(f"Cannot use {path}: {cause}. {fix}") from error
+        raise StorageError(f"Cannot use {self._path}: {cause}. {fix}") from error

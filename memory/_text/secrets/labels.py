@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from afterword._text.secrets.patterns import UNSPACED_SCRIPTS, regex
+from afterword._text.secrets.patterns import UNSPACED_SCRIPTS, narrowed, regex
 
 
 def _words(text: str) -> frozenset[str]:
@@ -135,19 +135,24 @@ _PART = r"[A-Z]?[a-z]+ | [A-Z]+(?![a-z]) | \d+"
 
 def find_labels(text: str) -> Iterator[Label]:
     """The labels in the order of the text."""
+    for start, word in find_label_words(text):
+        if label := _label_at(text, start, word):
+            yield label
+
+
+def find_label_words(text: str) -> list[tuple[int, str]]:
+    """Each word that may make a label, after its position, in order."""
     # The dotted capital I is the one letter that gets longer in lower case, which would shift every position.
     lowered = text.replace("İ", "I").lower()
     has_plain_letters = text.isascii() or not regex(_FOREIGN_LETTER).search(text)
-    words = _ASCII_WORDS if has_plain_letters else _WORDS
+    words, searched = (_ASCII_WORDS, narrowed(lowered)) if has_plain_letters else (_WORDS, lowered)
     places = []
-    for word in filter(lowered.__contains__, words):
+    for word in filter(searched.__contains__, words):
         start = lowered.find(word)
         while start >= 0:
             places.append((start, word))
             start = lowered.find(word, start + 1)
-    for start, word in sorted(places):
-        if label := _label_at(text, start, word):
-            yield label
+    return sorted(places)
 
 
 def name_parts(name: str) -> list[str]:
