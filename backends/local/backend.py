@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -328,9 +328,9 @@ class LocalBackend(Backend):
     def _searcher(self) -> Searcher:
         from afterword.backends.local.search.searcher import Searcher
 
-        return Searcher(
-            self._store, self._embedder, self._embedding_backlog, self._settings.profile, self.context._folder
-        )
+        folder = self.context._folder
+        history = partial(History, self._store, folder, self.context._sanitizer)
+        return Searcher(self._store, self._embedder, self._embedding_backlog, self._settings.profile, folder, history)
 
 
 def _named_model(context: BackendContext) -> LanguageModel | None:

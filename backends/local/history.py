@@ -71,6 +71,12 @@ class History:
             kept.append(hit)
         return kept
 
+    def is_reverted(self, record: Record, text: str) -> bool:
+        """`text` is the commit's message, of which a tool call may have several."""
+        record = self._commits.records([record.id]).get(record.id, record) if self._reverts else record
+        commit = self._commit_of(record, text) if record.details else None
+        return bool(commit and self._revert_of(commit))
+
     def entry(self, id: str) -> Entry | None:
         """A commit, by the id of its record."""
         record = self._commits.records([id]).get(id)

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from afterword._records import Query
 from afterword.backends.local.search import ranking, wording
+from afterword.backends.local.search.decisions import MOST_HITS, Task
 from afterword.backends.local.search.hits import (
     Found,
     Successors,
     is_reported_change,
+    is_statement,
     may_update,
     newer_first,
     without_near_copies,
@@ -43,7 +45,7 @@ _BARS = {
     Prompt.ABOUT_THE_PAST: _Bar(1.2, 0.75, 0, most_hits=4),
     Prompt.QUESTION: _Bar(1.2, 1.0, 0.6, most_hits=3),
     Prompt.TROUBLE: _Bar(1.2, 1.1, 0.7, most_hits=2),
-    Prompt.OTHER: _Bar(2, 1.35, 0.7, most_hits=2),
+    Prompt.OTHER: _Bar(0, 1.0, 0, most_hits=2),  # Only notes and facts are held to it.
 }
 
 
@@ -52,22 +54,49 @@ def most_hits(prompt: Prompt) -> int:
 
 
 def worth_injecting(
-    query: Query, prompt: Prompt, ranked: Sequence[Found], candidates: Candidates, successors: Successors
+    query: Query,
+    prompt: Prompt,
+    ranked: Sequence[Found],
+    candidates: Candidates,
+    successors: Successors,
+    task: Task | None,
 ) -> list[Found]:
-    """Those of `ranked` that clear the bar, each after whatever updates it, even if that does not clear it."""
+    """The task's decisions, and those of `ranked` that clear the bar, each after whatever updates it."""
     best_few = [each for each in ranked if not candidates.signals["echo"][each.place]][:LOOKED_AT]
     notes = [each for each in ranked if candidates.roles[each.place] == Role.NOTE and each not in best_few]
     worthy = [each for each in best_few + notes if _clears_the_bar(prompt, each.passage, candidates, each.place)]
     least = max((each.score for each in worthy), default=0) - _FAR_BELOW_THE_BEST
     worthy = [each for each in worthy if each.score > least or candidates.roles[each.place] == Role.NOTE]
     worthy = [each for each in worthy if not _only_acknowledges(each, ranked, candidates)]
+    if task:
+        worthy = _with_decisions(prompt, worthy, candidates, task)
     changes = [each for each in ranked if any(_may_change(each, hit, candidates) for hit in worthy)]
     changes.sort(key=lambda change: change.order, reverse=True)
     facts = [each for each in best_few + notes if wording.states_a_fact(each.passage.text)]
+    facts = [each for each in facts if not task or candidates.roles[each.place] < Role.REPLY or each in worthy]
     found = newer_first(without_near_copies([*changes, *worthy], query.limit), facts, query, successors)
     if prompt is not Prompt.ABOUT_THE_PAST:
         found = [each for each in found if not (each.superseded or _is_outdated(each, changes))]
-    return found[: most_hits(prompt)]
+    return found[: max(most_hits(prompt), MOST_HITS if task and task.decisions else 0)]
+
+
+def _with_decisions(prompt: Prompt, worthy: list[Found], candidates: Candidates, task: Task) -> list[Found]:
+    """A question about the past may be about any part of it. All else is told only how things ended."""
+    if prompt is Prompt.ABOUT_THE_PAST:
+        endings = [end for each in worthy[:1] for end in task.ending_of(each)]
+        return _each_once([*endings, *worthy, *task.decisions], kept=worthy)
+    facts = [each for each in worthy if candidates.roles[each.place] < Role.REPLY]
+    answers = [each for each in worthy if each not in facts]
+    ended = [end for each in answers for end in task.ending_of(each)]
+    if task.decisions and prompt is not Prompt.QUESTION:
+        ended = []
+    return _each_once([*facts, *task.decisions, *ended], kept=worthy)
+
+
+def _each_once(found: Sequence[Found], *, kept: Sequence[Found]) -> list[Found]:
+    """One for each message or commit, in the place of the first. The passage that matched is better than an excerpt."""
+    matched = {each.key: each for each in reversed(kept)}
+    return [matched.get(key, each) for key, each in {each.key: each for each in found}.items()]
 
 
 def _may_change(later: Found, hit: Found, candidates: Candidates) -> bool:
@@ -75,7 +104,8 @@ def _may_change(later: Found, hit: Found, candidates: Candidates) -> bool:
     if not (later.order > hit.order and is_reported_change(later.passage)):
         return False
     meaning, shares_a_term = candidates.signals["meaning"][later.place], bool(later.passage.terms & hit.passage.terms)
-    is_fact = candidates.roles[hit.place] in (Role.SAID, Role.NOTE) and wording.only_states_facts(hit.passage.text)
+    is_by_a_person = hit.passage.source == "text" and is_statement(hit.passage.record)
+    is_fact = is_by_a_person and wording.only_states_facts(hit.passage.text)
     if is_fact and not candidates.signals["request"][later.place]:
         return shares_a_term or bool(meaning >= _RELATED_MEANING)
     # An agent's reply has words in common with much, so the change must be about the prompt itself.
@@ -113,8 +143,8 @@ def _clears_the_bar(prompt: Prompt, passage: Passage, candidates: Candidates, pl
         return bool(evidence[place] >= least * min(bar.evidence, 1))
     if not (signals["beats_context"] and _may_answer(prompt, passage, role, signals)):
         return False
-    # An answer need not repeat the words of its question. But what was done for a like request does not help.
-    best = evidence[place] if prompt is Prompt.OTHER else evidence[candidates.turns == candidates.turns[place]].max()
+    # An answer need not repeat the words of its question.
+    best = evidence[candidates.turns == candidates.turns[place]].max()
     return bool(
         best >= least * min(bar.evidence, 1 + strictness * (bar.evidence - 1))
         and signals["keywords_nearby"] >= strictness * bar.keywords_nearby
@@ -131,6 +161,6 @@ def _may_answer(prompt: Prompt, passage: Passage, role: int, signals: Mapping[st
     if prompt is Prompt.ABOUT_THE_PAST:
         return role in (Role.REPLY, Role.COMMIT)
     is_pasted_back = signals["quoted"] >= _PASTED_BACK and len(passage.text) > _LONGEST_STATEMENT
-    if role not in (Role.REPLY, Role.COMMIT) or signals["interim"] or is_pasted_back:
+    if prompt is Prompt.OTHER or role not in (Role.REPLY, Role.COMMIT) or signals["interim"] or is_pasted_back:
         return False
     return prompt is not Prompt.TROUBLE or wording.explains(passage.text)

@@ -1,30 +1,42 @@
-"""What a new task is told of the past: how the talk on its subject ended, and why its files are as they are."""
+"""What a new task is told of the past: how the talk on its subject ended, and why its files are as they are.
+
+In one project everything is somewhat like everything else. So an outcome is judged by its lead over the background,
+which is how well the outcomes far down the list match.
+"""
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from afterword._records import Query
-from afterword.backends.local.search import ranking, wording
+from afterword._records import Query, Record
+from afterword.backends.local.search import wording
 from afterword.backends.local.search.candidates import eligible_for, in_context
 from afterword.backends.local.search.excerpts import excerpt
-from afterword.backends.local.search.hits import Found, Successors, tells_of_a_change
+from afterword.backends.local.search.hits import Found, Successors
 from afterword.backends.local.search.index import NOWHERE, Role
 from afterword.backends.local.search.outcomes import Outcome, Past
 from afterword.backends.local.search.ranking import Candidates
-from afterword.backends.local.text import overlap, terms
+from afterword.backends.local.text import terms
 
-_MOST_HITS, _MOST_FILE_NOTES = 3, 6
-# What matches a task this far down the list is like it by chance, or by being from the same project.
-_BACKGROUND_RANK, _FEWEST_FOR_A_BACKGROUND = 15, 6
-_LEAST_BACKGROUND, _LEAST_BACKGROUND_BY_KEYWORDS = 0.47, 0.24
+MOST_HITS, _MOST_FILE_NOTES = 3, 6
+_WEIGHED, _BACKGROUND_RANK, _FEWEST_FOR_A_BACKGROUND = 24, 16, 6
+_LEAST_BACKGROUND, _LEAST_BACKGROUND_BY_KEYWORDS = 0.5, 0.3
+_RARE_WORDS_WEIGHT, _COMMIT_BONUS = 0.5, 0.1
+
+# The lead that an outcome needs to be given with the prompt, or with a file that it changed.
+_LEAD, _LEAD_WITH_A_FILE = 0.3, 0.19
+_SHARE_OF_THE_BEST, _SHARE_WITH_A_FILE = 0.6, 0.4
+# A later prompt mostly goes on with the work at hand, and parts of a long one are like much else.
+_MORE_FOR_A_LATER_PROMPT, _MORE_FOR_A_LONG_PROMPT = 0.3, 0.12
 _LONG_PROMPT_TERMS = 80
-_FILE_ALLOWANCE = 0.15  # how much less of a match it takes if the agent opens a file that the outcome changed
-_NEW_SUBJECT = 0.15  # how much better than the session's own replies the past must match a later prompt
+_FEWEST_TERMS, _FEWEST_TERMS_LATER = 2, 4
+_NEW_SUBJECT = 0.15  # how much better than the session's own work the past must match a later prompt
+
+_AMENDS = 0.25  # how alike in their terms a decision and its amendment are
 _MOST_FILES = 15  # A change to more is no reason for any one of them.
 _FEWEST_REASON_TERMS = 6
 _FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]*\w\.[A-Za-z]\w{0,7}\b")
@@ -33,116 +45,127 @@ _FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]*\w\.[A-Za-z]\w{0,7}\b")
 class Task:
     """One prompt, and the past that matches it. Hold the index's lock while using it."""
 
-    def __init__(self, query: Query, candidates: Candidates, successors: Successors) -> None:
-        self._query, self._candidates, self._successors = query, candidates, successors
+    def __init__(
+        self, query: Query, candidates: Candidates, successors: Successors, is_reverted: Callable[[Record, str], bool]
+    ) -> None:
+        self.query, self._candidates, self._match = query, candidates, candidates.match
+        self._successors, self._is_reverted = successors, is_reverted
         self._index = index = candidates.match.index
-        self._own = np.flatnonzero(index["session"] == index.sessions.get(query.session or "", NOWHERE - 1))
-        eligible = eligible_for(query, index) & ~in_context(query, index)
-        self._past = Past(candidates, eligible)
+        eligible = eligible_for(query, index)
+        is_own = eligible & (index["session"] == index.sessions.get(query.session or "", NOWHERE - 1))
+        self._own_work = np.flatnonzero(is_own & (index["role"] >= Role.REPLY))
+        # A commit that was made since the session began is the work at hand.
+        began = index["epoch"][is_own].min(initial=math.inf)
+        is_at_hand = (index["role"] == Role.COMMIT) & (index["session"] == NOWHERE) & (index["epoch"] >= began)
+        self._past = Past(candidates, eligible & ~in_context(query, index) & ~is_at_hand)
+        self._excerpts: dict[str, str] = {}
 
+    @cached_property
     def decisions(self) -> list[Found]:
         """Newest first, so that an amendment comes before what it amends."""
         chosen: list[Outcome] = []
-        for each in self._endings(self._strong(allowance=0, share_of_the_lead=0.6)):
-            if not any(_says_the_same(each, other) for other in chosen):
-                chosen.append(each)
-            if len(chosen) == _MOST_HITS:
+        for each in self._endings(self._leading(_LEAD, _SHARE_OF_THE_BEST)):
+            is_first = not chosen
+            for new in (each, *(self._amendments_of(each) if is_first else ())):
+                if len(chosen) < MOST_HITS and not any(_says_the_same(new, other) for other in chosen):
+                    chosen.append(new)
+            if len(chosen) == MOST_HITS:
                 break
-        amendment = self._amendment_of(chosen[0]) if chosen else None
-        if amendment and not any(_says_the_same(amendment, other) for other in chosen):
-            chosen.append(amendment)
         return [self._found(each) for each in sorted(chosen, key=lambda each: each.order, reverse=True)]
+
+    def ending_of(self, hit: Found) -> list[Found]:
+        """How the talk ended that a candidate is a part of. That may be the hit itself, or nothing."""
+        outcomes = self._past.of_turn(int(self._candidates.turns[hit.place]))
+        if hit.passage.record.kind == "note" or not outcomes:
+            return [hit]
+        ending = list(self._endings(outcomes[:1]))
+        return [hit] if ending == outcomes[:1] else list(map(self._found, ending))
 
     def file_notes(self, given: Collection[str], tracked: Callable[[], Collection[str]]) -> dict[str, list[Found]]:
         """`given` has the keys of what the prompt got. `tracked` lists the repository's files."""
         notes: dict[str, list[Found]] = {}
         kept: set[str] = set()
-        for outcome in self._strong(allowance=_FILE_ALLOWANCE, share_of_the_lead=0.3):
+        for outcome in self._leading(_LEAD_WITH_A_FILE, _SHARE_WITH_A_FILE):
             if len(kept) >= _MOST_FILE_NOTES:
                 break
-            if outcome.key in given or len(outcome.paths) > _MOST_FILES or not _has_a_reason(outcome):
+            paths = outcome.paths if outcome.role > Role.SAID else _files_named(outcome.passage.text, tracked)
+            if not (0 < len(paths) <= _MOST_FILES and _has_a_reason(outcome)):
                 continue
-            paths = outcome.paths or _files_named(outcome.passage.text, tracked)
-            for each in self._endings([outcome] if paths else []):
-                if each.key not in given and each.key not in kept:
+            for each in self._endings([outcome]):
+                if not (each.key in given or each.key in kept or self._successors.id_for(each.passage)):
                     kept.add(each.key)
-                    found = self._found(each)
                     for path in paths:
-                        notes.setdefault(path, []).append(found)
+                        notes.setdefault(path, []).append(self._found(each))
         return notes
 
-    def _strong(self, *, allowance: float, share_of_the_lead: float) -> Iterator[Outcome]:
-        """The outcomes that clear the bar, if the best does, and have this share of its lead over the background."""
-        if not (self._is_opened and self._outcomes):
-            return
-        best, background = self._outcomes[0].strength, self._background
-        bar = self._bar - allowance * min(background, 1)
-        least = max(background + share_of_the_lead * (best - background), bar - (bar - background) / 3)
-        for each in self._outcomes if best >= bar else ():
-            if each.strength >= least and len(self._subject & self._past.terms_of_turn(each)) >= self._fewest_shared:
-                yield each
-
-    @property
-    def _fewest_shared(self) -> int:
-        return 1 if self._candidates.match.embedding else 2
-
-    @cached_property
-    def _subject(self) -> frozenset[str]:
-        return wording.subject_terms(self._query.text)
+    def _leading(self, lead: float, share_of_the_best: float) -> list[Outcome]:
+        if not (self._is_opened and self._weighed):
+            return []
+        lead += _MORE_FOR_A_LATER_PROMPT * bool(self._own_work.size)
+        lead += _MORE_FOR_A_LONG_PROMPT * (len(self._match.terms) > _LONG_PROMPT_TERMS)
+        least = self._background + max(lead, share_of_the_best * (self._weighed[0].strength - self._background))
+        return [each for each in self._weighed if each.strength >= least]
 
     @cached_property
     def _is_opened(self) -> bool:
         """Whether the prompt opens a task: it has a subject, and the session has not been at work on that."""
-        index, match, candidates = self._index, self._candidates.match, self._candidates
-        if len(self._subject) < 2:
+        if not self._own_work.size:
+            return len(self._rarities) >= _FEWEST_TERMS
+        if len(self._rarities) < _FEWEST_TERMS_LATER or wording.continues(self.query.text):
             return False
-        own = self._own[index["role"][self._own] >= Role.REPLY]
-        own = own[eligible_for(self._query, index)[own]]
-        if not own.size:
-            return True
-        if len(self._subject) < 4 or wording.continues(self._query.text):
-            return False
-        earlier = candidates.positions[np.isin(candidates.roles, (Role.NOTE, Role.REPLY, Role.COMMIT))]
-        return bool(match.cheap_scores(earlier).max(initial=0) >= match.cheap_scores(own).max() + _NEW_SUBJECT)
+        is_outcome = np.isin(self._candidates.roles, (Role.NOTE, Role.REPLY, Role.COMMIT))
+        past, own = map(self._match.cheap_scores, (self._candidates.positions[is_outcome], self._own_work))
+        return bool(past.max(initial=0) >= own.max() + _NEW_SUBJECT)
+
+    @cached_property
+    def _rarities(self) -> dict[str, float]:
+        """From 0 to 1, for each term that says what the task is about."""
+        subject, match = wording.subject_terms(self.query.text), self._match
+        shares = zip(match.terms, match.postings, strict=True)
+        return {term: share * match.specificity for term, (share, _) in shares if term in subject}
+
+    @cached_property
+    def _weighed(self) -> list[Outcome]:
+        """Best first. An embedding rewards the project's everyday words, so the task's rare words count extra."""
+        whole, weighed = math.sqrt(sum(self._rarities.values())), []
+        for each in self._past.outcomes[:_WEIGHED]:
+            shown = set(terms(self._excerpt(each)))
+            asked = set(terms(self._past.request_for(each))) - shown
+            shared = sum(rarity * ((term in shown) + (term in asked) / 2) for term, rarity in self._rarities.items())
+            extra = _RARE_WORDS_WEIGHT * shared / whole + _COMMIT_BONUS * (each.role == Role.COMMIT and shared > 0)
+            weighed.append(replace(each, strength=each.strength + extra))
+        return sorted(weighed, key=lambda each: -each.strength)
 
     @cached_property
     def _background(self) -> float:
-        least = _LEAST_BACKGROUND if self._candidates.match.embedding else _LEAST_BACKGROUND_BY_KEYWORDS
-        outcomes = self._outcomes[: _BACKGROUND_RANK + 1]
-        return max(outcomes[-1].strength if len(outcomes) >= _FEWEST_FOR_A_BACKGROUND else 0, least)
+        least = _LEAST_BACKGROUND if self._match.embedding else _LEAST_BACKGROUND_BY_KEYWORDS
+        best = self._weighed[:_BACKGROUND_RANK]
+        return max(best[-1].strength if len(best) >= _FEWEST_FOR_A_BACKGROUND else 0, least)
 
-    @property
-    def _bar(self) -> float:
-        """The best outcome must stand out. It needs less of a lead if a subject has been much discussed."""
-        is_long = len(self._candidates.match.terms) > _LONG_PROMPT_TERMS  # Parts of it are like much else.
-        return min(1.5 * self._background, 0.64 + 0.1 * is_long + 0.6 * self._background)
+    def _endings(self, outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+        """Without the commits that were reverted, and the replies that tell of them."""
+        for ending in (each for outcome in outcomes for each in self._past.ending(outcome)):
+            made = [ending] if ending.role == Role.COMMIT else self._past.of_turn(ending.turn)
+            commits = (each.passage for each in made if each.role == Role.COMMIT)
+            if not any(self._is_reverted(each.record, each.text) for each in commits):
+                yield ending
 
-    @cached_property
-    def _outcomes(self) -> list[Outcome]:
-        """A commit that was made since the session began is the work at hand."""
-        began = self._index["epoch"][self._own].min(initial=math.inf)
-        return [
-            each
-            for each in self._past.outcomes
-            if not (each.role == Role.COMMIT and each.session == NOWHERE and each.order[0] >= began)
-        ]
-
-    def _endings(self, outcomes) -> Iterator[Outcome]:
-        for outcome in outcomes:
-            yield from (each for each in self._past.ending(outcome) if not self._successors.id_for(each.passage))
-
-    def _amendment_of(self, decision: Outcome) -> Outcome | None:
+    def _amendments_of(self, decision: Outcome) -> list[Outcome]:
         """A later talk may change a decision without the words of the task, but it has those of the decision."""
-        later = [each for each in self._outcomes if each.order > decision.order and each.session != decision.session]
-        alike = [each for each in later if _likeness(each, decision) >= 0.3]
-        changes = [each for each in self._endings(alike[:4]) if tells_of_a_change(each.passage)]
-        return max(changes, key=lambda each: each.order, default=None)
+        later = [each for each in self._past.outcomes if each.order > decision.order and each.turn != decision.turn]
+        alike = [each for each in later if _likeness(each, decision) >= _AMENDS]
+        alike.sort(key=lambda each: -_likeness(each, decision))
+        changes = [each for each in self._endings(alike[:MOST_HITS]) if wording.amends(self._excerpt(each))]
+        return sorted(changes, key=lambda each: each.order)[-1:]
+
+    def _excerpt(self, outcome: Outcome) -> str:
+        text = outcome.passage.text
+        if text not in self._excerpts:
+            self._excerpts[text] = excerpt(text, self._rarities, is_commit=outcome.role == Role.COMMIT)
+        return self._excerpts[text]
 
     def _found(self, outcome: Outcome) -> Found:
-        match = self._candidates.match
-        weights = {term: share for term, (share, _) in zip(match.terms, match.postings, strict=True)}
-        text = excerpt(outcome.passage.text, weights, is_commit=outcome.role == Role.COMMIT)
-        return Found(replace(outcome.passage, text=text), outcome.strength)
+        return Found(replace(outcome.passage, text=self._excerpt(outcome)), outcome.strength)
 
 
 def _says_the_same(one: Outcome, other: Outcome) -> bool:
@@ -155,18 +178,19 @@ def _likeness(one: Outcome, other: Outcome) -> float:
 
 
 def _has_a_reason(outcome: Outcome) -> bool:
-    """A commit's subject says what was done, which the file shows too."""
-    if outcome.role != Role.COMMIT:
-        return True
-    body = outcome.passage.text.partition("\n")[2]
-    return len(terms(body)) >= _FEWEST_REASON_TERMS or wording.explains(outcome.passage.text)
+    """A commit's subject only says what was done, which the file shows too."""
+    text = outcome.passage.text
+    if outcome.role == Role.COMMIT:
+        return len(terms(text.partition("\n")[2])) >= _FEWEST_REASON_TERMS
+    return outcome.role != Role.REPLY or wording.gives_a_reason(text)
 
 
 def _files_named(text: str, tracked: Callable[[], Collection[str]]) -> frozenset[str]:
-    """A name stands for a file if it is the end of just one file's path."""
+    """A name stands for a file if it is the end of just one file's path. Outside a repository, it is the path."""
     named = set()
     for name in list(dict.fromkeys(_FILE_NAME.findall(text)))[:_MOST_FILES]:
-        paths = [path for path in tracked() if f"/{path}".endswith(f"/{name}") or name.endswith(f"/{path}")]
-        if len(paths) == 1:
-            named.add(paths[0])
+        name = name.removeprefix("./")
+        paths = [path for path in tracked() or [name] if f"/{path}".endswith(f"/{name}")]
+        if name in paths or len(paths) == 1:
+            named.add(name if name in paths else paths[0])
     return frozenset(named)

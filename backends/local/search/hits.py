@@ -41,6 +41,10 @@ class Found:
         """The key that sorts passages by time, and then by their order in the store."""
         return self.passage.record.at.timestamp(), self.passage.seq
 
+    @property
+    def key(self) -> str:
+        return self.passage.key
+
     @cached_property
     def words(self) -> frozenset[str]:
         return frozenset(map(str.lower, self.passage.words))

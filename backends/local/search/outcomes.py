@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from afterword.backends.local.search import ranking, wording
-from afterword.backends.local.search.index import NOWHERE, Positions, Role
+from afterword.backends.local.search.index import NOWHERE, Mask, Positions, Role
 from afterword.backends.local.search.ranking import Candidates
 from afterword.backends.local.store.passages import Passage
 from afterword.backends.local.text import overlap, terms
@@ -19,6 +19,7 @@ _TURNS_AHEAD = 10  # how far a subject is followed through its session
 _FEWEST_TERMS = 5  # A reply with fewer, such as "Done, thanks for checking.", concludes nothing.
 _LONGEST_SETTLEMENT = 700
 _SAME_SUBJECT = 0.15  # the share of a turn's terms that the turns before it have
+_REPEATS = 0.7
 _NEARLY_AS_STRONG = 0.9
 
 
@@ -43,8 +44,7 @@ class Outcome:
 
     @property
     def key(self) -> str:
-        """The same for a commit that a session made, its copy in the repository, and that copy after a rebase."""
-        return self.passage.subject or self.passage.text
+        return self.passage.key
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _Turn:
 class Past:
     """The turns that a search found, and those that followed them. Hold the index's lock while using it."""
 
-    def __init__(self, candidates: Candidates, eligible: np.ndarray) -> None:
+    def __init__(self, candidates: Candidates, eligible: Mask) -> None:
         self._index, self._eligible = candidates.match.index, eligible
         # A command or a file name is short, and so matches easily. An earlier copy of the question says nothing.
         counts = (candidates.roles != Role.ACTION) * (1 - candidates.signals["echo"] / 2)
@@ -121,8 +121,14 @@ class Past:
         chosen = [each for each in best if each is best[0] or Role.SAID in (each.role, best[0].role)]
         return [replace(each, strength=outcome.strength) for each in chosen[:2]]
 
-    def terms_of_turn(self, outcome: Outcome) -> frozenset[str]:
-        return self._turns[outcome.turn].terms
+    def request_for(self, outcome: Outcome) -> str:
+        """What the user typed to bring it about, unless that is long."""
+        request = self._turns[outcome.turn].request
+        return request if len(request) <= _LONGEST_SETTLEMENT else ""
+
+    def of_turn(self, turn: int) -> list[Outcome]:
+        self._read([turn])
+        return self._turns[turn].outcomes
 
     def _turns_after(self, outcome: Outcome) -> list[_Turn]:
         """One more than are followed, if the session has that many."""
@@ -163,7 +169,7 @@ class Past:
                 if passage and index["turn"][places[0]] == turn
             ]
             prompt = next((each for each in said if each.role == Role.SAID), None)
-            outcomes = [each for each in said if each.role != Role.SAID and _concludes(each)]
+            outcomes = [each for each in said if each.role != Role.SAID and _concludes(each, prompt)]
             did_work = bool(paths) or any(each.role == Role.COMMIT for each in said)
             if prompt and _settles(prompt, is_answer=index["before"][turn] != NOWHERE, is_alone=not outcomes):
                 outcomes.append(prompt)
@@ -180,9 +186,13 @@ def _by_strength(outcome: Outcome) -> tuple[float, float]:
     return -outcome.strength, -outcome.order[0]
 
 
-def _concludes(outcome: Outcome) -> bool:
+def _concludes(outcome: Outcome, prompt: Outcome | None) -> bool:
+    """A reply that only repeats what the user stated would outlive a correction of that."""
     if outcome.role != Role.REPLY or len(outcome.passage.text) > _LONGEST_SETTLEMENT:
         return True
+    repeats = prompt and overlap(outcome.terms, prompt.terms) >= _REPEATS and wording.states_a_fact(prompt.passage.text)
+    if repeats and not outcome.paths:
+        return False
     return len(terms(wording.without_routine(outcome.passage.text))) >= _FEWEST_TERMS
 
 
@@ -191,4 +201,4 @@ def _settles(prompt: Outcome, *, is_answer: bool, is_alone: bool) -> bool:
     text = prompt.passage.text
     if len(text) > _LONGEST_SETTLEMENT or len(prompt.terms) < _FEWEST_TERMS or wording.is_question(text):
         return False
-    return wording.settles(text) or (is_answer and is_alone and not prompt.paths and wording.objects(text))
+    return wording.settles(text) or (is_answer and is_alone and wording.states_a_fact(text))

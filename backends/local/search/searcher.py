@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +19,9 @@ from afterword._text.small_talk import is_small_talk
 from afterword._text.strings import shorten_middle
 from afterword._types import Hit
 from afterword.backends.local.search import automatic, ranking, wording
+from afterword.backends.local.search.branches import Branches
 from afterword.backends.local.search.candidates import Match, choose, eligible_for, in_context
+from afterword.backends.local.search.decisions import Task
 from afterword.backends.local.search.embedding import EmbedderLoader, EmbeddingBacklog, plain_text
 from afterword.backends.local.search.hits import (
     Found,
@@ -36,6 +39,7 @@ from afterword.backends.local.store.passages import Passage
 from afterword.backends.local.text import overlap, whole_terms
 
 if TYPE_CHECKING:
+    from afterword.backends.local.history import History
     from afterword.backends.local.search.embedder import Embedder
 
 # A search first embeds the new passages if there are no more than this. Automatic recall has the lower limit, because a
@@ -55,24 +59,38 @@ _WAITING_SECONDS = 300
 
 class Searcher:
     def __init__(
-        self, store: Store, loader: EmbedderLoader, backlog: EmbeddingBacklog, profile: str, folder: Path | None
+        self,
+        store: Store,
+        loader: EmbedderLoader,
+        backlog: EmbeddingBacklog,
+        profile: str,
+        folder: Path | None,
+        history: Callable[[], History],
     ) -> None:
         self._store, self._loader, self._backlog = store, loader, backlog
-        self._folder = folder
+        self._folder, self._history = folder, history
         self._is_assistant = profile == "assistant"
         self._index = Index(store, loader.name)
+        self._latest = threading.local()  # `file_notes` goes on from the search that its thread has just made.
 
     def search(self, query: Query) -> list[Hit]:
         query = replace(query, text=shorten_middle(query.text, _QUERY_CHARS))
+        vars(self._latest).clear()
         question = self._understand(query)
         if not question:
             return []
-        found = self._ranked(query, question) if question.has_topic else self._of_the_time(query, question)
-        return within_budget(found[: query.limit], query.max_tokens)
+        branches = Branches(self._store, self._folder)
+        found = (self._ranked if question.has_topic else self._of_the_time)(query, question, branches)[: query.limit]
+        return within_budget(branches.labelled(found) if query.automatic else found, query.max_tokens)
 
     def file_notes(self, query: Query) -> dict[str, list[Hit]]:
-        """The notes and commit reasons that bear on a task, by the files that they are about."""
-        return {}
+        """The notes and commit reasons that bear on the task that was just searched for, by their files."""
+        task, branches, given = vars(self._latest).pop("task", (None, None, ()))
+        if not task or task.query.session != query.session:
+            return {}
+        with self._index.lock:
+            notes = task.file_notes({each.key for each in given}, branches.files)
+        return {path: within_budget(branches.labelled(found), query.max_tokens) for path, found in notes.items()}
 
     def candidates(self, query: Query, question: Question | None = None) -> Candidates | None:
         index = self._index
@@ -131,14 +149,15 @@ class Searcher:
             self._backlog.embed_if_few(embedder, most)
         return embedder
 
-    def _of_the_time(self, query: Query, question: Question) -> list[Found]:
+    def _of_the_time(self, query: Query, question: Question, branches: Branches) -> list[Found]:
         index = self._index
         if query.automatic:
             if not wording.asks_what_happened(query.text):
                 return []
             query = replace(query, limit=min(query.limit, automatic.most_hits(Prompt.ABOUT_THE_PAST)))
         with index.lock:
-            positions = passages_of_the_time(query, question, index, eligible_for(query, index), self._only_asked)
+            eligible = eligible_for(query, index)
+            positions = passages_of_the_time(query, question, index, eligible, self._only_asked, branches)
             ids = index["id"][positions[: query.limit]].tolist()
         passages, successors = self._store.passages.by_id(ids), Successors(self._store)
         shown = [with_context(passages[id]) for id in ids if id in passages]
@@ -155,7 +174,7 @@ class Searcher:
             understand(text, {}, now()).names_latest_session and wording.asks_what_happened(text) for text in texts
         )
 
-    def _ranked(self, query: Query, question: Question) -> list[Found]:
+    def _ranked(self, query: Query, question: Question, branches: Branches) -> list[Found]:
         candidates = self.candidates(query, question)
         if not candidates:
             return []
@@ -164,17 +183,24 @@ class Searcher:
             allowed |= candidates.roles == Role.SAID
         places, scores = ranking.in_order(candidates, allowed)
         if query.automatic:
-            return self._worth_injecting(query, candidates, places, scores)
+            return self._worth_injecting(query, candidates, places, scores, branches)
         found = without_near_copies(self._read(candidates, places, scores, query.limit + 2), query.limit)
         return newer_first(found, found, query, Successors(self._store))
 
-    def _worth_injecting(self, query: Query, candidates: Candidates, places: Positions, scores: Floats) -> list[Found]:
+    def _worth_injecting(
+        self, query: Query, candidates: Candidates, places: Positions, scores: Floats, branches: Branches
+    ) -> list[Found]:
         """Only the best few are read, and any note or remark by the user, since one of those may correct them."""
         prompt = Prompt.ABOUT_THE_PAST if self._is_assistant else wording.kind_of(query.text)
         is_among_the_best = np.cumsum(candidates.signals["echo"][places] == 0) <= automatic.LOOKED_AT
         is_looked_at = is_among_the_best | np.isin(candidates.roles[places], (Role.NOTE, Role.SAID))
         ranked = list(self._read(candidates, places[is_looked_at], scores[is_looked_at], len(places)))
-        return automatic.worth_injecting(query, prompt, ranked, candidates, Successors(self._store))
+        successors = Successors(self._store)
+        with self._index.lock:
+            task = None if self._is_assistant else Task(query, candidates, successors, self._history().is_reverted)
+            found = automatic.worth_injecting(query, prompt, ranked, candidates, successors, task)
+        self._latest.task = task, branches, found
+        return found
 
     def _read(self, candidates: Candidates, places: Positions, scores: Floats, page_size: int) -> Iterator[Found]:
         for start in range(0, len(places), max(page_size, 1)):
@@ -195,14 +221,21 @@ def _is_filler(passage: Passage, candidates: Candidates, place: int) -> bool:
 
 
 def passages_of_the_time(
-    query: Query, question: Question, index: Index, eligible: Mask, only_asked: Callable[[Positions], bool]
+    query: Query,
+    question: Question,
+    index: Index,
+    eligible: Mask,
+    only_asked: Callable[[Positions], bool],
+    branches: Branches,
 ) -> list[int]:
     """The positions of the passages that best say what was done, newest session first."""
     wanted = eligible & ~in_context(query, index) & (index["start"] == 0) & (index["role"] != Role.ACTION)
     if question.speakers:
         wanted &= np.isin(index["speaker"], question.speakers)
     if question.names_latest_session:
-        earlier = (each for each in _earlier_sessions(query, index, wanted) if not only_asked(each))
+        names = list(index.sessions)
+        by_name = {names[index["session"][each[0]]]: each for each in _earlier_sessions(query, index, wanted)}
+        earlier = (by_name[name] for name in branches.this_one_first(list(by_name)) if not only_asked(by_name[name]))
         sessions = islice(earlier, 1 if query.automatic else _LATEST_SESSIONS)
         return [each for session in sessions for each in _where_it_stopped(session, index)[:_MOST_OF_THE_LATEST]]
     wanted &= _is_within(question.spans, index)

@@ -345,6 +345,11 @@ _SETTLES = _pattern("""
     going forward | (?:let['’]?s|we['’]ll|we will|we['’]re) (?:go|going|stick|sticking|stay|staying) with
     the (?:rule|policy) is
 """)
+_AMENDS = _pattern("""
+    no longer | any ?more | replac(?:es|ing) | supersedes? | amend(?:s|ed|ment) | revis(?:es|ed|ing|ion) | overrides
+    ^(?:changed|updated?|correction) | (?:new|updated|earlier|previous|old) (?:rule|decision|policy|plan) | from now on
+    (?:is|are|has|have|we) now | revert(?:s|ed) | scrap(?:s|ped)? | instead of | switch(?:es|ed)? (?:\\w+ )?(?:from|to)
+""")
 _ADDRESS = re.compile(r"\bhttps?://\S+")
 # The words of what is done in every project, again and again. How it went last time says nothing about this time.
 _CHORES = whole_terms("""
@@ -384,6 +389,11 @@ def undoes(prompt: str) -> bool:
 def objects(prompt: str) -> bool:
     """Whether a prompt turns down, or doubts, the reply before it."""
     return undoes(prompt) or bool(_OBJECTS.search(prompt[:_FIRST_WORDS]))
+
+
+def amends(text: str) -> bool:
+    """Whether it says that something is done otherwise than before."""
+    return bool(_AMENDS.search(text))
 
 
 def settles(text: str) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
+from afterword._backend.commits import is_distinctive, subject_of
 from afterword._backend.tool_call import ToolCall
 from afterword._records import Record
 from afterword._system.sqlite import Database
@@ -32,7 +33,7 @@ _LOOKS_AROUND = re.compile(
     re.X,
 )
 _TRAILER = re.compile(r"^[A-Z]\w+(?:-\w+)+: .*$", re.M)  # such as "Signed-off-by: …"
-_PULL_NUMBER = re.compile(r" \(#\d+\)$")
+_COMMIT_START = "Commit: "
 _ACTION_CHARS = 400
 
 PASSAGE_CHARS = 600
@@ -62,7 +63,7 @@ def searchable_texts(call: ToolCall, label: str) -> list[ToolText]:
     `label` is the text of the call's record, which ends with the error if the call failed.
     """
     if call.commits:
-        return [ToolText("commit", f"Commit: {_without_trailers(message)}") for message in call.commits]
+        return [ToolText("commit", f"{_COMMIT_START}{_without_trailers(message)}") for message in call.commits]
     action = label if call.status == "failed" else _what_was_done(call)
     return [ToolText("action", shorten(action, _ACTION_CHARS))] if action else []
 
@@ -100,10 +101,10 @@ class Passage:
     start: int = 0
 
     @property
-    def subject(self) -> str | None:
-        """The first line of a commit, without the number of the pull request that a squash adds."""
-        is_commit = self.source == "commit" and not self.start
-        return _PULL_NUMBER.sub("", self.text.partition("\n")[0].strip()) if is_commit else None
+    def key(self) -> str:
+        """The same for all of a message, and for a commit that a session made and its copy in the repository."""
+        subject = subject_of(self.text) if self.source == "commit" and not self.start else ""
+        return subject if is_distinctive(subject.removeprefix(_COMMIT_START)) else f"{self.seq} {subject}"
 
     @cached_property
     def words(self) -> list[str]:
@@ -251,6 +252,13 @@ class Passages(Tables):
         """The files that each of these calls or commits changed, by its `seq`."""
         query = "SELECT record, paths FROM json_each(?) CROSS JOIN tool_calls ON record = value WHERE kind != 'read'"
         return {seq: json.loads(paths) for seq, paths in self.db.rows(query, json.dumps(list(records)))}
+
+    def commit_messages(self, session: str) -> list[str]:
+        query = (
+            "SELECT value FROM records r INDEXED BY records_session CROSS JOIN tool_calls c ON c.record = r.seq,"
+            " json_each(c.commits) WHERE scope = ? AND session = ?"
+        )
+        return [message for (message,) in self.db.rows(query, self.scope, session)]
 
     def whole_record(self, id: str) -> Passage | None:
         """Return a record's whole text as one passage, or None if it is gone or hidden."""
