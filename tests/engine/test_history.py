@@ -15,7 +15,7 @@ from afterword._engine import git_log
 from support import hooks, repositories
 from support import transcripts as t
 from support.command import run, run_json
-from support.helpers import eventually, files_holding, found
+from support.helpers import backend_of, eventually, files_holding, found
 
 PICKUPS = (
     "Stop pickups at half past three\n\nThe carrier silently drops any later booking, so those move to the next day."
@@ -141,6 +141,7 @@ def test_an_unchanged_repository_costs_no_process_and_a_pull_is_seen(memory, com
     assert len(subjects(memory)) == 2 and not memory.has_pending_work
 
 
+@pytest.mark.slow
 def test_background_threads_read_for_a_new_session(memory, opened, commit):
     commit(LABELS)
     memory.flush()
@@ -198,6 +199,7 @@ def test_memory_goes_on_without_commits_or_git(memory, commit, monkeypatch):
     memory.maintain()
     assert len(found(memory, "carrier")) == 1
     assert not memory.has_pending_work and memory.status().last_error is None
+    assert "git is missing" in memory.status().details["commits"]
 
 
 def test_a_shallow_clone_claims_no_paths_for_its_oldest_commit(memory, opened, commit, git, repo):
@@ -216,6 +218,26 @@ def test_of_a_long_history_the_newest_are_read_and_what_was_read_stays(memory, c
             commit(f"Step {number}")
         memory.consolidate()
     assert subjects(memory) == [f"Step {number}" for number in "2345"]
+
+
+def test_the_latest_commits_are_those_of_the_trunk_and_of_the_branch_asked_for(memory, commit, git):
+    commit("Start the project")
+    commit(LABELS, {"labels.py": "1"})
+    git("switch", "-c", "pickups")
+    commit(PICKUPS, {"pickup.py": "1"})
+    memory.consolidate()
+    latest = backend_of(memory)._store.commits.latest
+    assert [(each.subject, each.paths) for each in latest(1)] == [("Wrap long streets on labels", ["labels.py"])]
+    assert [each.paths for each in latest(2, "pickups")] == [["pickup.py"], ["labels.py"]]
+
+
+def test_odd_names_and_messages_are_read_as_they_are(memory, commit):
+    commit("Étiquettes \x1e très longues\n\nTrade-off: smaller parcels.", {'a b/é"t.py': "1", "-x": "1"})
+    commit("An empty one")
+    commit("Last", {"z": "1"})
+    memory.consolidate()
+    assert len(subjects(memory)) == 3
+    assert "Trade-off: smaller parcels." in memory.get(memory.recall("", file='é"t.py')[0].id).text
 
 
 def test_a_repair_keeps_commits_findable(memory, commit):
@@ -257,6 +279,10 @@ def test_an_amended_message_replaces_the_old_one(memory, commit, git):
     git("commit", "--amend", "--allow-empty", "-m", "Stop pickups at four")
     memory.flush()
     assert subjects(memory) == ["Stop pickups at four"]
+    Path("late.py").write_text("1")
+    git("add", "late.py")
+    git("commit", "--amend", "--no-edit")
+    assert len(found(memory, "", file="late.py")) == 1
 
 
 def test_a_branch_keeps_its_work_and_takes_it_along_when_it_is_deleted(memory, commit, git, repo):
@@ -292,6 +318,23 @@ def test_a_reverted_commit_is_superseded_until_the_revert_is_reverted(memory, co
     assert "next day" not in given(memory)
     git("revert", "--no-edit", "HEAD")
     assert not memory.recall(hash)[0].superseded
+
+
+def test_a_commit_that_is_picked_again_after_its_revert_is_current(memory, commit, git):
+    hash = commit(PICKUPS, {"pickup.py": "1"})
+    git("revert", "--no-edit", "HEAD")
+    git("cherry-pick", hash)
+    memory.consolidate()
+    assert not memory.get(hash).superseded
+
+
+def test_a_revert_is_followed_though_both_were_rebased_before_they_were_read(memory, commit, git):
+    commit("Start the project")
+    commit(PICKUPS, {"pickup.py": "1"})
+    git("revert", "--no-edit", "HEAD")
+    git("rebase", "--force-rebase", "HEAD~2")
+    memory.consolidate()
+    assert memory.get(git("rev-parse", "HEAD~")).superseded
 
 
 def test_reverting_a_merge_reverts_its_commits_but_only_where_the_revert_is(memory, commit, git):
