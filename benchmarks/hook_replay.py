@@ -1,85 +1,151 @@
-"""What the hooks add to a real project's prompts. Each event is a process of its own, as it is under a host."""
+"""What the hooks add to a real project's prompts, reads and edits, given only the sessions and commits before each."""
 
 import json
 import os
-from collections.abc import Iterator
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 from corpora import Project, projects
-from harness import report, scratch, wait_for_worker
-from lifecycle import run_hook
+from harness import report, scratch
 
+from afterword import Memory
+from afterword._text.small_talk import is_small_talk
 from afterword._text.strings import estimate_tokens
 from afterword.transcripts import read_transcript
+
+from support.hooks import fire
 
 # Where each prompt that was given something is left, with the reply before it, for a judge to read.
 BLOCKS = Path(os.environ["BLOCKS"]).absolute() if os.environ.get("BLOCKS") else None
 
 
-def replay(data: Path) -> None:
-    for project in projects(data):
-        with scratch() as root:
-            files = sorted(project.unpack(root), key=lambda file: read_transcript(file).messages[0].at)
-            briefings, prompts = [], []
-            for file in files:
-                if exchanges := list(_exchanges(file)):
-                    briefing, given = _replay_session(file, exchanges, root)
-                    briefings.append(briefing)
-                    prompts += given
-            _report_tokens(project, briefings, prompts)
-            found = [_has_answer(entry, _ask(entry["question"], root, n)) for n, entry in enumerate(project.episodes)]
-            report(f"{project.name}: episodes answered as prompts", f"{mean(found):.3f}")
-            wait_for_worker(root / "home")
+class Agent:
+    """A session of Claude Code, whose hooks run in this process. Each method returns what its hook added."""
+
+    def __init__(self, session: str) -> None:
+        self.session = session
+
+    def start(self) -> str:
+        return self.fire("SessionStart", source="startup")
+
+    def prompt(self, text: str) -> str:
+        return self.fire("UserPromptSubmit", prompt=text)
+
+    def read(self, path: str) -> str:
+        arguments = {"file_path": str(Path.cwd() / path)}
+        return self.fire("PostToolUse", tool_name="Read", tool_input=arguments, tool_response={})
+
+    def fire(self, name: str, **fields: object) -> str:
+        return fire(name, self.session, **fields).get("hookSpecificOutput", {}).get("additionalContext", "")
 
 
-def _exchanges(file: Path) -> Iterator[tuple[str, str]]:
-    """Each prompt that the user typed, with the last reply to it."""
-    transcript = read_transcript(file)
-    if transcript.subagent:
-        return
-    exchanges: list[tuple[str, str]] = []
-    for message in transcript.messages:
-        if message.copied_from is None and message.role == "user":
-            exchanges.append((message.text, ""))
-        elif message.copied_from is None and message.role == "assistant" and exchanges:
-            exchanges[-1] = exchanges[-1][0], message.text
-    yield from exchanges
+@dataclass
+class Exchange:
+    """A prompt, the last reply to it, and the files that were read or edited for it."""
+
+    prompt: str
+    reply: str = ""
+    paths: list[str] = field(default_factory=list)
 
 
-def _replay_session(file: Path, exchanges: list[tuple[str, str]], root: Path) -> tuple[str, list[dict[str, str]]]:
-    event = {"session_id": file.stem[-19:], "cwd": str(root / "project")}
-    briefing, given, earlier = _context(run_hook("SessionStart", event | {"source": "startup"})), [], ""
-    for prompt, reply in exchanges:
-        block = _context(run_hook("UserPromptSubmit", event | {"prompt": prompt}))
-        given.append({"reply_before": earlier, "prompt": prompt, "block": block})
-        run_hook("Stop", event | {"last_assistant_message": reply})
-        earlier = reply
-    run_hook("SessionEnd", event | {"transcript_path": str(file)})
-    wait_for_worker(root / "home")
-    return briefing, given
+def use_repository(data: Path, project: Project, root: Path) -> None:
+    shutil.copytree(data / "repositories" / project.name, root / "project", symlinks=True, dirs_exist_ok=True)
 
 
-def _ask(question: str, root: Path, number: int) -> str:
-    event = {"session_id": f"question-{number}", "cwd": str(root / "project"), "prompt": question}
-    return _context(run_hook("UserPromptSubmit", event))
-
-
-def _context(output: bytes) -> str:
-    return json.loads(output)["hookSpecificOutput"]["additionalContext"] if output.strip() else ""
-
-
-def _has_answer(entry: dict[str, Any], block: str) -> bool:
+def has_answer(entry: dict[str, Any], block: str) -> bool:
     lines = block.lower().splitlines()
     return any(all(any(part.lower() in line for part in group) for group in entry["match"]) for line in lines)
 
 
-def _report_tokens(project: Project, briefings: list[str], prompts: list[dict[str, str]]) -> None:
-    given = [each for each in prompts if each["block"]]
-    recalled = sum(estimate_tokens(each["block"]) for each in given) / len(prompts)
-    briefed = sum(map(estimate_tokens, briefings)) / len(prompts)
-    report(f"{project.name}: prompts that got a block", f"{len(given)} of {len(prompts)}")
+def replay(data: Path) -> None:
+    for project in projects(data):
+        with scratch() as root:
+            use_repository(data, project, root)
+            trunk = _keep_only_the_trunk()
+            transcripts = sorted(((read_transcript(file), file) for file in project.unpack(root)), key=_start_of)
+            briefings, prompts = [], []
+            with Memory.open(background=False) as memory:
+                for transcript, file in transcripts:
+                    if exchanges := _exchanges(transcript):
+                        _check_out(trunk, transcript.messages[0].at, transcript.branch)
+                        agent = Agent(transcript.session)
+                        briefings.append(agent.start())
+                        prompts += _replay_session(agent, exchanges, memory)
+                        agent.fire("SessionEnd", transcript_path=str(file))
+                _check_out(trunk, datetime.now().astimezone(), None)
+                memory.flush(3600)
+            _report(project, briefings, prompts)
+            asked = [(each, Agent(f"question-{n}").prompt(each["question"])) for n, each in enumerate(project.episodes)]
+            report(f"{project.name}: episodes answered as prompts", f"{mean(has_answer(*each) for each in asked):.3f}")
+
+
+def _start_of(read: tuple[Any, Path]) -> datetime:
+    return read[0].messages[0].at
+
+
+def _git(*arguments: str) -> str:
+    return subprocess.run(["git", *arguments], capture_output=True, check=True, text=True).stdout.strip()
+
+
+def _keep_only_the_trunk() -> str:
+    """Delete every ref that leads to later commits, and return the trunk's last one."""
+    for ref in _git("for-each-ref", "--format=%(refname)", "refs/remotes", "refs/tags").split():
+        _git("update-ref", "--no-deref", "-d", ref)
+    return _git("rev-parse", "main")
+
+
+def _check_out(trunk: str, at: datetime, branch: str | None) -> None:
+    """The trunk as it was at that time, on the session's branch. What other branches then held is not known."""
+    commits = _git("rev-list", "--first-parent", f"--before={at.isoformat()}", "-1", trunk)
+    _git("checkout", "--force", "-B", "main", commits or _git("rev-list", "--first-parent", trunk).split()[-1])
+    for name in set(_git("branch", "--format=%(refname:short)").split()) - {"main"}:
+        _git("branch", "-D", name)
+    if branch not in (None, "main", "HEAD"):
+        _git("checkout", "-b", branch)
+
+
+def _exchanges(transcript: Any) -> list[Exchange]:
+    exchanges: list[Exchange] = []
+    for message in [] if transcript.subagent else transcript.messages:
+        if message.copied_from is not None:
+            continue
+        if message.role == "user":
+            exchanges.append(Exchange(message.text))
+        elif message.role == "assistant" and exchanges:
+            exchanges[-1].reply = message.text
+        elif message.call and exchanges:  # Some hosts read files with shell commands.
+            named = (word for each in message.call.commands for word in re.findall(r"[\w./-]+\.\w+", each.text))
+            exchanges[-1].paths += message.call.paths or [word for word in named if os.path.isfile(word)]  # noqa: PTH113
+    return exchanges
+
+
+def _replay_session(agent: Agent, exchanges: list[Exchange], memory: Memory) -> list[dict[str, Any]]:
+    given, earlier = [], ""
+    for exchange in exchanges:
+        if not is_small_talk(exchange.prompt):
+            memory.flush(3600)  # as the hooks' worker would have by now
+        block = agent.prompt(exchange.prompt)
+        files = {path: notes for path in dict.fromkeys(exchange.paths) if (notes := agent.read(path))}
+        given.append({"reply_before": earlier, "prompt": exchange.prompt, "block": block, "files": files})
+        agent.fire("Stop", last_assistant_message=exchange.reply)
+        earlier = exchange.reply
+    return given
+
+
+def _report(project: Project, briefings: list[str], prompts: list[dict[str, Any]]) -> None:
+    given = [each for each in prompts if each["block"] or each["files"]]
+    blocks = [block for each in given for block in (each["block"], *each["files"].values())]
+    recalled, briefed = (sum(map(estimate_tokens, each)) / len(prompts) for each in (blocks, briefings))
+    with_the_prompt = sum(bool(each["block"]) for each in given)
+    report(f"{project.name}: prompts that got a block", f"{with_the_prompt} of {len(prompts)}")
+    report(f"{project.name}: prompts that got a block or a file's notes", f"{len(given)} of {len(prompts)}")
+    report(f"{project.name}: characters per session", f"{sum(map(len, blocks)) / len(briefings):.0f}")
     report(f"{project.name}: tokens per prompt", f"{recalled:.1f}; with the briefings {recalled + briefed:.1f}")
     if BLOCKS:
         BLOCKS.mkdir(parents=True, exist_ok=True)

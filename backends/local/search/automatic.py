@@ -16,7 +16,7 @@ from afterword.backends.local.search.hits import (
     newer_first,
     without_near_copies,
 )
-from afterword.backends.local.search.index import Role
+from afterword.backends.local.search.index import NOWHERE, Role
 from afterword.backends.local.search.ranking import Candidates
 from afterword.backends.local.search.wording import Prompt
 from afterword.backends.local.store.passages import Passage
@@ -88,8 +88,12 @@ def _with_decisions(prompt: Prompt, worthy: list[Found], candidates: Candidates,
     facts = [each for each in worthy if candidates.roles[each.place] < Role.REPLY]
     answers = [each for each in worthy if each not in facts]
     ended = [end for each in answers for end in task.ending_of(each)]
-    if task.decisions and prompt is not Prompt.QUESTION:
-        ended = []
+    if prompt is not Prompt.QUESTION:
+        remarks = [each for each in facts if candidates.roles[each.place] == Role.SAID]
+        requests = [
+            each for each in remarks if not wording.is_about_oneself(each.passage.text) and task.was_a_request(each)
+        ]
+        facts, ended = [each for each in facts if each not in requests], [] if task.decisions else ended
     return _each_once([*facts, *task.decisions, *ended], kept=worthy)
 
 
@@ -108,6 +112,8 @@ def _may_change(later: Found, hit: Found, candidates: Candidates) -> bool:
     is_fact = is_by_a_person and wording.only_states_facts(hit.passage.text)
     if is_fact and not candidates.signals["request"][later.place]:
         return shares_a_term or bool(meaning >= _RELATED_MEANING)
+    if hit.place == NOWHERE:  # A decision is long, and has a few words in common with any remark.
+        return overlap(later.passage.terms, hit.passage.terms) >= 0.5
     # An agent's reply has words in common with much, so the change must be about the prompt itself.
     is_about_the_prompt = candidates.signals["keywords"][later.place] >= 0.6 or meaning >= 2 * _RELATED_MEANING
     return bool(is_about_the_prompt) and may_update(later.passage, hit.passage)

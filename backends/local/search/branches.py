@@ -34,9 +34,9 @@ class Branches:
         others = []
         for session in sessions[:_MOST_SESSIONS_LOOKED_AT]:
             branch, repository = self._branch_of(session), self._repository
-            if not (branch and repository and repository.branch) or branch == repository.branch:
-                yield session
-            elif repository.branch == repository.trunk and self._fate(session, branch) == "merged":
+            current = repository.branch if branch and repository else None
+            is_trunk = repository and current == repository.trunk
+            if not (branch and current) or branch == current or (is_trunk and self._fate(session, branch) == "merged"):
                 yield session
             else:
                 others.append(session)
@@ -46,7 +46,11 @@ class Branches:
         record = found.passage.record
         if not (record.session and (branch := self._branch_of(record.session))):
             return found
-        if record.kind == "note" and (note := self._store.notes.get(record.id)) and (note.is_saved or note.kind == "rule"):
+        if (
+            record.kind == "note"
+            and (note := self._store.notes.get(record.id))
+            and (note.is_saved or note.kind == "rule")
+        ):
             return found  # How the user wants work done holds on every branch.
         if not (remark := _REMARKS.get(self._fate(record.session, branch))):
             return found

@@ -52,9 +52,8 @@ class Match:
         for number in question.speakers:
             speaker |= index["speaker"] == number
         found = [index.containing(term) for term in question.terms]
-        rarity = np.array([_rarity(len(each), index) for each in found], np.float32)
-        postings = list(zip((rarity / max(rarity.sum(), 1e-6)).tolist(), found, strict=True))
-        specificity, time = float(rarity.sum()) / _rarity(0, index), _timeliness(question.spans, index)
+        postings, specificity = _weighted(found, index)
+        time = _timeliness(question.spans, index)
         exact = [each for term, each in zip(question.terms, found, strict=True) if _CODE.fullmatch(term)]
         keywords = _keyword_scores(postings, index)
         return cls(index, embedding, keywords, question.terms, postings, specificity, exact, speaker, time)
@@ -175,6 +174,17 @@ def _best(scores: Floats, count: int) -> Positions:
         missing = count - len(above)
         chosen = np.concatenate([above, np.flatnonzero(scores == floor)[-missing:]])
     return chosen[np.argsort(-scores[chosen], kind="stable")[:count]]
+
+
+def keyword_scores(terms: Sequence[str], index: Index) -> Floats:
+    return _keyword_scores(_weighted([index.containing(term) for term in terms], index)[0], index)
+
+
+def _weighted(found: Sequence[Positions], index: Index) -> tuple[list[tuple[float, Positions]], float]:
+    """The `postings` and the `specificity` of some terms."""
+    rarity = np.array([_rarity(len(each), index) for each in found], np.float32)
+    postings = list(zip((rarity / max(rarity.sum(), 1e-6)).tolist(), found, strict=True))
+    return postings, float(rarity.sum()) / _rarity(0, index)
 
 
 def _rarity(occurrences: int, index: Index) -> float:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,18 +21,27 @@ from afterword.backends.local.search.hits import Found, Successors
 from afterword.backends.local.search.index import NOWHERE, Role
 from afterword.backends.local.search.outcomes import Outcome, Past
 from afterword.backends.local.search.ranking import Candidates
-from afterword.backends.local.text import terms
+from afterword.backends.local.text import overlap, terms
 
 MOST_HITS, _MOST_FILE_NOTES = 3, 6
 _WEIGHED, _BACKGROUND_RANK, _FEWEST_FOR_A_BACKGROUND = 24, 16, 6
 _LEAST_BACKGROUND, _LEAST_BACKGROUND_BY_KEYWORDS = 0.5, 0.3
 _RARE_WORDS_WEIGHT, _COMMIT_BONUS = 0.5, 0.1
+_LEAST_RARITY = 4  # A prompt with fewer rare words than this finds them all in some message by chance.
 
-# The lead that an outcome needs to be given with the prompt, or with a file that it changed.
-_LEAD, _LEAD_WITH_A_FILE = 0.3, 0.19
-_SHARE_OF_THE_BEST, _SHARE_WITH_A_FILE = 0.6, 0.4
-# A later prompt mostly goes on with the work at hand, and parts of a long one are like much else.
-_MORE_FOR_A_LATER_PROMPT, _MORE_FOR_A_LONG_PROMPT = 0.3, 0.12
+
+class _Bar(NamedTuple):
+    """The lead that the best outcome needs, and that any other needs: in itself, and as a share of the best one's."""
+
+    best: float
+    other: float
+    share: float
+
+
+_WITH_THE_PROMPT, _WITH_A_FILE = _Bar(0.42, 0.35, 0.6), _Bar(0.33, 0.17, 0.33)
+_FULL_BACKGROUND, _LEAST_SCALE = 0.7, 0.5
+_MORE_FOR_A_LATER_PROMPT = 0.45  # It mostly goes on with the work at hand.
+_PLAIN_BACKGROUND = 0.35  # Parts of a long prompt are like much else, the more so the higher the background is.
 _LONG_PROMPT_TERMS = 80
 _FEWEST_TERMS, _FEWEST_TERMS_LATER = 2, 4
 _NEW_SUBJECT = 0.15  # how much better than the session's own work the past must match a later prompt
@@ -64,7 +74,7 @@ class Task:
     def decisions(self) -> list[Found]:
         """Newest first, so that an amendment comes before what it amends."""
         chosen: list[Outcome] = []
-        for each in self._endings(self._leading(_LEAD, _SHARE_OF_THE_BEST)):
+        for each in self._endings(self._leading(_WITH_THE_PROMPT)):
             is_first = not chosen
             for new in (each, *(self._amendments_of(each) if is_first else ())):
                 if len(chosen) < MOST_HITS and not any(_says_the_same(new, other) for other in chosen):
@@ -81,11 +91,17 @@ class Task:
         ending = list(self._endings(outcomes[:1]))
         return [hit] if ending == outcomes[:1] else list(map(self._found, ending))
 
+    def was_a_request(self, remark: Found) -> bool:
+        """Such as an earlier report of the same fault, which reads like a fact. The agent did more than nod at it."""
+        turn = int(self._candidates.turns[remark.place])
+        is_like_the_task = overlap(remark.passage.terms, frozenset(self._match.terms)) >= 0.5
+        return (is_like_the_task or self._index["before"][turn] == NOWHERE) and self._past.was_taken_up(turn)
+
     def file_notes(self, given: Collection[str], tracked: Callable[[], Collection[str]]) -> dict[str, list[Found]]:
         """`given` has the keys of what the prompt got. `tracked` lists the repository's files."""
         notes: dict[str, list[Found]] = {}
         kept: set[str] = set()
-        for outcome in self._leading(_LEAD_WITH_A_FILE, _SHARE_WITH_A_FILE):
+        for outcome in self._leading(_WITH_A_FILE):
             if len(kept) >= _MOST_FILE_NOTES:
                 break
             paths = outcome.paths if outcome.role > Role.SAID else _files_named(outcome.passage.text, tracked)
@@ -98,13 +114,22 @@ class Task:
                         notes.setdefault(path, []).append(self._found(each))
         return notes
 
-    def _leading(self, lead: float, share_of_the_best: float) -> list[Outcome]:
+    def _leading(self, bar: _Bar) -> list[Outcome]:
         if not (self._is_opened and self._weighed):
             return []
-        lead += _MORE_FOR_A_LATER_PROMPT * bool(self._own_work.size)
-        lead += _MORE_FOR_A_LONG_PROMPT * (len(self._match.terms) > _LONG_PROMPT_TERMS)
-        least = self._background + max(lead, share_of_the_best * (self._weighed[0].strength - self._background))
-        return [each for each in self._weighed if each.strength >= least]
+        more = _MORE_FOR_A_LATER_PROMPT * bool(self._own_work.size or wording.asks_for_a_review(self.query.text))
+        if len(self._match.terms) > _LONG_PROMPT_TERMS:
+            more += max(self._background - _PLAIN_BACKGROUND, 0)
+        # Where little is like the task, a smaller lead is as telling.
+        scale = min(max(self._background / _FULL_BACKGROUND, _LEAST_SCALE), 1)
+        lead = self._weighed[0].strength - self._background
+        least = self._background + max(scale * bar.other + more, bar.share * lead)
+        found = [each for each in self._weighed if each.strength >= least] if lead >= scale * bar.best + more else []
+        return [each for each in found if self._match.embedding or self._shares_two_terms(each)]
+
+    def _shares_two_terms(self, outcome: Outcome) -> bool:
+        """With no embedding to confirm it, one rare word may be chance."""
+        return len(self._rarities.keys() & {*outcome.terms, *terms(self._past.request_for(outcome))}) >= 2
 
     @cached_property
     def _is_opened(self) -> bool:
@@ -127,7 +152,7 @@ class Task:
     @cached_property
     def _weighed(self) -> list[Outcome]:
         """Best first. An embedding rewards the project's everyday words, so the task's rare words count extra."""
-        whole, weighed = math.sqrt(sum(self._rarities.values())), []
+        whole, weighed = math.sqrt(max(sum(self._rarities.values()), _LEAST_RARITY)), []
         for each in self._past.outcomes[:_WEIGHED]:
             shown = set(terms(self._excerpt(each)))
             asked = set(terms(self._past.request_for(each))) - shown
@@ -151,12 +176,17 @@ class Task:
                 yield ending
 
     def _amendments_of(self, decision: Outcome) -> list[Outcome]:
-        """A later talk may change a decision without the words of the task, but it has those of the decision."""
-        later = [each for each in self._past.outcomes if each.order > decision.order and each.turn != decision.turn]
-        alike = [each for each in later if _likeness(each, decision) >= _AMENDS]
-        alike.sort(key=lambda each: -_likeness(each, decision))
+        """The latest, if any. It matches the task too, or else it says outright that it replaces something."""
+        text = self._excerpt(decision)
+        later = [each for each in self._leading(_WITH_A_FILE) if each.order > decision.order]
+        alike = [
+            each for each in later if len(each.paths) <= _MOST_FILES and _likeness(self._excerpt(each), text) >= _AMENDS
+        ]
         changes = [each for each in self._endings(alike[:MOST_HITS]) if wording.amends(self._excerpt(each))]
-        return sorted(changes, key=lambda each: each.order)[-1:]
+        if not decision.paths:  # What became of work is in the code.
+            going_on = self._endings(self._past.going_on_from(decision, list(dict.fromkeys(terms(text)))))
+            changes += [each for each in going_on if wording.replaces(self._excerpt(each))]
+        return sorted((each for each in changes if each.turn != decision.turn), key=lambda each: each.order)[-1:]
 
     def _excerpt(self, outcome: Outcome) -> str:
         text = outcome.passage.text
@@ -173,8 +203,9 @@ def _says_the_same(one: Outcome, other: Outcome) -> bool:
     return one.key == other.key or (one.turn == other.turn and Role.SAID not in (one.role, other.role))
 
 
-def _likeness(one: Outcome, other: Outcome) -> float:
-    return len(one.terms & other.terms) / max(math.sqrt(len(one.terms) * len(other.terms)), 1)
+def _likeness(one: str, other: str) -> float:
+    first, second = set(terms(one)), set(terms(other))
+    return len(first & second) / max(math.sqrt(len(first) * len(second)), 1)
 
 
 def _has_a_reason(outcome: Outcome) -> bool:

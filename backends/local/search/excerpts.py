@@ -40,5 +40,7 @@ def excerpt(message: str, weights: Mapping[str, float], *, is_commit: bool) -> s
         if len(parts[place]) < room:
             chosen.append(place)
             room -= len(parts[place]) + 1
-    pieces = (parts[each] if each - 1 in chosen or not each else f"… {parts[each]}" for each in sorted(chosen))
+    pieces = (
+        parts[each] if each - 1 in chosen or each == min(chosen) else f"… {parts[each]}" for each in sorted(chosen)
+    )
     return "\n".join(pieces) or shorten(message, _CHARS)

@@ -199,8 +199,9 @@ class Index:
         # What a person pastes along with their own words is part of the same prompt.
         continues_prompt = follows_prompt & (role[new] != role[before])
         opens_turn = (before == NOWHERE) | (is_prompt & opens_message & ~continues_prompt)
-        # A session's first new passage may go on with a turn that was read earlier.
         sessions = self["session"][new]
+        opens_turn[1:] &= (sessions[1:] != NOWHERE) | (record[new[1:]] != record[new[:-1]])  # a long note or commit
+        # A session's first new passage may go on with a turn that was read earlier.
         is_first = np.diff(sessions, prepend=NOWHERE - 1) != 0
         turn[new] = _latest(np.where(opens_turn, new, turn[before]), opens_turn | is_first, sessions, otherwise=new)
         last_reply[new], has_work[new] = NOWHERE, False

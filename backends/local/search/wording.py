@@ -330,11 +330,8 @@ _ROUTINE = re.compile(
     r"|^(?:want me|should i|shall i|let me know|if you want|here['’]s)\b|\?$",
     re.I,
 )
-_UNDOES = re.compile(
-    r"^\W*(?:no|nope|nah|wrong)\b(?! (?:problem|worries|need))"
-    r"|\b(?:revert|undo|roll (?:it |that |this )?back|back (?:it|that|this) out|scrap|not what i)\b",
-    re.I,
-)
+_UNDOES = _pattern("revert | undo | roll (?:it |that |this )?back | back (?:it|that|this) out | scrap")
+_REFUSES = re.compile(r"^\W*(?:no|nope|nah|wrong)\b(?! (?:problem|worries|need|wait))|\bnot what i\b", re.I)
 _OBJECTS = re.compile(
     r"^\W*(?:not|don['’]?t|do not|wait|stop|actually|but|hm+|never)\b|\b(?:instead|rather|we tried)\b"
     r"|\b(?:that|this|it)(?:['’]s| is) (?:wrong|not)\b|\b(?:wo|does|did|will|would) ?n[o'’]t work\b",
@@ -345,11 +342,16 @@ _SETTLES = _pattern("""
     going forward | (?:let['’]?s|we['’]ll|we will|we['’]re) (?:go|going|stick|sticking|stay|staying) with
     the (?:rule|policy) is
 """)
-_AMENDS = _pattern("""
-    no longer | any ?more | replac(?:es|ing) | supersedes? | amend(?:s|ed|ment) | revis(?:es|ed|ing|ion) | overrides
-    ^(?:changed|updated?|correction) | (?:new|updated|earlier|previous|old) (?:rule|decision|policy|plan) | from now on
-    (?:is|are|has|have|we) now | revert(?:s|ed) | scrap(?:s|ped)? | instead of | switch(?:es|ed)? (?:\\w+ )?(?:from|to)
+_REPLACES = _pattern("""
+    (?:this|that|which) (?:replaces|changes|overrides) | supersed(?:es|ing) | amend(?:s|ing|ment) | revis(?:ed|ing)
+    ^(?:changed|updated?|correction)(?=:) | (?:new|updated|earlier|previous|old) (?:rule|decision|policy|agreement)
+    from now on | going forward | (?:we|had) (?:had |previously |earlier )?(?:settled|agreed|decided) (?:earlier|before)
 """)
+_AMENDS = _pattern("""
+    no longer | any ?more | replac(?:es|ing) | (?:is|are|has|have|we) now | revert(?:s|ed) | scrap(?:s|ped)?
+    instead of | switch(?:es|ed)? (?:\\w+ )?(?:from|to)
+""")
+_REVIEW = re.compile(r"(?:^|\b(?:you|please|and|then) )(?:review|audit|look over|proofread)\b", re.I)
 _ADDRESS = re.compile(r"\bhttps?://\S+")
 # The words of what is done in every project, again and again. How it went last time says nothing about this time.
 _CHORES = whole_terms("""
@@ -386,14 +388,29 @@ def undoes(prompt: str) -> bool:
     return bool(_UNDOES.search(prompt[:_FIRST_WORDS]))
 
 
+def refuses(prompt: str) -> bool:
+    """Whether a prompt says no to the reply before it."""
+    return undoes(prompt) or bool(_REFUSES.search(prompt[:_FIRST_WORDS]))
+
+
 def objects(prompt: str) -> bool:
-    """Whether a prompt turns down, or doubts, the reply before it."""
-    return undoes(prompt) or bool(_OBJECTS.search(prompt[:_FIRST_WORDS]))
+    """Whether a prompt refuses, or doubts, the reply before it."""
+    return refuses(prompt) or bool(_OBJECTS.search(prompt[:_FIRST_WORDS]))
+
+
+def asks_for_a_review(prompt: str) -> bool:
+    """Its subject is then the work as it stands, whatever else it mentions."""
+    return bool(_REVIEW.search(prompt))
 
 
 def amends(text: str) -> bool:
     """Whether it says that something is done otherwise than before."""
-    return bool(_AMENDS.search(text))
+    return replaces(text) or bool(_AMENDS.search(text))
+
+
+def replaces(text: str) -> bool:
+    """Whether it says outright that an earlier decision is changed."""
+    return bool(_REPLACES.search(text))
 
 
 def settles(text: str) -> bool:

@@ -5,7 +5,6 @@ All of this is derived from the records, and can be made again.
 
 import json
 import re
-import sqlite3
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -337,7 +336,8 @@ class Passages(Tables):
     def texts_without_vector(self, model: str, *, after: int, limit: int) -> dict[int, str]:
         """Return the first texts that wait to be embedded, by passage id."""
         waiting = _WAITING.format(f"p.id, {_TEXT} FROM {_BY_SCOPE} CROSS JOIN records r WHERE r.seq = p.record")
-        return dict(self.named_rows(f"{waiting} ORDER BY 1 LIMIT :limit", id=after, model=model, limit=limit))
+        rows = self.named_rows(f"{waiting} ORDER BY 1 LIMIT :limit", id=after, model=model, limit=limit)
+        return {row[0]: row[1] for row in rows}
 
     def add_vector(self, passage: int, model: str, vector: bytes, token_signs: bytes) -> None:
         """Store a passage's vectors, unless it was forgotten while it was being embedded."""

@@ -68,9 +68,12 @@ def test_what_the_user_stated_is_given(memory, fact):
 @pytest.mark.slow
 def test_in_a_large_store_a_search_finds_what_a_prompt_is_not_given(memory):
     store(memory, list(t.filler(110)), ["Could we simplify the job queue?", DECISION])
-    prompt = "can you add a metric to the job queue"
+    prompt = "OK, and add a metric to the job queue"
     assert DECISION in found(memory, prompt)
-    assert injected(memory, prompt) == []
+    session = memory.session()
+    session.after_turn("Start on the dashboard.", "The dashboard has its first panel, for request latency.")
+    memory.flush()
+    assert session.context_for(prompt) == ""
     assert injected(memory, "Why did we drop Redis for the job queue?") == [DECISION]
 
 
@@ -107,8 +110,12 @@ def test_an_assistant_recalls_for_a_request_too(opened):
     recipe = "For the lasagne, swap the ricotta for cashew cream."
     store(opened(), list(t.filler(110)), ["Any ideas for Sunday?", recipe])
     prompt = "Please write a shopping list for a lasagne and a green salad."
-    assert injected(opened(), prompt) == []
-    assert recipe in injected(opened(settings={"memories.profile": "assistant"}), prompt)
+    for profile, is_given in (("coding", False), ("assistant", True)):
+        memory = opened(settings={"memories.profile": profile})
+        session = memory.session()
+        session.after_turn("Help me plan the week.", "Monday is free, and on Tuesday you see the dentist.")
+        memory.flush()
+        assert (recipe in session.context_for(f"OK. {prompt}")) is is_given
 
 
 def test_a_fact_comes_after_what_updates_it_even_if_that_matches_less(memory):
