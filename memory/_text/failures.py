@@ -1,13 +1,19 @@
-"""Recognise an error whose cause lies in the command or the machine, and not in the code under work."""
+"""Cues: the hashes by which a tool hook finds the remedy for an error. The script is read only if there is an error."""
 
-import re
+from afterword._text.strings import fingerprint
+from afterword._text.tool_errors import errors_in
 
-from afterword._text.strings import fingerprint, one_line
 
-_BLAMES_THE_COMMAND = r"(?im)^.{0,200}\b(?:unknown (?:flag|option)|command not found)\b.{0,200}$"
-_SEARCHED_CHARS = 8000
+def cue(cause: str, subject: str, tool: str) -> str:
+    """The hash under which a remedy is filed. Lessons' ids are made from it, so its form must not change."""
+    return fingerprint("cue", cause, subject, tool)
 
 
 def cues_of(script: str, output: str) -> list[str]:
-    """The hashes under which a remedy for this call's error would be filed. Most calls have none."""
-    return [fingerprint(one_line(line)) for line in re.findall(_BLAMES_THE_COMMAND, output[:_SEARCHED_CHARS])]
+    """The cues of a call's errors. Most calls have none."""
+    if not (errors := errors_in(output)):
+        return []
+    from afterword._text.blame import blame
+    from afterword._text.shell import parse
+
+    return [cue(each.cause, each.subject, each.tool) for each in blame(script, parse(script), errors).values()]
