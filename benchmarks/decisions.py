@@ -7,7 +7,7 @@ from typing import Any
 
 from corpora import projects
 from harness import report, scratch
-from hook_replay import Agent, has_answer, use_repository
+from hook_replay import CONFIG, Agent, has_answer, use_repository
 
 from afterword import Memory
 
@@ -19,7 +19,7 @@ def decisions(data: Path) -> None:
     tasks = json.loads(TASKS.read_bytes())
     results: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
     for project in projects(data):
-        with scratch() as root:
+        with scratch(CONFIG) as root:
             use_repository(data, project, root)
             with Memory.open(background=False) as memory:
                 memory.consolidate(project.unpack(root), one_project=True)

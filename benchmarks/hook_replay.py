@@ -23,6 +23,8 @@ from support.hooks import fire
 
 # Where each prompt that was given something is left, with the reply before it, for a judge to read.
 BLOCKS = Path(os.environ["BLOCKS"]).absolute() if os.environ.get("BLOCKS") else None
+# These measure what is given, which must not depend on how busy the machine is.
+CONFIG = "memory.backend: local\nmemory.recallDeadlineMs: 60000"
 
 
 class Agent:
@@ -65,7 +67,7 @@ def has_answer(entry: dict[str, Any], block: str) -> bool:
 
 def replay(data: Path) -> None:
     for project in projects(data):
-        with scratch() as root:
+        with scratch(CONFIG) as root:
             use_repository(data, project, root)
             trunk = _keep_only_the_trunk()
             transcripts = sorted(((read_transcript(file), file) for file in project.unpack(root)), key=_start_of)
@@ -101,13 +103,15 @@ def _keep_only_the_trunk() -> str:
 
 
 def _check_out(trunk: str, at: datetime, branch: str | None) -> None:
-    """The trunk as it was at that time, on the session's branch. What other branches then held is not known."""
-    commits = _git("rev-list", "--first-parent", f"--before={at.isoformat()}", "-1", trunk)
-    _git("checkout", "--force", "-B", "main", commits or _git("rev-list", "--first-parent", trunk).split()[-1])
-    for name in set(_git("branch", "--format=%(refname:short)").split()) - {"main"}:
-        _git("branch", "-D", name)
-    if branch not in (None, "main", "HEAD"):
-        _git("checkout", "-b", branch)
+    """Put the session's branch where the trunk then was. Only refs move, since a clone may lack old files."""
+    earlier = _git("rev-list", "--first-parent", f"--before={at.isoformat()}", "-1", trunk)
+    commit = earlier or _git("rev-list", "--first-parent", trunk).split()[-1]
+    wanted = ["refs/heads/main", f"refs/heads/{branch if branch not in (None, 'HEAD') else 'main'}"]
+    for ref in set(_git("for-each-ref", "--format=%(refname)", "refs/heads").split()) - {wanted[0]}:
+        _git("update-ref", "-d", ref)
+    for ref in wanted:
+        _git("update-ref", ref, commit)
+    _git("symbolic-ref", "HEAD", wanted[-1])
 
 
 def _exchanges(transcript: Any) -> list[Exchange]:
@@ -121,7 +125,7 @@ def _exchanges(transcript: Any) -> list[Exchange]:
             exchanges[-1].reply = message.text
         elif message.call and exchanges:  # Some hosts read files with shell commands.
             named = (word for each in message.call.commands for word in re.findall(r"[\w./-]+\.\w+", each.text))
-            exchanges[-1].paths += message.call.paths or [word for word in named if os.path.isfile(word)]  # noqa: PTH113
+            exchanges[-1].paths += message.call.paths or named
     return exchanges
 
 

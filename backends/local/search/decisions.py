@@ -36,9 +36,10 @@ class _Bar(NamedTuple):
     best: float
     other: float
     share: float
+    shared_terms: int  # With no embedding to confirm it, one rare word may be chance.
 
 
-_WITH_THE_PROMPT, _WITH_A_FILE = _Bar(0.42, 0.35, 0.6), _Bar(0.33, 0.17, 0.33)
+_WITH_THE_PROMPT, _WITH_A_FILE = _Bar(0.42, 0.35, 0.6, shared_terms=2), _Bar(0.33, 0.17, 0.33, shared_terms=1)
 _FULL_BACKGROUND, _LEAST_SCALE = 0.7, 0.5
 _MORE_FOR_A_LATER_PROMPT = 0.45  # It mostly goes on with the work at hand.
 _PLAIN_BACKGROUND = 0.35  # Parts of a long prompt are like much else, the more so the higher the background is.
@@ -125,11 +126,10 @@ class Task:
         lead = self._weighed[0].strength - self._background
         least = self._background + max(scale * bar.other + more, bar.share * lead)
         found = [each for each in self._weighed if each.strength >= least] if lead >= scale * bar.best + more else []
-        return [each for each in found if self._match.embedding or self._shares_two_terms(each)]
+        return [each for each in found if self._match.embedding or self._shared_terms(each) >= bar.shared_terms]
 
-    def _shares_two_terms(self, outcome: Outcome) -> bool:
-        """With no embedding to confirm it, one rare word may be chance."""
-        return len(self._rarities.keys() & {*outcome.terms, *terms(self._past.request_for(outcome))}) >= 2
+    def _shared_terms(self, outcome: Outcome) -> int:
+        return len(self._rarities.keys() & {*outcome.terms, *terms(self._past.request_for(outcome))})
 
     @cached_property
     def _is_opened(self) -> bool:

@@ -19,7 +19,7 @@ from afterword.backends.local.search.index import NOWHERE, Floats, Index, Mask, 
 if TYPE_CHECKING:
     from afterword.backends.local.search.embedder import Embedding
 
-_BLOCK_ROWS = 32
+_BLOCK_ROWS, _BLOCK_COLUMNS = 32, 20
 _BLOCKS_AT_ONCE = 4  # As floats, this many stay in the processor's cache.
 
 _EITHER_WAY = {
@@ -185,9 +185,11 @@ def _token_matches(query: Embedding, signs: Sequence[bytes]) -> Floats:
     # Multiply in small blocks, because BLAS would start other threads for a large matrix.
     padded = np.concatenate([packed, np.zeros((-len(packed) % _BLOCK_ROWS, width), np.uint8)])
     bits = np.unpackbits(padded).reshape(-1, _BLOCK_ROWS, 8 * width)[:, :, : query.tokens.shape[1]]
-    tokens = (query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)).T.copy()
-    parts = (bits[start : start + _BLOCKS_AT_ONCE] for start in range(0, len(bits), _BLOCKS_AT_ONCE))
-    agreement = np.concatenate([part.astype(np.float32) @ tokens for part in parts]).reshape(len(padded), -1)
+    tokens = (query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)).T
+    columns = [tokens[:, at : at + _BLOCK_COLUMNS].copy() for at in range(0, tokens.shape[1], _BLOCK_COLUMNS)]
+    parts = (bits[start : start + _BLOCKS_AT_ONCE].astype(np.float32) for start in range(0, len(bits), _BLOCKS_AT_ONCE))
+    products = [np.concatenate([part @ each for each in columns], axis=2) for part in parts]
+    agreement = np.concatenate(products).reshape(len(padded), -1)
     starts = np.cumsum([0, *(len(blob) // width for blob in blobs[:-1])])
     return np.asarray(2 * np.maximum.reduceat(agreement[: len(packed)], starts, axis=0) - tokens.sum(axis=0))
 

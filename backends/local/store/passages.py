@@ -101,9 +101,9 @@ class Passage:
 
     @property
     def key(self) -> str:
-        """The same for all of a message, and for a commit that a session made and its copy in the repository."""
+        """The same for all of a message and its copies, and for a commit that a session made and its copy in the repository."""
         subject = subject_of(self.text) if self.source == "commit" and not self.start else ""
-        return subject if is_distinctive(subject.removeprefix(_COMMIT_START)) else f"{self.seq} {subject}"
+        return subject if is_distinctive(subject.removeprefix(_COMMIT_START)) else self.record.text + subject
 
     @cached_property
     def words(self) -> list[str]:
