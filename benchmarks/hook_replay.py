@@ -125,7 +125,8 @@ def _exchanges(transcript: Any) -> list[Exchange]:
             exchanges[-1].reply = message.text
         elif message.call and exchanges:  # Some hosts read files with shell commands.
             named = (word for each in message.call.commands for word in re.findall(r"[\w./-]+\.\w+", each.text))
-            exchanges[-1].paths += message.call.paths or named
+            paths = message.call.paths or named
+            exchanges[-1].paths += [path.removeprefix(f"{transcript.cwd}/") for path in paths]
     return exchanges
 
 

@@ -43,7 +43,7 @@ _WITH_THE_PROMPT, _WITH_A_FILE = _Bar(0.42, 0.35, 0.6, shared_terms=2), _Bar(0.3
 _FULL_BACKGROUND, _LEAST_SCALE = 0.7, 0.5
 _MORE_FOR_A_LATER_PROMPT = 0.45  # It mostly goes on with the work at hand.
 _PLAIN_BACKGROUND = 0.35  # Parts of a long prompt are like much else, the more so the higher the background is.
-_LONG_PROMPT_TERMS = 80
+_LONG_PROMPT_CHARS = 600
 _FEWEST_TERMS, _FEWEST_TERMS_LATER = 2, 4
 _NEW_SUBJECT = 0.15  # how much better than the session's own work the past must match a later prompt
 
@@ -119,8 +119,9 @@ class Task:
         if not (self._is_opened and self._weighed):
             return []
         more = _MORE_FOR_A_LATER_PROMPT * bool(self._own_work.size or wording.asks_for_a_review(self.query.text))
-        if len(self._match.terms) > _LONG_PROMPT_TERMS:
-            more += max(self._background - _PLAIN_BACKGROUND, 0)
+        if len(self.query.text) > _LONG_PROMPT_CHARS:
+            share = 1 if wording.is_a_plan(self.query.text) else 0.5  # A plan has looked into its subject already.
+            more += share * max(self._background - _PLAIN_BACKGROUND, 0)
         # Where little is like the task, a smaller lead is as telling.
         scale = min(max(self._background / _FULL_BACKGROUND, _LEAST_SCALE), 1)
         lead = self._weighed[0].strength - self._background

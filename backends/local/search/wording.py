@@ -352,6 +352,7 @@ _AMENDS = _pattern("""
     instead of | switch(?:es|ed)? (?:\\w+ )?(?:from|to)
 """)
 _REVIEW = re.compile(r"(?:^|\b(?:you|please|and|then) )(?:review|audit|look over|proofread)\b", re.I)
+_PLAN = re.compile(r"\b(?:following|this) (?:plan|spec)\b|^#+ *(?:implementation )?plan\b", re.I | re.M)
 _ADDRESS = re.compile(r"\bhttps?://\S+")
 # The words of what is done in every project, again and again. How it went last time says nothing about this time.
 _CHORES = whole_terms("""
@@ -401,6 +402,10 @@ def objects(prompt: str) -> bool:
 def asks_for_a_review(prompt: str) -> bool:
     """Its subject is then the work as it stands, whatever else it mentions."""
     return bool(_REVIEW.search(prompt))
+
+
+def is_a_plan(prompt: str) -> bool:
+    return bool(_PLAN.search(prompt[:_FIRST_WORDS]))
 
 
 def amends(text: str) -> bool:
