@@ -118,7 +118,9 @@ class Task:
     def _leading(self, bar: _Bar) -> list[Outcome]:
         if not (self._is_opened and self._weighed):
             return []
-        more = _MORE_FOR_A_LATER_PROMPT * bool(self._own_work.size or wording.asks_for_a_review(self.query.text))
+        more = 0.0
+        if self._own_work.size or wording.asks_for_a_review(self.query.text):
+            more, bar = _MORE_FOR_A_LATER_PROMPT, _WITH_THE_PROMPT  # Its files are opened for the work at hand.
         if len(self.query.text) > _LONG_PROMPT_CHARS:
             share = 1 if wording.is_a_plan(self.query.text) else 0.5  # A plan has looked into its subject already.
             more += share * max(self._background - _PLAIN_BACKGROUND, 0)

@@ -351,7 +351,9 @@ _AMENDS = _pattern("""
     no longer | any ?more | replac(?:es|ing) | (?:is|are|has|have|we) now | revert(?:s|ed) | scrap(?:s|ped)?
     instead of | switch(?:es|ed)? (?:\\w+ )?(?:from|to)
 """)
-_REVIEW = re.compile(r"(?:^|\b(?:you|please|and|then) )(?:review|audit|look over|proofread)\b", re.I)
+_REVIEW = re.compile(
+    r"(?:^|\b(?:you|please|and|then) )(?:review|audit|look over|proofread)\b|^.{0,40}\b(?:look at|overview)\b", re.I
+)
 _PLAN = re.compile(r"\b(?:following|this) (?:plan|spec)\b|^#+ *(?:implementation )?plan\b", re.I | re.M)
 _ADDRESS = re.compile(r"\bhttps?://\S+")
 # The words of what is done in every project, again and again. How it went last time says nothing about this time.
