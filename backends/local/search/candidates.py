@@ -118,7 +118,13 @@ def choose(query: Query, match: Match, eligible: Mask) -> Choice:
         rough += np.where(index["embedded"], index.rough_similarity(match.embedding.vector), 0.7 * match.keywords)
     rough[index["role"] == Role.ACTION] *= _ACTION_DISCOUNT
     rough[~eligible] = -np.inf
+    is_history = (index["role"] == Role.COMMIT) & (index["session"] == NOWHERE)
+    history = np.flatnonzero(is_history)
+    # The repository's commits may be thousands. They have places of their own, and take none from a conversation.
+    best_commits = history[_best(rough[history], max(factor * _SHORTLIST // 4, wanted))]
+    rough[history] = -np.inf
     shortlist = _best(rough, max(factor * _SHORTLIST, wanted))
+    shortlist = np.concatenate([shortlist[~is_history[shortlist]], best_commits])
     shortlist = _without_repeated_actions(shortlist.compress(eligible[shortlist]), index)
 
     scores = match.cheap_scores(shortlist)
@@ -129,12 +135,13 @@ def choose(query: Query, match: Match, eligible: Mask) -> Choice:
     np.maximum.at(turn_scores, index["turn"][shortlist], np.minimum(scores / best, 1))
 
     ranked = shortlist[np.argsort(-(scores + who_and_when[shortlist]), kind="stable")]
+    # For a task, a commit that matches only fairly well may still explain a file.
+    commits = ranked[is_history[ranked]][: max(wanted // (1 if query.automatic else 2), query.limit)]
+    ranked = ranked[~is_history[ranked]]
     is_agent_work = index["has_work"][index["turn"][ranked[:wanted]]].any()
     seeds = ranked[: wanted * (_AGENT_WORK_FACTOR if is_agent_work else 1)]
     context = _context_of(ranked[: len(seeds) // 3], index)
-    if query.automatic:  # A commit that matches only fairly well may still explain a file.
-        seeds = np.concatenate([seeds, ranked[index["role"][ranked] == Role.COMMIT][:wanted]])
-    positions = np.unique(np.concatenate([seeds, context]))
+    positions = np.unique(np.concatenate([seeds, context, commits]))
     seen_replies = np.flatnonzero(seen & (index["role"] == Role.REPLY))
     best_in_context = match.cheap_scores(seen_replies).max() if seen_replies.size else -np.inf
     return Choice(positions.compress(eligible[positions] & (positions != NOWHERE)), turn_scores, float(best_in_context))
@@ -144,7 +151,7 @@ def _context_of(seeds: Positions, index: Index) -> Positions:
     """The two passages on each side of each seed, and what came of its turn: the final reply and the commits."""
     before, after = index.step("before", seeds), index.step("after", seeds)
     turns = index["turn"][seeds]
-    commits = np.flatnonzero(index["role"] == Role.COMMIT)
+    commits = np.flatnonzero((index["role"] == Role.COMMIT) & (index["session"] != NOWHERE))
     commits = commits[(index["start"][commits] == 0) & (index["turn"][commits, None] == turns).any(axis=1)]
     further = index.step("before", before), index.step("after", after)
     return np.concatenate([before, after, *further, index["last_reply"][turns], commits[-len(seeds) :]])

@@ -94,7 +94,7 @@ def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], li
         "speaker": match.speaker[positions],
         "time": match.time[positions],
         "asks": index["asks"][positions],
-        "early_in_session": window[0] == NOWHERE,
+        "early_in_session": (window[0] == NOWHERE) & (index["role"][positions] != Role.COMMIT),
         "depth": np.log1p(index["start"][positions] / 600),
         "length": np.log1p(np.minimum(index["size"][positions], 40)),
     }
