@@ -101,7 +101,7 @@ class Passage:
 
     @property
     def key(self) -> str:
-        """The same for all of a message and its copies, and for a commit that a session made and its copy in the repository."""
+        """The same for all parts and copies of a message, and for a commit in a session and in the repository."""
         subject = subject_of(self.text) if self.source == "commit" and not self.start else ""
         return subject if is_distinctive(subject.removeprefix(_COMMIT_START)) else self.record.text + subject
 
