@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -331,9 +331,12 @@ class LocalBackend(Backend):
     def _searcher(self) -> Searcher:
         from afterword.backends.local.search.searcher import Searcher
 
-        folder = self.context._folder
-        history = partial(History, self._store, folder, self.context._sanitizer)
-        return Searcher(self._store, self._embedder, self._embedding_backlog, self._settings.profile, folder, history)
+        store, folder, sanitizer = self._store, self.context._folder, self.context._sanitizer
+
+        def is_reverted(record: Record, text: str) -> bool:
+            return History(store, folder, sanitizer).is_reverted(record, text)
+
+        return Searcher(store, self._embedder, self._embedding_backlog, self._settings.profile, folder, is_reverted)
 
 
 def _named_model(context: BackendContext) -> LanguageModel | None:

@@ -41,7 +41,7 @@ class _Bar(NamedTuple):
 
 _WITH_THE_PROMPT, _WITH_A_FILE = _Bar(0.42, 0.35, 0.6, shared_terms=2), _Bar(0.33, 0.17, 0.33, shared_terms=1)
 _FULL_BACKGROUND, _LEAST_SCALE = 0.7, 0.5
-_MORE_FOR_A_LATER_PROMPT = 0.45  # It mostly goes on with the work at hand.
+_MORE_FOR_A_LATER_PROMPT = 0.6  # It mostly goes on with the work at hand.
 _PLAIN_BACKGROUND = 0.35  # Parts of a long prompt are like much else, the more so the higher the background is.
 _LONG_PROMPT_CHARS = 600
 _FEWEST_TERMS, _FEWEST_TERMS_LATER = 2, 4

@@ -198,7 +198,8 @@ class Past:
                 if passage and index["turn"][places[0]] == turn
             ]
             prompt = next((each for each in said if each.role == Role.SAID), None)
-            outcomes = [each for each in said if each.role != Role.SAID and _concludes(each, prompt)]
+            last_call = index["epoch"][own[index["role"][own] >= Role.COMMIT]].max(initial=0)
+            outcomes = [each for each in said if each.role != Role.SAID and _concludes(each, prompt, last_call)]
             did_work = bool(paths) or any(each.role == Role.COMMIT for each in said)
             was_nodded_at = not outcomes and any(each.role == Role.REPLY for each in said)
             if prompt and _settles(prompt, is_answer=index["before"][turn] != NOWHERE, is_alone=was_nodded_at):
@@ -241,10 +242,12 @@ def _by_strength(outcome: Outcome) -> tuple[float, float]:
     return -outcome.strength, -outcome.order[0]
 
 
-def _concludes(outcome: Outcome, prompt: Outcome | None) -> bool:
+def _concludes(outcome: Outcome, prompt: Outcome | None, last_call: float) -> bool:
     """A reply that only repeats what the user stated would outlive a correction of that."""
     if outcome.role != Role.REPLY or len(outcome.passage.text) > _LONGEST_SETTLEMENT:
         return True
+    if outcome.order[0] < last_call:  # The turn was cut off, and this only announced its next step.
+        return False
     repeats = prompt and overlap(outcome.terms, prompt.terms) >= _REPEATS and wording.states_a_fact(prompt.passage.text)
     if repeats and not outcome.paths:
         return False
@@ -256,4 +259,4 @@ def _settles(prompt: Outcome, *, is_answer: bool, is_alone: bool) -> bool:
     text = prompt.passage.text
     if len(text) > _LONGEST_SETTLEMENT or len(prompt.terms) < _FEWEST_TERMS or wording.is_question(text):
         return False
-    return wording.settles(text) or (is_answer and is_alone and wording.states_a_fact(text))
+    return wording.settles(text) or (is_answer and is_alone and not wording.asks(text) and wording.states_a_fact(text))

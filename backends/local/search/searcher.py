@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from afterword._records import Query
+from afterword._records import Query, Record
 from afterword._text.sanitize import now
 from afterword._text.small_talk import is_small_talk
 from afterword._text.strings import shorten_middle
@@ -39,7 +39,6 @@ from afterword.backends.local.store.passages import Passage
 from afterword.backends.local.text import overlap, whole_terms
 
 if TYPE_CHECKING:
-    from afterword.backends.local.history import History
     from afterword.backends.local.search.embedder import Embedder
 
 # A search first embeds the new passages if there are no more than this. Automatic recall has the lower limit, because a
@@ -65,10 +64,10 @@ class Searcher:
         backlog: EmbeddingBacklog,
         profile: str,
         folder: Path | None,
-        history: Callable[[], History],
+        is_reverted: Callable[[Record, str], bool],
     ) -> None:
         self._store, self._loader, self._backlog = store, loader, backlog
-        self._folder, self._history = folder, history
+        self._folder, self._is_reverted = folder, is_reverted
         self._is_assistant = profile == "assistant"
         self._index = Index(store, loader.name)
         self._latest = threading.local()  # `file_notes` goes on from the search that its thread has just made.
@@ -197,7 +196,7 @@ class Searcher:
         ranked = list(self._read(candidates, places[is_looked_at], scores[is_looked_at], len(places)))
         successors = Successors(self._store)
         with self._index.lock:
-            task = None if self._is_assistant else Task(query, candidates, successors, self._history().is_reverted)
+            task = None if self._is_assistant else Task(query, candidates, successors, self._is_reverted)
             found = automatic.worth_injecting(query, prompt, ranked, candidates, successors, task)
         self._latest.task = task, branches, found
         return found
