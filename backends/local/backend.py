@@ -25,6 +25,7 @@ from afterword.backends.local.reflection import reflect
 from afterword.backends.local.search.embedding import EmbedderLoader, EmbeddingBacklog
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store, bulk
+from afterword.backends.local.store.passages import NO_MODEL
 from afterword.backends.local.store.transcripts import find_transcript, save_transcript
 from afterword.backends.local.summary import lessons, schedule
 from afterword.backends.local.summary.digests import list_sessions
@@ -238,7 +239,16 @@ class LocalBackend(Backend):
 
     def update_index(self, run: MaintenanceRun) -> bool:
         self._drop_stale_caches()
-        return self._embedding_backlog.embed_all(run)
+        if not self._embedding_backlog.embed_all(run):
+            return False
+        has_vectors = not (self._embedder.is_disabled or self._embedding_backlog.exceeds(0))
+        model = self._embedder.name if has_vectors else NO_MODEL
+        while self._store.passages.can_fill_a_page(model):
+            from afterword.backends.local.search.pages import pack_next
+
+            if run.must_stop or not pack_next(self._store, model):
+                return False
+        return True
 
     def _history(self) -> History:
         return History(self._store, self.context._folder, self.context._sanitizer)
@@ -321,9 +331,12 @@ class LocalBackend(Backend):
     def _searcher(self) -> Searcher:
         from afterword.backends.local.search.searcher import Searcher
 
-        return Searcher(
-            self._store, self._embedder, self._embedding_backlog, self._settings.profile, self.context._folder
-        )
+        store, folder, sanitizer = self._store, self.context._folder, self.context._sanitizer
+
+        def is_reverted(record: Record, text: str) -> bool:
+            return History(store, folder, sanitizer).is_reverted(record, text)
+
+        return Searcher(store, self._embedder, self._embedding_backlog, self._settings.profile, folder, is_reverted)
 
 
 def _named_model(context: BackendContext) -> LanguageModel | None:

@@ -19,7 +19,7 @@ from afterword.backends.local.search.index import NOWHERE, Floats, Index, Mask, 
 if TYPE_CHECKING:
     from afterword.backends.local.search.embedder import Embedding
 
-_BLOCK_ROWS = 32
+_BLOCK_ROWS, _BLOCK_COLUMNS = 32, 20
 _BLOCKS_AT_ONCE = 4  # As floats, this many stay in the processor's cache.
 
 _EITHER_WAY = {
@@ -72,7 +72,8 @@ class Candidates:
     roles: NDArray[np.int8]
     signals: dict[str, Floats]
     store_size: int
-    specificity: float
+    match: Match
+    positions: Positions
 
 
 def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], list[bytes]]) -> Candidates:
@@ -93,7 +94,7 @@ def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], li
         "speaker": match.speaker[positions],
         "time": match.time[positions],
         "asks": index["asks"][positions],
-        "early_in_session": window[0] == NOWHERE,
+        "early_in_session": (window[0] == NOWHERE) & (index["role"][positions] != Role.COMMIT),
         "depth": np.log1p(index["start"][positions] / 600),
         "length": np.log1p(np.minimum(index["size"][positions], 40)),
     }
@@ -109,7 +110,7 @@ def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], li
         signals |= _token_signals(closest, window, sessions)
     floats = {name: values.astype(np.float32) for name, values in signals.items()}
     records, turns, roles = (index[column][positions] for column in ("record", "turn", "role"))
-    return Candidates(ids, records, turns, sessions, roles, floats, index.count, match.specificity)
+    return Candidates(ids, records, turns, sessions, roles, floats, index.count, match, positions)
 
 
 def _place_in_the_work(choice: Choice, index: Index) -> dict[str, NDArray[Any]]:
@@ -184,9 +185,11 @@ def _token_matches(query: Embedding, signs: Sequence[bytes]) -> Floats:
     # Multiply in small blocks, because BLAS would start other threads for a large matrix.
     padded = np.concatenate([packed, np.zeros((-len(packed) % _BLOCK_ROWS, width), np.uint8)])
     bits = np.unpackbits(padded).reshape(-1, _BLOCK_ROWS, 8 * width)[:, :, : query.tokens.shape[1]]
-    tokens = (query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)).T.copy()
-    parts = (bits[start : start + _BLOCKS_AT_ONCE] for start in range(0, len(bits), _BLOCKS_AT_ONCE))
-    agreement = np.concatenate([part.astype(np.float32) @ tokens for part in parts]).reshape(len(padded), -1)
+    tokens = (query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)).T
+    columns = [tokens[:, at : at + _BLOCK_COLUMNS].copy() for at in range(0, tokens.shape[1], _BLOCK_COLUMNS)]
+    parts = (bits[start : start + _BLOCKS_AT_ONCE].astype(np.float32) for start in range(0, len(bits), _BLOCKS_AT_ONCE))
+    products = [np.concatenate([part @ each for each in columns], axis=2) for part in parts]
+    agreement = np.concatenate(products).reshape(len(padded), -1)
     starts = np.cumsum([0, *(len(blob) // width for blob in blobs[:-1])])
     return np.asarray(2 * np.maximum.reduceat(agreement[: len(packed)], starts, axis=0) - tokens.sum(axis=0))
 

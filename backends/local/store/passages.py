@@ -5,12 +5,12 @@ All of this is derived from the records, and can be made again.
 
 import json
 import re
-import sqlite3
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
+from afterword._backend.commits import is_distinctive, subject_of
 from afterword._backend.tool_call import ToolCall
 from afterword._records import Record
 from afterword._system.sqlite import Database
@@ -32,15 +32,23 @@ _LOOKS_AROUND = re.compile(
     re.X,
 )
 _TRAILER = re.compile(r"^[A-Z]\w+(?:-\w+)+: .*$", re.M)  # such as "Signed-off-by: …"
+_COMMIT_START = "Commit: "
 _ACTION_CHARS = 400
 
 PASSAGE_CHARS = 600
-_PAGE = 8192
+INDEX_PAGE = 2048  # in passages
+NO_MODEL = ""  # the model of the index pages that have no vectors
 _NARRATION_CHARS = 300
 _ASKS = re.compile(r"(?:what|why|how|which|where|who) (?:is|are|was|were|do|does|did)\b[^.!\n]{0,200}$", re.I)
 _TEXT = "coalesce(p.text, substr(r.text, start + 1, stop - start))"
 _LACKS_VECTOR = "needs_vector AND NOT EXISTS (SELECT 1 FROM vectors WHERE passage = p.id AND model = :model)"
 _BY_SCOPE = "passages p INDEXED BY passages_scope"
+_PACKED_UP_TO = "(SELECT coalesce(max(last), 0) FROM index_pages WHERE scope = :own AND model = :model)"
+# Whatever is packed under a model has been embedded by it, so it need not be looked at.
+_WAITING = (
+    f"SELECT {{0}} AND p.scope = :own AND p.id > max(:id, {_PACKED_UP_TO}) AND {_LACKS_VECTOR}"
+    f" UNION ALL SELECT {{0}} AND p.scope = :global AND p.id > :id AND {_LACKS_VECTOR}"
+)
 
 
 class ToolText(NamedTuple):
@@ -54,7 +62,7 @@ def searchable_texts(call: ToolCall, label: str) -> list[ToolText]:
     `label` is the text of the call's record, which ends with the error if the call failed.
     """
     if call.commits:
-        return [ToolText("commit", f"Commit: {_without_trailers(message)}") for message in call.commits]
+        return [ToolText("commit", f"{_COMMIT_START}{_without_trailers(message)}") for message in call.commits]
     action = label if call.status == "failed" else _what_was_done(call)
     return [ToolText("action", shorten(action, _ACTION_CHARS))] if action else []
 
@@ -91,6 +99,12 @@ class Passage:
     source: Source = "text"
     start: int = 0
 
+    @property
+    def key(self) -> str:
+        """The same for all parts and copies of a message, and for a commit in a session and in the repository."""
+        subject = subject_of(self.text) if self.source == "commit" and not self.start else ""
+        return subject if is_distinctive(subject.removeprefix(_COMMIT_START)) else self.record.text + subject
+
     @cached_property
     def words(self) -> list[str]:
         return tokens(self.text)
@@ -126,10 +140,13 @@ class LatestChanges:
     removed: int = 0
 
 
-@dataclass(frozen=True)
-class VectorPage:
-    passage_ids: Sequence[int]
-    vectors: Sequence[bytes]
+class IndexPage(NamedTuple):
+    """Passages up to the id `last`, as `search/pages.py` packs them."""
+
+    last: int
+    names: str
+    facts: bytes
+    signs: bytes
 
 
 class NewPassages:
@@ -218,6 +235,30 @@ class Passages(Tables):
             for row in rows
         }
 
+    def whole_messages(self, messages: Sequence[Sequence[int]]) -> list[Passage | None]:
+        """Each list of ids as one passage. A commit's text is only in its passages, and any other in its record."""
+        firsts = self.by_id(ids[0] for ids in messages)
+        query = "SELECT p.id, text FROM json_each(?) CROSS JOIN passages p ON p.id = value WHERE text IS NOT NULL"
+        pieces = dict(self.db.rows(query, json.dumps([id for ids in messages for id in ids])))
+        return [
+            replace(first, text="".join(pieces.get(id, "") for id in ids) or first.record.text, start=0)
+            if (first := firsts.get(ids[0]))
+            else None
+            for ids in messages
+        ]
+
+    def changed_paths(self, records: Iterable[int]) -> dict[int, list[str]]:
+        """The files that each of these calls or commits changed, by its `seq`."""
+        query = "SELECT record, paths FROM json_each(?) CROSS JOIN tool_calls ON record = value WHERE kind != 'read'"
+        return {seq: json.loads(paths) for seq, paths in self.db.rows(query, json.dumps(list(records)))}
+
+    def commit_messages(self, session: str) -> list[str]:
+        query = (
+            "SELECT value FROM records r INDEXED BY records_session CROSS JOIN tool_calls c ON c.record = r.seq,"
+            " json_each(c.commits) WHERE scope = ? AND session = ?"
+        )
+        return [message for (message,) in self.db.rows(query, self.scope, session)]
+
     def whole_record(self, id: str) -> Passage | None:
         """Return a record's whole text as one passage, or None if it is gone or hidden."""
         is_hidden = "EXISTS (SELECT 1 FROM notes WHERE record = seq AND hidden)"
@@ -238,14 +279,30 @@ class Passages(Tables):
         query = "SELECT name, seq FROM sqlite_sequence WHERE name IN ('passages', 'vectors', 'removed')"
         return LatestChanges(**dict(self.db.rows(query)))
 
-    def added_after(self, id: int) -> list[PassageFacts]:
-        """One page of the passages whose ids are greater than `id`."""
-        select = (
+    def added_after(self, id: int, scope: str) -> list[PassageFacts]:
+        """One page of a scope's passages whose ids are greater than `id`."""
+        query = (
             "SELECT p.id, record, size, asks, start, epoch, needs_vector, source, kind = 'note',"
-            " iif(source = 'action', p.text, NULL), speaker, iif(kind IN ('turn', 'tool'), session, NULL)"
-            f" FROM {_BY_SCOPE} CROSS JOIN records r ON r.seq = p.record WHERE p.id > :id"
+            " iif(source = 'action', p.text, NULL), iif(source = 'commit' AND session IS NULL, NULL, speaker),"
+            " iif(kind IN ('turn', 'tool'), session, NULL)"
+            f" FROM {_BY_SCOPE} CROSS JOIN records r ON r.seq = p.record WHERE p.scope = ? AND p.id > ?"
+            " ORDER BY p.id LIMIT ?"
         )
-        return list(map(PassageFacts._make, self._page_of_both_scopes(select, id=id, limit=_PAGE)))
+        return list(map(PassageFacts._make, self.db.rows(query, scope, id, INDEX_PAGE)))
+
+    def pages(self, model: str) -> list[IndexPage]:
+        query = "SELECT last, names, facts, signs FROM index_pages WHERE scope = ? AND model = ? ORDER BY last"
+        return list(map(IndexPage._make, self.db.rows(query, self.scope, model)))
+
+    def packed_up_to(self, model: str) -> int:
+        return int(self.named_rows(f"SELECT {_PACKED_UP_TO}", model=model)[0][0])
+
+    def can_fill_a_page(self, model: str) -> bool:
+        query = f"SELECT 1 FROM {_BY_SCOPE} WHERE scope = :own AND id > {_PACKED_UP_TO} LIMIT 1 OFFSET :others"
+        return bool(self.named_rows(query, model=model, others=INDEX_PAGE - 1))
+
+    def add_page(self, model: str, page: IndexPage) -> None:
+        self.db.rows("INSERT INTO index_pages VALUES (?, ?, ?, ?, ?, ?)", self.scope, model, *page)
 
     def removed_after(self, seq: int) -> list[int]:
         return [id for (id,) in self.db.rows("SELECT passage FROM removed WHERE seq > ?", seq)]
@@ -265,28 +322,22 @@ class Passages(Tables):
 
     # Vectors. Each is stored under the name of its model, so that two models are never mixed.
 
-    def vectors_after(self, seq: int, model: str, *, from_passage: int) -> VectorPage | None:
-        """One page of the vectors that were added after `seq`, in the order of their passages."""
-        select = (
-            f"SELECT p.id, v.vector FROM {_BY_SCOPE} CROSS JOIN vectors v ON v.passage = p.id AND v.model = :model"
-            " WHERE p.id >= :id AND +v.seq > :seq"
-        )
-        rows = self._page_of_both_scopes(select, id=from_passage, seq=seq, model=model, limit=_PAGE)
-        return VectorPage(*zip(*rows, strict=True)) if rows else None
+    def vectors(self, passages: Sequence[int], model: str) -> dict[int, bytes]:
+        """The vectors of those passages that have one."""
+        query = "SELECT passage, vector FROM json_each(?) CROSS JOIN vectors ON passage = value AND model = ?"
+        return dict(self.db.rows(query, json.dumps(passages), model))
 
     def count_without_vector(self, model: str, *, after: int, most: int = -1) -> int:
         """Count the passages that wait to be embedded, up to `most` if that is given."""
-        waiting = f"SELECT 1 FROM {_BY_SCOPE} WHERE p.scope IN (:own, :global) AND p.id > :id AND {_LACKS_VECTOR}"
+        waiting = _WAITING.format(f"1 FROM {_BY_SCOPE} WHERE TRUE")
         query = f"SELECT count(*) FROM ({waiting} LIMIT :most)"
         return int(self.named_rows(query, model=model, id=after, most=most)[0][0])
 
     def texts_without_vector(self, model: str, *, after: int, limit: int) -> dict[int, str]:
         """Return the first texts that wait to be embedded, by passage id."""
-        select = (
-            f"SELECT p.id, {_TEXT} FROM {_BY_SCOPE} CROSS JOIN records r ON r.seq = p.record"
-            f" WHERE p.id > :id AND {_LACKS_VECTOR}"
-        )
-        return {row[0]: row[1] for row in self._page_of_both_scopes(select, id=after, model=model, limit=limit)}
+        waiting = _WAITING.format(f"p.id, {_TEXT} FROM {_BY_SCOPE} CROSS JOIN records r WHERE r.seq = p.record")
+        rows = self.named_rows(f"{waiting} ORDER BY 1 LIMIT :limit", id=after, model=model, limit=limit)
+        return {row[0]: row[1] for row in rows}
 
     def add_vector(self, passage: int, model: str, vector: bytes, token_signs: bytes) -> None:
         """Store a passage's vectors, unless it was forgotten while it was being embedded."""
@@ -313,8 +364,3 @@ class Passages(Tables):
             " WHERE r.scope IN (?, ?) AND r.kind = 'note' AND p.start = 0 AND v.model = ?"
         )
         return dict(self.db.rows(query, *self.scopes, model))
-
-    def _page_of_both_scopes(self, select: str, **parameters: object) -> list[sqlite3.Row]:
-        """In order of id. SQLite merges two walks of the index, where `scope IN` would sort every row for each page."""
-        query = f"{select} AND p.scope = :own UNION ALL {select} AND p.scope = :global ORDER BY 1 LIMIT :limit"
-        return self.named_rows(query, **parameters)
