@@ -32,7 +32,7 @@ class Cues:
         return cued
 
     def save(self, destination: Destination, session: str, cued: Cued) -> None:
-        """A session's earlier cues stay, since a later prompt mostly goes on with the same task."""
+        """They take the place of the session's earlier ones, which were for another task."""
         place, now = (destination.key, destination.scope.id, session), time.time()
         rows = [
             (*place, cue, hit.id, hit.text, hit.speaker, hit.at.timestamp() if hit.at else None, now)
@@ -40,9 +40,8 @@ class Cues:
             for hit in hits
         ]
         with self._db.transaction() as db:
-            outdated = "session = ''" if session == ANY_SESSION else "FALSE"
-            query = f"DELETE FROM cues WHERE destination = ? AND ({outdated} OR session != '' AND saved_at < ?)"
-            db.execute(query, (destination.key, now - _TASK_SECONDS))
+            query = "DELETE FROM cues WHERE destination = ? AND (session = ? OR session != '' AND saved_at < ?)"
+            db.execute(query, (destination.key, session, now - _TASK_SECONDS))
             db.executemany("REPLACE INTO cues VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
     def end_task(self, scope: Scope, session: str) -> None:

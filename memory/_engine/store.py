@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from afterword._engine.briefings import Briefings
-from afterword._engine.cues import ANY_SESSION, Cued, Cues
+from afterword._engine.cues import Cued, Cues
 from afterword._engine.jobs import Destination, Jobs
 from afterword._engine.messages import Messages
 from afterword._engine.policy import Policy
@@ -128,10 +128,12 @@ class Store:
             # A saved system prompt lacks the target's briefing.
             db.execute("UPDATE sessions SET prompt = NULL, prompt_sources = NULL WHERE scope = ?", (target.id,))
 
-    def save_cues(self, destination: Destination, session: str, find: Callable[[], Cued]) -> None:
-        """Nothing is saved if there is a forget while `find` runs."""
+    def save_cues(
+        self, destination: Destination, session: str, find: Callable[[], Cued], *, goes_on: bool = False
+    ) -> None:
+        """If the task `goes_on`, its cues stay until others are found. A forget while `find` runs stops the save."""
         latest_forget, cued = self.policy.latest_forget(destination.scope), find()
-        if cued or (session == ANY_SESSION and self.cues.get(destination, session)):
+        if cued or (not goes_on and self.cues.get(destination, session)):
             with self.db.transaction():
                 if self.policy.latest_forget(destination.scope) == latest_forget:
                     self.cues.save(destination, session, cued)

@@ -15,7 +15,7 @@ from afterword._system import limits
 from afterword._text.failures import cues_of
 from afterword._types import Hit
 
-_MOST_HITS = 2  # for each of an error and a file
+_MOST_REMEDIES = 2
 _SHELL_WORD = r"""[^\s;&|<>()'"`=:,]+"""
 
 
@@ -39,8 +39,8 @@ def cued_hits(store: Store, destination: Destination, session: str, use: ToolUse
             {hit.id: hit for cue in cues for hit in known.get(cue, ()) if hit.speaker in (None, use.host)}.values()
         )
     if by_path := store.cues.get(destination, session):
-        notes = [hit for path in _paths(fields, script, use.folder) for hit in by_path.get(path, ())[:_MOST_HITS]]
-    return remedies[:_MOST_HITS], list({hit.id: hit for hit in notes}.values())
+        notes = [hit for path in _paths(fields, script, use.folder) for hit in by_path.get(path, ())]
+    return remedies[:_MOST_REMEDIES], list({hit.id: hit for hit in notes}.values())
 
 
 def _paths(fields: Mapping[str, object], script: str, folder: Path) -> Iterator[str]:

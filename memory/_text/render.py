@@ -127,7 +127,8 @@ def _context_line(hit: Hit) -> str:
         f"id {short_id(hit.id)}",
         "superseded" if hit.superseded else None,
     ]
-    return _escaped(one_line(f"- {hit.text} ({', '.join(filter(None, facts))})"))
+    text = re.sub(r"(?<=\w)\n\n", ". ", hit.text)  # On one line, a commit's subject would run into its body.
+    return _escaped(one_line(f"- {text} ({', '.join(filter(None, facts))})"))
 
 
 def _escaped(text: str) -> str:

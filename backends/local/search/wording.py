@@ -17,6 +17,7 @@ from afterword.backends.local.text import all_sentences, any_of, terms, whole_te
 
 _MOST_TERMS = 96
 _ROLES = frozenset({*get_args(Origin), "assistant", "system", SUMMARISER})
+_BEFORE_A_PERSON = "|".join(rf"(?<=\b{word} )" for word in ("did", "does", "has", "is", "was", "by"))
 # A query that has only these words asks what happened at some time, and has no topic.
 _TIME_AND_ACTIVITY = whole_terms("""
     today yesterday night morning afternoon evening day week weekend month year last past ago couple since early late
@@ -127,12 +128,17 @@ def understand(text: str, known_speakers: Mapping[str, int], now: datetime) -> Q
 
 
 def _without_speakers(text: str, known_speakers: Mapping[str, int]) -> tuple[str, list[int]]:
-    """A speaker's name is matched against who spoke. As a keyword, it would find the messages that address them."""
+    """A speaker's name is matched against who spoke. As a keyword, it would find the messages that address them.
+
+    A name such as "dev" or "Mark" is a word too, so in lower case it counts only where a person would stand.
+    """
     lowered, speakers = text.lower(), []
     for name, number in known_speakers.items():
         if name.lower() in lowered and name.lower() not in _ROLES:
-            # Match the name, or its possessive, unless it is part of a path or an identifier.
-            text, found = re.subn(rf"(?<![\w/.-]){re.escape(name)}(?:['’]s)?(?![\w/-]|\.\w)", "", text, flags=re.I)
+            word = re.escape(name)
+            as_a_name = rf"(?:(?-i:(?![a-z]))|(?={word}['’]s)|{_BEFORE_A_PERSON}){word}(?:['’]s)?"
+            # It is no name if it is part of a path or an identifier.
+            text, found = re.subn(rf"(?<![\w/.-]){as_a_name}(?![\w/-]|\.\w)", "", text, flags=re.I)
             if found:
                 speakers.append(number)
     return text, speakers

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
-from afterword._backend.commits import is_distinctive, subject_of
+from afterword._backend.commits import is_distinctive, subject_of, without_trailers
 from afterword._backend.tool_call import ToolCall
 from afterword._records import Record
 from afterword._system.sqlite import Database
@@ -31,7 +31,6 @@ _LOOKS_AROUND = re.compile(
         ) (?:[ ]|$)""",
     re.X,
 )
-_TRAILER = re.compile(r"^[A-Z]\w+(?:-\w+)+: .*$", re.M)  # such as "Signed-off-by: …"
 _COMMIT_START = "Commit: "
 _ACTION_CHARS = 400
 
@@ -62,7 +61,7 @@ def searchable_texts(call: ToolCall, label: str) -> list[ToolText]:
     `label` is the text of the call's record, which ends with the error if the call failed.
     """
     if call.commits:
-        return [ToolText("commit", f"{_COMMIT_START}{_without_trailers(message)}") for message in call.commits]
+        return [ToolText("commit", f"{_COMMIT_START}{without_trailers(message)}") for message in call.commits]
     action = label if call.status == "failed" else _what_was_done(call)
     return [ToolText("action", shorten(action, _ACTION_CHARS))] if action else []
 
@@ -74,11 +73,6 @@ def _what_was_done(call: ToolCall) -> str:
         return f"Edited {', '.join(call.paths)}"
     commands = [command for command in call.commands if not _LOOKS_AROUND.match(command.text)]
     return "\n".join(f"Ran {each.text}{' (failed)' if each.status == 'failed' else ''}" for each in commands)
-
-
-def _without_trailers(message: str) -> str:
-    subject, _, body = message.partition("\n")
-    return f"{subject}\n{_TRAILER.sub('', body)}".strip()
 
 
 _ROWS_PER_STATEMENT = 256

@@ -36,9 +36,9 @@ _MONTHS = "January February March April May June July August September October N
 DATE = re.compile(rf"\b20\d\d(?:-\d\d){{0,2}}\b|\b(?:\d\d? )?(?:{'|'.join(_MONTHS)})(?: \d\d?)?\b")
 _FILE_ENDING = re.compile(r"(?<=\w)\.([a-z]{1,3})\b")
 _LANGUAGES = {
-    **{"ts": "TypeScript", "tsx": "TypeScript React", "js": "JavaScript", "jsx": "JavaScript React", "md": "Markdown"},
-    **{"py": "Python", "rs": "Rust", "rb": "Ruby", "kt": "Kotlin", "ex": "Elixir", "sh": "Bash", "tf": "Terraform"},
-}
+    "ts": "TypeScript", "tsx": "TypeScript React", "js": "JavaScript", "jsx": "JavaScript React", "md": "Markdown",
+    "py": "Python", "rs": "Rust", "rb": "Ruby", "kt": "Kotlin", "ex": "Elixir", "sh": "Bash", "tf": "Terraform",
+}  # fmt: skip
 # Captures what a sentence forbids: the words after "do not" or "never".
 _FORBIDDEN = re.compile(r"\b(?:do not|don['’]?t|never|must not|should not|shouldn['’]t) ([^,;:.!?]+)", re.I)
 # Captures the rejected option X in "instead of X", "rather than X", ", not X", "from X to" and "replace X with".

@@ -133,6 +133,15 @@ def test_who_spoke_and_when_count(holding, budget):
     assert memory.recall("price of tungsten last week", budget=budget) == []
 
 
+def test_a_name_that_is_also_a_word_counts_as_a_speaker_only_where_a_person_would_stand(holding):
+    memory = holding(
+        Item("The staging server has port 81.", "dev", session="a"),
+        Item("The dev server has port 82.", "Ben", session="b"),
+    )
+    queries = {"dev server port": "Ben", "what did dev say of the port?": "dev", "dev's server port": "dev"}
+    assert {query: memory.recall(query, budget="low")[0].speaker for query in queries} == queries
+
+
 @pytest.mark.parametrize("when", ["last week", "Yesterday", "this week", "in the past 3 days", "one day ago"])
 def test_naming_a_time_does_not_make_other_topics_similar(holding, when):
     memory = holding("Pottery glaze is drying.")
