@@ -44,6 +44,12 @@ class Branches:
         merged = (row for row in sessions if not self.of_session(row.id))
         return next(own, None) or next(merged, None) or sessions[0]
 
+    def was_merged(self, row: SessionRow) -> bool:
+        """Whether the session was on another branch, whose work is here now."""
+        if not ((repository := self._repository) and repository.trunk):
+            return False
+        return row.branch not in (None, "HEAD", repository.branch, repository.trunk) and not self.of_session(row.id)
+
     def _of_session(self, session: str | None) -> PendingBranch | None:
         repository = self._repository
         if not (repository and session and (row := self._store.sessions.get(session)) and row.branch):

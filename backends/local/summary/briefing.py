@@ -309,9 +309,12 @@ class Briefing:
         here = self._branches.where_work_stopped([row for row, _ in self._sessions])
         ordered = sorted(self._sessions, key=lambda each: each[0] is not here)
         latest, *earlier = [(row, self._without_edited(evidence)) for row, evidence in ordered[:11]]
-        session = latest[0].id
-        yield from self._own_line(_line_id("session", session), latest_session(*latest), session)
-        yield from self._own_line(_line_id("reply", session), last_reply(*latest), session)
+        session, is_merged = here.id, self._branches.was_merged(here)
+        name = "The latest session" if here is self._sessions[0][0] else "The latest session on this branch"
+        name = "The latest session whose branch was merged" if is_merged else name
+        yield from self._own_line(_line_id("session", session), latest_session(*latest, name), session)
+        if not is_merged:  # Its last words would tell of a state that the merge has ended.
+            yield from self._own_line(_line_id("reply", session), last_reply(*latest, name), session)
         if not brief:
             recent = [each for each in earlier[:10] if each[1].commits] or earlier
             for row, evidence in recent[: _RECENT_SESSIONS - 1]:

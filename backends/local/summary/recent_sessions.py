@@ -34,7 +34,7 @@ def workflow(sessions: Sessions) -> str | None:
     return f"{line}."
 
 
-def latest_session(row: SessionRow, evidence: Evidence) -> str | None:
+def latest_session(row: SessionRow, evidence: Evidence, name: str) -> str | None:
     topic = _topic(row, evidence)
     facts = [topic] if topic else []
     subjects = [plain(subject(commit), 100) for commit in evidence.commits]
@@ -48,14 +48,14 @@ def latest_session(row: SessionRow, evidence: Evidence) -> str | None:
     # a new request.
     if subjects and not title_of(row, evidence):
         facts = facts[-1:]
-    return f"The latest session ({_when_and_where(row, evidence)}) {', and '.join(facts)}." if facts else None
+    return f"{name} ({_when_and_where(row, evidence)}) {', and '.join(facts)}." if facts else None
 
 
-def last_reply(row: SessionRow, evidence: Evidence) -> str | None:
+def last_reply(row: SessionRow, evidence: Evidence, name: str) -> str | None:
     ending = "stopped mid-turn, after the agent said" if evidence.stopped_mid_turn else "ended with the reply"
     reply = plain(evidence.last_reply, 240)
     where = f", on {code(row.branch)}" if row.branch else ""
-    return f"The latest session ({evidence.last_day}{where}) {ending}: “{reply}”" if reply else None
+    return f"{name} ({evidence.last_day}{where}) {ending}: “{reply}”" if reply else None
 
 
 def earlier_session(row: SessionRow, evidence: Evidence) -> str | None:

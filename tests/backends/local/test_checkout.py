@@ -224,7 +224,15 @@ def test_the_latest_session_is_this_branch_s(opened, talk):
     assert "with the reply: “The invoices are tidy.”" in memory.briefing()
     git(".", "checkout", "try-redis")
     talk(memory, "Tidy the labels.", reply="The labels are tidy.")
+    assert "session on this branch" in memory.briefing()
     assert "with the reply: “Now all lookups go through Redis.”" in memory.briefing()
+
+
+def test_the_last_words_of_merged_work_are_not_where_things_stand(opened, talk):
+    try_redis(memory := opened(), talk)
+    git(".", "merge", "try-redis")
+    assert "The latest session whose branch was merged" in memory.briefing()
+    assert "with the reply" not in memory.briefing()
 
 
 @pytest.mark.parametrize("script", [None, "exit 128", "exec /bin/sleep 30"])
