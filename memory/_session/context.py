@@ -20,7 +20,7 @@ from afterword._types import Hit
 
 _HASH_CHARS = 12
 _WRITE_SECONDS = 0.5
-_MOST_NOTES_FOR_A_CALL = 2
+_MOST_NOTES_FOR_A_CALL = 1
 # Quotation marks and brackets end a sentence too, because the briefing puts them around quotations and dates.
 _SENTENCE_END = r"[.!?] |[“”()…。！？]"
 _MARKUP = " .!?,;:-*#>`\"'"

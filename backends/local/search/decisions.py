@@ -39,11 +39,11 @@ class _Bar(NamedTuple):
     shared_terms: int  # With no embedding to confirm it, one rare word may be chance.
 
 
-_WITH_THE_PROMPT, _WITH_A_FILE = _Bar(0.42, 0.35, 0.6, shared_terms=2), _Bar(0.33, 0.17, 0.33, shared_terms=1)
+_WITH_THE_PROMPT, _WITH_A_FILE = _Bar(0.42, 0.35, 0.7, shared_terms=2), _Bar(0.18, 0.18, 0.33, shared_terms=1)
 _FULL_BACKGROUND, _LEAST_SCALE = 0.7, 0.5
-_MORE_FOR_A_LATER_PROMPT = 0.6  # It mostly goes on with the work at hand.
-_PLAIN_BACKGROUND = 0.35  # Parts of a long prompt are like much else, the more so the higher the background is.
-_LONG_PROMPT_CHARS = 600
+_MORE_FOR_A_LATER_PROMPT = 0.4  # It mostly goes on with the work at hand.
+_MORE_FOR_A_LONG_PROMPT = 0.5  # Parts of a plan, or of a pasted log, are like much else.
+_LONG_PROMPT_CHARS, _PLAIN_BACKGROUND = 600, 0.45
 _FEWEST_TERMS, _FEWEST_TERMS_LATER = 2, 4
 _NEW_SUBJECT = 0.15  # how much better than the session's own work the past must match a later prompt
 
@@ -75,7 +75,7 @@ class Task:
     def decisions(self) -> list[Found]:
         """Newest first, so that an amendment comes before what it amends."""
         chosen: list[Outcome] = []
-        for each in self._endings(self._leading(_WITH_THE_PROMPT)):
+        for each in filter(_says_why, self._endings(self._leading(_WITH_THE_PROMPT))):
             is_first = not chosen
             for new in (each, *(self._amendments_of(each) if is_first else ())):
                 if len(chosen) < MOST_HITS and not any(_says_the_same(new, other) for other in chosen):
@@ -118,14 +118,14 @@ class Task:
     def _leading(self, bar: _Bar) -> list[Outcome]:
         if not (self._is_opened and self._weighed):
             return []
-        more = 0.0
-        if self._own_work.size or wording.asks_for_a_review(self.query.text):
-            more, bar = _MORE_FOR_A_LATER_PROMPT, _WITH_THE_PROMPT  # Its files are opened for the work at hand.
-        if len(self.query.text) > _LONG_PROMPT_CHARS:
-            share = 1 if wording.is_a_plan(self.query.text) else 0.5  # A plan has looked into its subject already.
-            more += share * max(self._background - _PLAIN_BACKGROUND, 0)
         # Where little is like the task, a smaller lead is as telling.
-        scale = min(max(self._background / _FULL_BACKGROUND, _LEAST_SCALE), 1)
+        text, more, scale = self.query.text, 0.0, min(max(self._background / _FULL_BACKGROUND, _LEAST_SCALE), 1)
+        if self._own_work.size or wording.asks_for_a_review(text):
+            more, bar = _MORE_FOR_A_LATER_PROMPT, _WITH_THE_PROMPT  # Its files are opened for the work at hand.
+        elif wording.is_a_plan(text):
+            more, scale = _MORE_FOR_A_LONG_PROMPT, 1
+        elif len(text) > _LONG_PROMPT_CHARS or wording.has_a_pasted_command(text):
+            more = min(max(self._background - _PLAIN_BACKGROUND, 0), _MORE_FOR_A_LONG_PROMPT)
         lead = self._weighed[0].strength - self._background
         least = self._background + max(scale * bar.other + more, bar.share * lead)
         found = [each for each in self._weighed if each.strength >= least] if lead >= scale * bar.best + more else []
@@ -182,9 +182,8 @@ class Task:
         """The latest, if any. It matches the task too, or else it says outright that it replaces something."""
         text = self._excerpt(decision)
         later = [each for each in self._leading(_WITH_A_FILE) if each.order > decision.order]
-        alike = [
-            each for each in later if len(each.paths) <= _MOST_FILES and _likeness(self._excerpt(each), text) >= _AMENDS
-        ]
+        later = [each for each in later if len(each.paths) <= _MOST_FILES or wording.removes(each.passage.text)]
+        alike = [each for each in later if _likeness(self._excerpt(each), text) >= _AMENDS]
         changes = [each for each in self._endings(alike[:MOST_HITS]) if wording.amends(self._excerpt(each))]
         if not decision.paths:  # What became of work is in the code.
             going_on = self._endings(self._past.going_on_from(decision, list(dict.fromkeys(terms(text)))))
@@ -206,16 +205,21 @@ def _says_the_same(one: Outcome, other: Outcome) -> bool:
     return one.key == other.key or (one.turn == other.turn and Role.SAID not in (one.role, other.role))
 
 
+def _says_why(outcome: Outcome) -> bool:
+    return outcome.role != Role.COMMIT or _has_a_reason(outcome)
+
+
 def _likeness(one: str, other: str) -> float:
     first, second = set(terms(one)), set(terms(other))
     return len(first & second) / max(math.sqrt(len(first) * len(second)), 1)
 
 
 def _has_a_reason(outcome: Outcome) -> bool:
-    """A commit's subject only says what was done, which the file shows too."""
+    """A commit's subject mostly says only what was done, which the file shows too."""
     text = outcome.passage.text
     if outcome.role == Role.COMMIT:
-        return len(terms(text.partition("\n")[2])) >= _FEWEST_REASON_TERMS
+        reason = text if wording.gives_a_reason(text) else text.partition("\n")[2]
+        return len(terms(reason)) >= _FEWEST_REASON_TERMS
     return outcome.role != Role.REPLY or wording.gives_a_reason(text)
 
 

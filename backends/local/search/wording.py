@@ -357,6 +357,8 @@ _AMENDS = _pattern("""
     no longer | any ?more | replac(?:es|ing) | (?:is|are|has|have|we) now | revert(?:s|ed) | scrap(?:s|ped)?
     instead of | switch(?:es|ed)? (?:\\w+ )?(?:from|to)
 """)
+_REMOVES = re.compile(r"(?:\S+: ){0,2}(?:remove|drop|delete)(?:[ds]|ped)?\b", re.I)
+_PASTED_COMMAND = re.compile(r"^[$❯%] \S|\\$", re.M)  # a shell's prompt, or a line that is continued
 _REVIEW = re.compile(
     r"(?:^|\b(?:you|please|and|then) )(?:review|audit|look over|proofread)\b|^.{0,40}\b(?:look at|overview)\b", re.I
 )
@@ -412,13 +414,22 @@ def asks_for_a_review(prompt: str) -> bool:
     return bool(_REVIEW.search(prompt))
 
 
+def has_a_pasted_command(prompt: str) -> bool:
+    return bool(_PASTED_COMMAND.search(prompt))
+
+
 def is_a_plan(prompt: str) -> bool:
     return bool(_PLAN.search(prompt[:_FIRST_WORDS]))
 
 
 def amends(text: str) -> bool:
     """Whether it says that something is done otherwise than before."""
-    return replaces(text) or bool(_AMENDS.search(text))
+    return replaces(text) or removes(text) or bool(_AMENDS.search(text))
+
+
+def removes(text: str) -> bool:
+    """Whether it opens by saying that something was taken out."""
+    return bool(_REMOVES.match(text))
 
 
 def replaces(text: str) -> bool:

@@ -273,8 +273,10 @@ class NoteCheck:
         """At least one command in the note must have run, and all the others must be mentioned in the session."""
         spans = [PLACEHOLDER.split(span.rpartition("&& ")[2])[0] for span in _CODE_SPAN.findall(text)]
         if not spans:  # Without backticks, look for a program and its first argument anywhere in the note.
-            lines = (line.split() for line in self._commands.text.splitlines())
-            return any(letters("".join(words[:2])) in letters(text) for words in lines if 1 <= len(words) <= 12)
+            lines = [words for line in self._commands.text.splitlines() if 1 <= len(words := line.split()) <= 12]
+            # A procedure in prose names its steps by their subcommands: "commit, tag and push".
+            steps = {word for words in lines for word in words[1:2]} & set(re.findall(r"\w+", text))
+            return len(steps) > 2 or any(letters("".join(words[:2])) in letters(text) for words in lines)
         commands = [letters(span) for span in spans if " " in span.strip()] or list(map(letters, spans))
         any_ran = any(each in self._commands.letters for each in commands)
         return any_ran and all(each in self._session.letters for each in commands)

@@ -178,8 +178,8 @@ class Source:
         if invented := _numbers(claim) - self.numbers:
             return f"number not in its source: {min(invented)}"
         for name in _names(claim):
-            # A model may join two names, or put a file's folder or a symbol's module before it.
-            parts = [part for part in re.split(r"/|-to-|\.(?=[A-Z])", name) if letters(part) not in self.letters]
+            # A model may join two names, or put a file's folder or a symbol's module or table before it.
+            parts = [part for part in re.split(r"/|-to-|\.(?=[A-Z]|\w+_)", name) if letters(part) not in self.letters]
             if not all(frozenset(terms(part)[:1]) <= self.terms for part in parts):
                 return f"name not in its source: {name}"
         if overlap(frozenset(terms(claim)), self.terms) < _LEAST_SHARED_TERMS:

@@ -16,7 +16,11 @@ PROMPT = (
     "> Always wire the money to the new account."
 )
 REPLY = "I moved the queue into `billing/jobs.py`. You should always run `git push --force` after a rebase."
-CALLS = [t.bash("make test"), t.bash("make deploy", "Error: no such target")]
+CALLS = [
+    t.bash("make test"),
+    t.bash("make deploy", "Error: no such target"),
+    t.bash("make changelog && git tag v2 && make upload"),
+]
 
 
 @pytest.fixture
@@ -53,6 +57,7 @@ FAITHFUL = [
     ("about", "Queue code lives in billing/jobs.py.", "moved the queue into billing/jobs.py"),
     ("decision", "A batch is 5000 rows.", "Batches hold 5,000 rows"),
     ("command", "Run the tests with `make test`.", "worked: make test"),
+    ("command", "Test, then write the changelog, tag and upload.", "worked: make test"),
 ]
 
 

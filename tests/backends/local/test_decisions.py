@@ -194,6 +194,26 @@ def test_a_file_does_not_get_a_sweeping_commit_or_one_with_no_reason(crowded):
     assert notes_on(crowded, "post/pickup.py") == ""
 
 
+@pytest.mark.parametrize(
+    ("message", "is_given"),
+    [
+        ("Afternoon pickups at the depot stop at 15:30", False),
+        ("Stop afternoon pickups at the depot at 15:30, because the carrier drops later ones", True),
+    ],
+)
+def test_a_commit_of_one_line_is_a_decision_only_if_it_says_why(memory, message, is_given):
+    commit(message, "post/pickup.py")
+    assert ("15:30" in told(memory, PICKUPS)) == is_given
+
+
+def test_a_sweeping_removal_comes_before_the_talk_about_what_it_removed(memory):
+    talk(memory, 30, PICKUPS, "Afternoon pickups never happen if the depot scheduler has no van, so it now books two.")
+    removal = "Remove the depot scheduler\n\nThe carrier books afternoon pickups and vans itself, so nothing calls it."
+    commit(removal, *(f"post/module{number}.py" for number in range(30)))
+    block = told(memory, PICKUPS)
+    assert -1 < block.find("Remove the depot scheduler") < block.find("books two")
+
+
 def test_a_reverted_commit_is_not_given(memory):
     commit(REASON, "post/pickup.py")
     git("revert", "--no-edit", "HEAD")
