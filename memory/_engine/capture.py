@@ -193,6 +193,8 @@ class Capture:
         store, scope, at = self._store, turn.route.destination.scope, turn.at.timestamp()
         with store.db.transaction():
             state = store.sessions.get(scope, turn.session)
+            if turn.closes:  # Files that are opened in later turns are for other steps than the task's first.
+                store.cues.end_task(scope, turn.session)
             is_new_turn = not turn.closes or (turn.opens and not state.turn_began_at)
             if is_new_turn and turn.route.mode == "on" and store.policy.is_paused(scope, turn.session):
                 # A pause lasts until the next prompt. That may be in the transcript already, and what was said before

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -190,8 +189,7 @@ class _Fetch:
         self.recalled.hits = [hit for hit in hits if is_note(hit) or not hit.superseded]
         if query.session:
             with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS), self.handle.use() as backend:
-                find = partial(backend._file_notes, query)
-                self._engine.store.save_cues(self.handle.destination, query.session, find, goes_on=not hits)
+                self._engine.store.save_cues(self.handle.destination, query.session, lambda: backend._file_notes(query))
 
 
 class AutoRecall:

@@ -128,12 +128,10 @@ class Store:
             # A saved system prompt lacks the target's briefing.
             db.execute("UPDATE sessions SET prompt = NULL, prompt_sources = NULL WHERE scope = ?", (target.id,))
 
-    def save_cues(
-        self, destination: Destination, session: str, find: Callable[[], Cued], *, goes_on: bool = False
-    ) -> None:
-        """If the task `goes_on`, its cues stay until others are found. A forget while `find` runs stops the save."""
+    def save_cues(self, destination: Destination, session: str, find: Callable[[], Cued]) -> None:
+        """Nothing is saved if there is a forget while `find` runs."""
         latest_forget, cued = self.policy.latest_forget(destination.scope), find()
-        if cued or (not goes_on and self.cues.get(destination, session)):
+        if cued or self.cues.get(destination, session):
             with self.db.transaction():
                 if self.policy.latest_forget(destination.scope) == latest_forget:
                     self.cues.save(destination, session, cued)

@@ -157,18 +157,14 @@ def test_a_file_gets_the_reason_that_bears_on_the_task_once(with_reason, argumen
     assert use("other", arguments()) == ""
 
 
-def test_a_file_s_reason_lasts_until_a_prompt_opens_another_task(with_reason, memory):
+@pytest.mark.parametrize("event", ["Stop", "UserPromptSubmit"])
+def test_a_file_s_reason_is_for_the_turn_that_opened_the_task(with_reason, event):
     def read(agent):
         return context(hooks.fire("PostToolUse", "s", tool_input={"path": "post/pickup.py"}, agent_id=agent))
 
-    Path("post/labels.py").write_text("x = 2\n")
-    reason = "Thermal printers smear barcodes that are narrower than 38 mm, so the label never scales them down."
-    git(Path.cwd(), "commit", "-am", f"Keep barcodes wide\n\n{reason}")
-    memory.consolidate()
     hooks.fire("UserPromptSubmit", "s", prompt=TASK)
-    hooks.fire("UserPromptSubmit", "s", prompt="Check the weekend timetable too.")
     assert "next working day" in read("first")
-    hooks.fire("UserPromptSubmit", "s", prompt="Barcodes overflow the label on thermal printers. Scale them down.")
+    hooks.fire(event, "s", prompt="Translate the comments into French.", last_assistant_message="Done.")
     assert read("second") == ""
 
 

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -310,6 +310,8 @@ class LlamaModel(LanguageModel):
                     f"{path} has no chat template, so it cannot be given instructions. Choose an instruct model's "
                     "file, or serve this one with `llama-server --chat-template` and name its URL."
                 )
+            # A schema leaves a model no place to think, and the reply no room. Only the template can tell it so.
+            llama.chat_handler = partial(llama._chat_handlers["chat_template.default"], enable_thinking=False)
             return llama
         raise ConfigError(
             f"llama.cpp cannot load {path}. Check that it is a whole GGUF file, with any other shards beside it."

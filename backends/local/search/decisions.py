@@ -50,6 +50,7 @@ _NEW_SUBJECT = 0.15  # how much better than the session's own work the past must
 _AMENDS = 0.25  # how alike in their terms a decision and its amendment are
 _MOST_FILES = 15  # A change to more is no reason for any one of them.
 _FEWEST_REASON_TERMS = 6
+_PASTED_BACK = 0.9  # the share of an excerpt's terms that are in the prompt
 _FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]*\w\.[A-Za-z]\w{0,7}\b")
 
 
@@ -75,7 +76,7 @@ class Task:
     def decisions(self) -> list[Found]:
         """Newest first, so that an amendment comes before what it amends."""
         chosen: list[Outcome] = []
-        for each in filter(_says_why, self._endings(self._leading(_WITH_THE_PROMPT))):
+        for each in filter(self._has_news, self._endings(self._leading(_WITH_THE_PROMPT))):
             is_first = not chosen
             for new in (each, *(self._amendments_of(each) if is_first else ())):
                 if len(chosen) < MOST_HITS and not any(_says_the_same(new, other) for other in chosen):
@@ -130,6 +131,12 @@ class Task:
         least = self._background + max(scale * bar.other + more, bar.share * lead)
         found = [each for each in self._weighed if each.strength >= least] if lead >= scale * bar.best + more else []
         return [each for each in found if self._match.embedding or self._shared_terms(each) >= bar.shared_terms]
+
+    def _has_news(self, outcome: Outcome) -> bool:
+        """A commit must say why, and a reply must not be what the user has just pasted."""
+        if outcome.role == Role.COMMIT:
+            return _has_a_reason(outcome)
+        return overlap(frozenset(terms(self._excerpt(outcome))), frozenset(terms(self.query.text))) < _PASTED_BACK
 
     def _shared_terms(self, outcome: Outcome) -> int:
         return len(self._rarities.keys() & {*outcome.terms, *terms(self._past.request_for(outcome))})
@@ -203,10 +210,6 @@ class Task:
 def _says_the_same(one: Outcome, other: Outcome) -> bool:
     """As a turn's commit and its last reply do."""
     return one.key == other.key or (one.turn == other.turn and Role.SAID not in (one.role, other.role))
-
-
-def _says_why(outcome: Outcome) -> bool:
-    return outcome.role != Role.COMMIT or _has_a_reason(outcome)
 
 
 def _likeness(one: str, other: str) -> float:
