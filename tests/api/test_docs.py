@@ -62,7 +62,7 @@ def test_shell_examples_run(page, tmp_path, monkeypatch):
 def test_the_demo_prints_a_briefing_with_commands_rules_and_history():
     printed = run(ROOT / "examples/demo.py")
     assert "- `make test` works here" in printed
-    assert "“From now on, make small commits, one for each behaviour change.”" in printed
+    assert "“From now on, make small commits, one for each behaviour change.” (2026-03-02)\n" in printed
     assert "The latest session (2026-03-09) committed" in printed
 
 
