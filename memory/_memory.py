@@ -11,18 +11,22 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, Self, get_args
 from uuid import UUID
 
-from afterword._engine import filters, health, pending, projects, recall
+from afterword._backend.contract import HostView
+from afterword._engine import audit, filters, health, pending, projects, recall, share
 from afterword._engine.consolidate import consolidate
 from afterword._engine.engine import Engine, Options
 from afterword._engine.forget import erase, forget
 from afterword._engine.handle import Handle, log
 from afterword._engine.recall import AutoRecall
+from afterword._engine.team import Team
 from afterword._engine.transfer import apply_forgets, carry_to, export, read_export, with_free_ids
-from afterword._errors import BackendError, InputError
+from afterword._errors import AfterwordError, BackendError, InputError
+from afterword._projects import set_excluded
 from afterword._records import Listing, Query, Selector
 from afterword._scope import Scope, named_scope, scope_of
 from afterword._session.session import Session
@@ -34,7 +38,10 @@ from afterword._text.sanitize import Sanitizer, aware_datetime
 from afterword._text.secrets import MASK
 from afterword._types import (
     Answer,
+    BriefingLine,
     Budget,
+    Change,
+    ChangeKind,
     Check,
     ConsolidationReport,
     CostEstimate,
@@ -42,12 +49,14 @@ from afterword._types import (
     Event,
     Hit,
     IdKind,
+    Injection,
     Item,
     Metadata,
     Progress,
     Project,
     SessionInfo,
     Status,
+    TeamNote,
 )
 
 _HITS_TO_REFLECT_ON = {"low": 8, "mid": 16, "high": 40}
@@ -266,20 +275,57 @@ class Memory:
         with handle.timed("reflect") as outcome:
             with self._engine.reading(handle) as backend:
                 answer = handle.cleaned(backend.reflect(request))
+            answer = Team(self._engine.store, handle).with_answer(request, answer)
             outcome.count = len(answer.sources)
         recall.note_index_backlog(self._engine, handle, request)
         return answer
 
     def briefing(self) -> str:
         """What every new session is told, as Markdown. It may be empty."""
-        handle = self._handle()
-        with self._engine.reading(handle) as backend:
-            return handle.cleaned(backend.briefing()).strip()
+        return recall.briefing(self._engine, self._handle()).text
 
     def briefing_sources(self) -> dict[str, builtins.list[str]]:
         """For each line of the briefing, the ids of the memories or the session that it was made from, where known."""
-        with self._engine.reading(self._handle()) as backend:
-            return backend.briefing_sources()
+        handle = self._handle()
+        with self._engine.reading(handle) as backend:
+            own = backend.briefing_sources()
+            return own | Team(self._engine.store, handle).sources(backend, None, "\n".join(own), own)
+
+    def briefing_lines(self, host: str | None = None) -> builtins.list[BriefingLine]:
+        """Each line that a new session is told, in order, and then those that were left out, each with the reason.
+
+        With a `host`, such as "claude-code", it is what that host's hook gives. What the user removed is not listed.
+        """
+        handle = self._handle()
+        if host is None:
+            return audit.briefing_lines(self._engine, handle, None, lambda block: True)
+        found = import_module("afterword.hosts").load_host(host)  # Hosts are built on this module, so it is by name.
+        view = HostView(host, found.instructions(handle.folder) if handle.folder else {})
+        return audit.briefing_lines(self._engine, handle, view, found.fits)
+
+    def injections(self, session: str, *, offset: int = 0, limit: int | None = None) -> builtins.list[Injection]:
+        """What memory gave the session with that whole id, and its subagents, in the last 90 days. Oldest first."""
+        handle = self._handle()
+        _check_page(offset, limit)
+        if not (name := handle.sanitizer.label(session, "The session")):
+            raise InputError("Name a session by its id. `sessions()` lists them.")
+        return audit.injections(self._engine, handle, name, offset, limit)
+
+    def changes(
+        self,
+        *,
+        kind: ChangeKind | None = None,
+        since: datetime | None = None,
+        offset: int = 0,
+        limit: int | None = None,
+    ) -> builtins.list[Change]:
+        """What was learned, replaced and dropped, and each repeat of a failure. Newest first."""
+        handle = self._handle()
+        _check_page(offset, limit)
+        if kind not in (None, *get_args(ChangeKind)):
+            raise InputError(f"kind must be one of: {', '.join(get_args(ChangeKind))}.")
+        listing = Listing(kind=kind, since=aware_datetime(since, "since"), newest_first=True, offset=offset, limit=limit)
+        return audit.changes(self._engine, handle, listing)
 
     def list(
         self,
@@ -299,8 +345,7 @@ class Memory:
         handle = self._handle()
         if kind in ("notes", "turns", "message", "messages"):
             raise InputError(f"There is no kind {kind!r}. Use 'turn' for messages, or 'note' for notes.")
-        _check_count(offset, "offset", most=limits.LISTED_ENTRIES)
-        _check_count(0 if limit is None else limit, "limit", most=limits.LISTED_ENTRIES)
+        _check_page(offset, limit)
         listing = Listing(
             kind=handle.sanitizer.label(kind, "kind"),
             session=handle.sanitizer.label(session, "The session"),
@@ -330,8 +375,7 @@ class Memory:
     ) -> builtins.list[SessionInfo]:
         """The stored sessions, newest first: all, those active `since` a time, or the one with that whole `id`."""
         handle = self._handle()
-        _check_count(offset, "offset", most=limits.LISTED_ENTRIES)
-        _check_count(0 if limit is None else limit, "limit", most=limits.LISTED_ENTRIES)
+        _check_page(offset, limit)
         session, since = handle.sanitizer.label(id, "The session"), aware_datetime(since, "since")
         listing = Listing(session=session, since=since, newest_first=True, offset=offset, limit=limit)
         return recall.list_sessions(self._engine, handle, listing)
@@ -349,6 +393,49 @@ class Memory:
             whole = recall.full_id(self._engine, handle, label, of) if label else label
         # If `start` had a secret, its label differs from it, and would get yet another hash when it is passed back.
         return start if not whole or whole == label else whole
+
+    # Team notes
+
+    def share(
+        self,
+        id: str,
+        *,
+        reason: str | None = None,
+        to: StrPath | None = None,
+        approve: Callable[[str], bool] | None = None,
+    ) -> Path | None:
+        """Write a note to a file of its own under `.afterword/notes/`, and return that. It commits nothing.
+
+        With `to`, such as "AGENTS.md", the note is added to that file of the repository instead. `approve` is shown the
+        diff, and unless it returns True nothing is written and the result is None. A file never gets a note twice.
+        """
+        handle = self._handle()
+        if not (label := handle.sanitizer.label(id, "The id")):
+            raise InputError("Name the note to share, by its id.")
+        if not (reason is None or (isinstance(reason, str) and len(reason) <= limits.LABEL_CHARS)):
+            raise InputError(f"reason must be a string of at most {limits.LABEL_CHARS} characters.")
+        if to is None:
+            return share.as_file(self._engine, handle, label, reason)
+        if reason:
+            raise InputError("An instruction file gets only the note. Leave out the reason, or make it part of the note.")
+        if not (isinstance(to, str | os.PathLike) and callable(approve)) or inspect.iscoroutinefunction(approve):
+            raise InputError("to must be a path, and needs approve: an ordinary function that is shown the diff.")
+        return share.as_instruction(self._engine, handle, label, os.fspath(to), approve)
+
+    def team_notes(self) -> builtins.list[TeamNote]:
+        """The notes that the checkout has now, the newest first. Only those that are accepted reach an agent."""
+        return [each.note for each in Team(self._engine.store, self._handle()).files]
+
+    def review(self, *, accept: Iterable[str] = (), reject: Iterable[str] = (), trust: bool | None = None) -> None:
+        """Accept or reject team notes, by their ids. That holds for this user, until the note is edited.
+
+        `trust=True` accepts all that this repository has or will have, but for those that are rejected.
+        `trust=False` takes that back.
+        """
+        if trust not in (True, False, None):
+            raise InputError("trust must be True, False or None.")
+        team = Team(self._engine.store, self._handle())
+        team.review(_checked_ids(accept), _checked_ids(reject), None if trust is None else bool(trust))
 
     # Moving memories
 
@@ -413,6 +500,25 @@ class Memory:
         What the folder has gathered since the move is merged into that project, and the number of items is returned.
         """
         return projects.attach_project(self._engine, self._scope, project)
+
+    def set_excluded(self, excluded: bool, folder: StrPath | None = None) -> bool:
+        """Add this project, or the one at `folder`, to `memory.exclude` in config.yml, or take it out.
+
+        Returns whether that changed anything. What is stored is kept. Raises `ConfigError` if a wider entry stays.
+        """
+        self._handle()
+        if not (isinstance(excluded, bool) and isinstance(folder, str | os.PathLike | None)):
+            raise InputError("Give True or False, and then a project's folder if it is not this one's.")
+        if folder is None and self.scope.is_named:
+            raise InputError("A project that is opened by name has no folder, so it cannot be excluded.")
+        config, given = self._engine.config, Path(folder or self._engine.options.cwd).expanduser()
+
+        def open_briefly() -> None:
+            with suppress(AfterwordError):
+                named = config.path if config.path.exists() else None
+                Memory.open(home=config.home, config=named, cwd=given, background=False).close()
+
+        return set_excluded(config, given, excluded, open_briefly)
 
     # Pending work and health
 
@@ -526,6 +632,18 @@ def _check_functions(model: object, progress: object, on_event: object) -> None:
 def _check_count(value: object, name: str, most: int = limits.RECALL_HITS) -> None:
     if not isinstance(value, int) or not 0 <= value <= most:
         raise InputError(f"{name} must be a whole number from 0 to {most:,}.")
+
+
+def _check_page(offset: object, limit: object) -> None:
+    _check_count(offset, "offset", most=limits.LISTED_ENTRIES)
+    _check_count(0 if limit is None else limit, "limit", most=limits.LISTED_ENTRIES)
+
+
+def _checked_ids(ids: Iterable[str]) -> list[str]:
+    listed = [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else list(ids)
+    if not all(isinstance(id, str) for id in listed):
+        raise InputError("accept and reject must be lists of the ids that `team_notes()` gives.")
+    return listed
 
 
 def _check_timeout(timeout: object) -> None:

@@ -17,12 +17,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from afterword._errors import StorageError
+from afterword._errors import ConfigError, InputError, StorageError
 from afterword._scope import Scope, find_repository, origin_address, path_key, remote_address, scope_of
-from afterword._settings.exclude import Exclusion, exclusion_of
+from afterword._settings.exclude import Exclusion, entry_for, exclusion_of
+from afterword._settings.load import ConfigFile
 from afterword._system import deadline
 from afterword._system.files import file_lock, storage_errors, write_atomically
-from afterword._text.strings import fingerprint
+from afterword._text.strings import fingerprint, printable
 from afterword._types import Project
 
 log = logging.getLogger("afterword")
@@ -269,6 +270,38 @@ def exclusion_of_project(project: KnownProject, exclusions: Sequence[Exclusion])
     latest, *earlier = project.paths
     by_own_path = (each for each in exclusions for folder in earlier if each.is_exactly(folder))
     return exclusion_of(latest, exclusions) or next(by_own_path, None)
+
+
+def folder_to_exclude(given: Path) -> Path:
+    """If the home folder is a repository, as it may be for dotfiles, excluding that would exclude everything."""
+    checkout = find_repository(given)[0]
+    return given.resolve() if Path.home().resolve().is_relative_to(checkout) else checkout
+
+
+def set_excluded(config: ConfigFile, given: Path, excluded: bool, open_briefly: Callable[[], None]) -> bool:
+    """Add the project's entry to `memory.exclude`, or take its own entries out. Returns whether the file changed.
+
+    Opening memory there notes where the repository is, so that it stays excluded if it is moved, and since when.
+    """
+    folder, settings = folder_to_exclude(given), config.load(backend="off")
+    names, entry = [folder, given.resolve(), *identify(ProjectsFile(config.home).read(), folder).paths], entry_for(folder)
+
+    def is_own(exclusion: Exclusion) -> bool:
+        return exclusion.origin.startswith(str(config.path)) and any(map(exclusion.is_exactly, names))
+
+    if excluded and (printable(entry) != entry or "\n" in entry):
+        raise InputError("This folder's name has a control character. Add a glob for it to memory.exclude by hand.")
+    if not excluded and (wider := exclusion_of(given, [each for each in settings.exclusions if not is_own(each)])):
+        raise ConfigError(f"{folder} stays excluded, because {wider}. Change that entry. Nothing was changed.")
+    if not (excluded or any(map(is_own, settings.exclusions))):
+        return False
+    open_briefly()
+    if excluded and exclusion_of(folder, settings.in_file.exclusions):
+        return False
+    added = [entry] if excluded else []
+    config.save_exclusions(lambda old: [*(each.written for each in old if excluded or not is_own(each)), *added])
+    open_briefly()
+    return True
 
 
 class Place:

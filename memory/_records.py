@@ -15,6 +15,7 @@ Kind = Literal["note", "turn", "tool", "commit", "reset", "session"]
 # The speaker of a note that a model wrote. It keeps the note from being taken for the user's own,
 # even by a backend that drops `details`.
 SUMMARISER = "summariser"
+TEAM = "team"  # the speaker of a team note, and its kind
 
 NOT_PROMPTS = ("assistant", "tool", "system")  # speakers
 ROLES = frozenset({*get_args(Origin), *NOT_PROMPTS, SUMMARISER})  # the speakers that are not a person's name

@@ -11,6 +11,8 @@ Budget = Literal["low", "mid", "high"]
 Origin = Literal["user", "pasted", "host", "agent", "script", "tool"]
 EventName = Literal["recall", "reflect", "write", "delivery", "model_call", "forget", "erase"]
 IdKind = Literal["entry", "session", "any"]
+Trigger = Literal["start", "subagent", "prompt", "error", "file"]
+ChangeKind = Literal["learned", "replaced", "dropped", "failed"]
 MetadataValue = str | int | float | bool
 # What a caller attaches to a memory, to filter by later.
 Metadata = Mapping[str, MetadataValue]
@@ -63,7 +65,7 @@ class Entry:
     """One stored memory, whole.
 
     `kind` is "turn" for a message, "note" for a saved note, and "global" for one that was saved for every project.
-    A "commit" has its author as `speaker` and its hash as `ref`.
+    A "commit" has its author as `speaker` and its hash as `ref`. A "team" note has its file as `ref`.
     A note that was made from a session has the kind of what it says, such as "rule" or "decision".
     Only `Memory.get` gives a "tool" call, whose text has its commands, files and commit messages, or a "line"
     of the briefing that stands for no note. It also fills `before` and `after` with the messages around the entry, and
@@ -104,6 +106,72 @@ class SessionInfo:
     branch: str | None = None
     transcript: Path | None = None
     resume: str | None = None
+
+    def __post_init__(self) -> None:
+        _localise(self)
+
+
+@dataclass(frozen=True)
+class BriefingLine:
+    """A line that a new session is told, or one that was left out. `reason` says why, in a sentence.
+
+    `ids` are its own, if it stands for no note, and those of the memories or the session that it was made from.
+    """
+
+    heading: str
+    text: str
+    ids: tuple[str, ...]
+    reason: str
+    is_shown: bool
+
+
+@dataclass(frozen=True)
+class Injection:
+    """A hit or a whole briefing that a session was given, as it was then, without what has since been forgotten."""
+
+    at: datetime
+    trigger: Trigger
+    reason: str
+    text: str
+    ids: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        _localise(self)
+
+
+@dataclass(frozen=True)
+class Change:
+    """A note or a lesson that was learned, replaced or dropped, or a failure that an earlier session had met.
+
+    What the user removed has no `text`. For a failure, `text` is the command and `detail` is its error.
+    """
+
+    kind: ChangeKind
+    at: datetime
+    id: str
+    text: str
+    detail: str
+    session: str | None
+
+    def __post_init__(self) -> None:
+        _localise(self)
+
+
+@dataclass(frozen=True)
+class TeamNote:
+    """A file under `.afterword/notes/`. Its `id` comes from its content, so an edit gives it another.
+
+    Until it is accepted, its text is a stranger's: show it to the user, and never to a model.
+    """
+
+    id: str
+    path: Path
+    text: str
+    author: str | None
+    at: datetime | None
+    reason: str | None
+    state: Literal["waiting", "accepted", "rejected", "invalid"]
+    problem: str | None = None
 
     def __post_init__(self) -> None:
         _localise(self)

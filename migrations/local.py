@@ -240,7 +240,7 @@ _LOCAL_002_DATA = """
 
 
 def local_003_lines_and_locks(connection: sqlite3.Connection) -> None:
-    run_script(connection, _LOCAL_003 + _COMMITS + _INDEX_PAGES)
+    run_script(connection, _LOCAL_003 + _COMMITS + _INDEX_PAGES + _FAILURES + _SESSION_INDEXES)
     if database := connection.execute("PRAGMA database_list").fetchone()[2]:
         home = Path(database).parent
         for path in (*home.glob("memories/*/MEMORY.md"), *home.glob("users/*/memories/*/MEMORY.md")):
@@ -282,6 +282,24 @@ _COMMITS = """
     CREATE TABLE withheld_lines (
         scope TEXT NOT NULL, line TEXT NOT NULL, at REAL NOT NULL, PRIMARY KEY (scope, line)
     ) WITHOUT ROWID;
+"""
+
+
+_FAILURES = """
+    -- The first time that each session met each kind of failure, from its evidence. `call` is the tool call's id.
+    CREATE TABLE failures (
+        scope TEXT NOT NULL, session TEXT NOT NULL, lesson TEXT NOT NULL, at REAL NOT NULL,
+        call TEXT NOT NULL, command TEXT NOT NULL, error TEXT NOT NULL,
+        PRIMARY KEY (scope, session, lesson)
+    );
+    CREATE INDEX failures_at ON failures (scope, at);
+    CREATE INDEX failures_lesson ON failures (scope, lesson, at);
+"""
+
+# A row of `sessions` is large. With these, a page of sessions or a briefing reads only the rows that it needs.
+_SESSION_INDEXES = """
+    CREATE INDEX sessions_latest ON sessions (scope, last_at);
+    CREATE INDEX sessions_digested ON sessions (scope, profile, revision, digested);
 """
 
 
@@ -464,6 +482,6 @@ _SCHEMA = """
 """
 
 LOCAL_SCHEMA = Schema(
-    lambda connection: run_script(connection, _SCHEMA + _COMMITS + _INDEX_PAGES),
+    lambda connection: run_script(connection, _SCHEMA + _COMMITS + _INDEX_PAGES + _FAILURES + _SESSION_INDEXES),
     [local_001_initial, local_002_notes_and_evidence, local_003_lines_and_locks],
 )

@@ -81,7 +81,9 @@ _SCHEMA = """
     -- Each hit that was added to a conversation, and each briefing, which has no `id`.
     CREATE TABLE injections (
         scope TEXT NOT NULL, session TEXT NOT NULL, at REAL NOT NULL, id TEXT,
-        hashes TEXT NOT NULL, is_in_history INTEGER NOT NULL
+        hashes TEXT NOT NULL, is_in_history INTEGER NOT NULL,
+        cause TEXT NOT NULL DEFAULT '',            -- `Injection.trigger`
+        lines TEXT NOT NULL DEFAULT '[]'           -- a JSON list of rows of `injected_lines`
     );
     CREATE INDEX injections_session ON injections (scope, session, is_in_history);
     CREATE INDEX injections_at ON injections (scope, at);
@@ -114,9 +116,24 @@ _SCHEMA = """
 """
 
 
+_LINES_AND_REVIEWS = """
+    -- See `_engine/injections.py`. `key` is a hash of the columns after `given_at`. A `seq` is never used again.
+    CREATE TABLE injected_lines (
+        seq INTEGER PRIMARY KEY AUTOINCREMENT, scope TEXT NOT NULL, key TEXT NOT NULL, given_at REAL NOT NULL,
+        text TEXT NOT NULL, ids TEXT NOT NULL, heading TEXT NOT NULL, session TEXT, reason TEXT NOT NULL
+    );
+    CREATE INDEX injected_lines_key ON injected_lines (scope, key);
+    -- See `_engine/reviews.py`.
+    CREATE TABLE reviews (
+        scope TEXT NOT NULL, content TEXT NOT NULL, is_accepted INTEGER NOT NULL, source TEXT,
+        PRIMARY KEY (scope, content)
+    ) WITHOUT ROWID;
+"""
+
+
 def _create(connection: sqlite3.Connection) -> None:
     """An older agent dir may have had the other two files without this one."""
-    run_script(connection, _SCHEMA)
+    run_script(connection, _SCHEMA + _LINES_AND_REVIEWS)
     _add_excluded_times(connection, _home(connection) / "excluded.json")
     _add_messages_of_local(connection, _home(connection) / "local.db")
 
@@ -238,7 +255,7 @@ def outbox_002_forgets_and_pauses(connection: sqlite3.Connection) -> None:
 
 def outbox_003_rules_and_jobs(connection: sqlite3.Connection) -> None:
     home = _home(connection)
-    run_script(connection, _OUTBOX_003)
+    run_script(connection, _OUTBOX_003 + _LINES_AND_REVIEWS)
     # Format 1 did not record which file a pause was for.
     connection.execute("UPDATE rules SET scope = ? WHERE scope = 'config:'", (f"config:{home / 'config.yml'}",))
     _add_erased_sessions(connection)
@@ -254,6 +271,8 @@ _OUTBOX_003 = """
     ALTER TABLE destinations RENAME COLUMN rest_until TO recall_retry_at;
     ALTER TABLE destinations ADD COLUMN settings TEXT;
     ALTER TABLE destinations ADD COLUMN error_shown_until TEXT;
+    ALTER TABLE injections ADD COLUMN cause TEXT NOT NULL DEFAULT '';
+    ALTER TABLE injections ADD COLUMN lines TEXT NOT NULL DEFAULT '[]';
 
     CREATE TABLE jobs (
         seq INTEGER PRIMARY KEY AUTOINCREMENT, destination TEXT NOT NULL REFERENCES destinations,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -12,13 +12,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from afterword._backend.commits import CommitChanges, KnownCommit
-from afterword._backend.contract import Backend, BackendContext, MaintenanceRun, ParsedTranscript
+from afterword._backend.contract import Backend, BackendContext, HostView, MaintenanceRun, ParsedTranscript
 from afterword._errors import AfterwordError
 from afterword._records import Listing, Query, Record, Selector, replaced_by
 from afterword._system.sqlite import Database
 from afterword._system.sqlite_repair import check_database
 from afterword._text.strings import plural
-from afterword._types import Answer, Check, ConsolidationReport, CostEstimate, Entry, Hit, Project, SessionInfo
+from afterword._types import (
+    Answer,
+    BriefingLine,
+    Change,
+    Check,
+    ConsolidationReport,
+    CostEstimate,
+    Entry,
+    Hit,
+    Project,
+    SessionInfo,
+)
 from afterword.backends.local.history import History
 from afterword.backends.local.models.llm import BudgetedModel, LanguageModel
 from afterword.backends.local.reflection import reflect
@@ -28,8 +39,9 @@ from afterword.backends.local.store import Store, bulk
 from afterword.backends.local.store.passages import NO_MODEL
 from afterword.backends.local.store.transcripts import find_transcript, save_transcript
 from afterword.backends.local.summary import lessons, schedule
+from afterword.backends.local.summary.changes import newest_changes
 from afterword.backends.local.summary.digests import list_sessions
-from afterword.backends.local.summary.memory_file import MemoryFiles
+from afterword.backends.local.summary.memory_file import SECONDS_FOR_GIT_IN_A_TURN, MemoryFiles
 from afterword.migrations.local import DERIVED_TABLES, LOCAL_SCHEMA
 
 if TYPE_CHECKING:
@@ -81,6 +93,12 @@ class LocalBackend(Backend):
             self._store.passages.scrub()
         return ids
 
+    def _unsupported(self, lines: Mapping[int, tuple[str, Sequence[str]]]) -> list[int]:
+        return self._files.current_briefing().unsupported(lines)
+
+    def _follow_edits(self) -> None:
+        self._files.follow_edits()
+
     def _hidden(self) -> dict[str, float]:
         return {note.id: note.edited_at or 0 for note in self._store.notes.edited() if note.hidden}
 
@@ -119,7 +137,23 @@ class LocalBackend(Backend):
         return reflect(query.text, self.recall(query), self._for_a_direct_call(self._model) if self._model else None)
 
     def briefing(self) -> str:
+        return self._files.briefing()[0]
+
+    def _briefing_with_sources(self) -> tuple[str, dict[str, list[str]]]:
         return self._files.briefing()
+
+    def _briefing_lines(self, host: HostView | None) -> list[BriefingLine]:
+        self._files.follow_edits()
+        return self._files.current_briefing(host).lines()
+
+    def _objections(self, texts: Mapping[str, datetime | None], host: HostView | None) -> dict[str, str]:
+        checkout = self._files.checkout(host, SECONDS_FOR_GIT_IN_A_TURN)
+        return {text: checkout.objection(text, checkout.gone(text, at.timestamp() if at else time.time())) for text, at in texts.items()}
+
+    def _changes(self, listing: Listing) -> list[Change]:
+        self._files.follow_edits()
+        self._files.digests.update()
+        return newest_changes(self._store, listing)
 
     def _briefing_files(self) -> list[Path]:
         return self._files.briefing_inputs()
@@ -137,7 +171,11 @@ class LocalBackend(Backend):
         return self._files.current_briefing().sources()
 
     def list_entries(self, listing: Listing) -> list[Entry]:
-        self._files.publish()
+        if listing.session:  # One conversation is not worth rewriting the files for.
+            self._files.follow_edits()
+            self._files.digests.update()
+        else:
+            self._files.publish()
         return self._store.entries(listing)
 
     def get_entry(self, id: str, context: int) -> Entry | None:

@@ -6,9 +6,10 @@ docs/backends.md is the guide to writing one.
 
 import logging
 import math
+import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -23,6 +24,8 @@ from afterword._text.render import evidence_only
 from afterword._text.sanitize import Sanitizer
 from afterword._types import (
     Answer,
+    BriefingLine,
+    Change,
     Check,
     ConsolidationReport,
     CostEstimate,
@@ -63,10 +66,11 @@ class BackendContext:
     origins: Mapping[str, str] = field(default_factory=dict)
     #: The values of the secret settings, for redacting text that did not come from the core.
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    # These three are for the built-in backends. The folder is in the project's checkout, if it has one here.
+    # These four are for the built-in backends. The folder is in the project's checkout, if it has one here.
     _sanitizer: Sanitizer = field(default_factory=Sanitizer, repr=False)
     _folder: Path | None = None
     _host: Callable[[], HostView | None] = lambda: None
+    _on_edit: Callable[[Collection[str]], None] = lambda ids: None  # given the notes that the user has edited away
     #: The function that was passed to `Memory.open` as `model`.
     model: Callable[[str], str] | None = None
     #: Turns false once the user turns memory off. A long call should ask before each step that sends text anywhere.
@@ -183,6 +187,32 @@ class Backend(ABC):
         """For each line of the briefing that has any, the ids of the entries or sessions that it was made from."""
         return {}
 
+    def _briefing_with_sources(self) -> tuple[str, dict[str, list[str]]]:
+        """Sources may be given only with `_unsupported`, since a line that has any outlasts a forget. Not public."""
+        return self.briefing(), {}
+
+    def _briefing_lines(self, host: HostView | None) -> list[BriefingLine]:
+        """The lines that are shown, in order, and those that were left out. This is not public."""
+        lines, heading, sources = [], "", self.briefing_sources()
+        for line in filter(str.strip, self.briefing().splitlines()):
+            if re.match(r"#+ ", line):
+                heading = line.lstrip("# ")
+            else:
+                text, reason = re.sub(r"^\s*[-*] ", "", line), "The backend wrote it, from what is stored there."
+                lines.append(BriefingLine(heading, text, tuple(sources.get(line, ())), reason, True))
+        return lines
+
+    def _objections(self, texts: Mapping[str, datetime | None], host: HostView | None) -> dict[str, str]:
+        """Why the checkout keeps any of these dated statements out of a briefing. This is not public."""
+        return {}
+
+    def _changes(self, listing: Listing) -> list[Change] | None:
+        """At least the newest `limit`, in any order. None makes the core work them out. This is not public."""
+        return None
+
+    def _follow_edits(self) -> None:  # noqa: B027
+        """Apply what the user has changed in the backend's own files. This is not public."""
+
     def _briefing_files(self) -> Sequence[Path]:
         """The files through which the briefing can change without a write or a forget.
 
@@ -236,6 +266,13 @@ class Backend(ABC):
         This is not part of the public contract. The built-in backends override it to pay their fixed costs once.
         """
         return [id for selector in selectors for id in self.forget(selector)]
+
+    def _unsupported(self, lines: Mapping[int, tuple[str, Sequence[str]]]) -> list[int]:
+        """After a forget: which of these texts, each made from those ids, may hold what went. This is private too.
+
+        The core itself drops those that cite an id which `forget` returned.
+        """
+        return []
 
     def _hidden(self) -> dict[str, float]:
         """The ids of the notes that the user took out without forgetting them, with the times. This is private too."""

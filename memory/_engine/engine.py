@@ -5,7 +5,7 @@ import os
 import shlex
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -174,6 +174,11 @@ class Engine(ForkAware):
             if options.on_event:
                 options.on_event(event)
 
+        def on_edit(ids: Collection[str]) -> None:
+            with self.catch_faults(scope):  # The next process to read the file tries again.
+                if self.store.withdraw(scope, ids):
+                    self.store.db.scrub()
+
         handle = Handle(
             self.home,
             settings,
@@ -184,6 +189,7 @@ class Engine(ForkAware):
             is_kept_off=is_kept_off,
             folder=self._folder_of(scope),
             host=lambda: self.host(),
+            on_edit=on_edit,
         )
         if handle.is_on:
             self.store.db.refuse_if_newer()

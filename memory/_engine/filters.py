@@ -6,6 +6,7 @@ from afterword._backend.contract import Backend
 from afterword._engine import recall
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
+from afterword._engine.team import Team
 from afterword._errors import BackendError, InputError
 from afterword._records import Listing, Query, has_filter, is_by
 from afterword._text.render import within_size
@@ -28,12 +29,17 @@ def search(engine: Engine, handle: Handle, query: Query, **filters: object) -> l
             f"The {handle.name} backend cannot filter by {names[0]}. Leave it out, or put it in the query."
         )
     engine.runner.follow_history(handle, _HISTORY_SECONDS)
-    if not lacking:
+    return Team(engine.store, handle).with_hits(query, _filtered(engine, handle, query, by_backend=not lacking))
+
+
+def _filtered(engine: Engine, handle: Handle, query: Query, *, by_backend: bool) -> list[Hit]:
+    if by_backend:
         return _search(engine, handle, query)
     count = max(query.limit, _HITS_TO_FILTER)
     wide = replace(query, speaker=None, limit=count, max_tokens=count * recall.TOKENS_PER_HIT)
     hits = _search(engine, handle, wide)
-    return within_size([hit for hit in hits if is_by(hit.speaker, given["speaker"])][: query.limit], query.max_tokens)
+    hits = [hit for hit in hits if is_by(hit.speaker, query.speaker or "")]
+    return within_size(hits[: query.limit], query.max_tokens)
 
 
 def _search(engine: Engine, handle: Handle, query: Query) -> list[Hit]:

@@ -14,12 +14,16 @@ from afterword._engine.history import made_in_sessions_kept_out
 from afterword._engine.ingest import survey
 from afterword._engine.jobs import Destination
 from afterword._engine.sessions import SavedPrompt, SessionState
+from afterword._engine.team import Team
 from afterword._errors import AfterwordError, RejectedError, UnavailableError
 from afterword._records import GROUP_PREFIX, Listing, Record, Selector
 from afterword._scope import Scope
+from afterword._text.ids import is_team_id
 from afterword._text.sanitize import with_metadata
 from afterword._types import Entry
 from afterword.transcripts.discovery import ProjectFinder, discover
+
+_STILL_SHARED = "%s still has it, for the team, though your agents no longer get it. Delete that file, and commit."
 
 
 def forget(engine: Engine, handle: Handle, selector: Selector) -> int:
@@ -27,6 +31,11 @@ def forget(engine: Engine, handle: Handle, selector: Selector) -> int:
     store, scope = engine.store, handle.scope
     if not handle.is_on:  # Memory has never been on.
         return 0
+    if selector.id and is_team_id(selector.id):
+        paths = Team(store, handle).forget(selector.id)
+        for path in paths:
+            log.warning(_STILL_SHARED, path)
+        return int(bool(paths))
     engine.capture.add_waiting()
     entry = _entry_if_quick(engine, handle, selector.id)
     is_global = entry.kind == "global" if entry else not (handle.is_in_process or selector.project)
@@ -58,6 +67,8 @@ def forget(engine: Engine, handle: Handle, selector: Selector) -> int:
         cuts.send()
         ids = store.policy.ids_removed_after(scope, earlier)
         store.sessions.put_back_prompts(_untouched(engine, handle, prompts, selector, ids, is_global=is_global))
+    for path in Team(store, handle).shared_from(ids):
+        log.warning(_STILL_SHARED, path)
     records = [id for id in ids if not id.startswith(GROUP_PREFIX)]
     if others and selector.id and selector.id.startswith(GROUP_PREFIX):  # The others know only its messages.
         for id in records:
@@ -199,10 +210,11 @@ def _untouched(
     with engine.reading(handle) as backend:
 
         def still_holds(id: str, text: str) -> bool:
-            entry = backend.get_entry(id, 0)
+            entry = team.entry(id) or backend.get_entry(id, 0)
             return bool(entry and text in entry.text)
 
-        lines = set(backend.briefing().splitlines())
+        team = Team(engine.store, handle)
+        lines = set(team.briefing(backend, engine.host()).text.splitlines())
         own = [each for each in own if lines.issuperset(each.sources.briefing.splitlines())]
         return kept + [each for each in own if all(still_holds(*hit) for hit in each.sources.hits.items())]
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
@@ -50,6 +50,7 @@ class Handle:
         is_kept_off: bool = False,
         folder: Path | None = None,
         host: Callable[[], HostView | None] = lambda: None,
+        on_edit: Callable[[Collection[str]], None] = lambda ids: None,
     ) -> None:
         self.settings, self.scope, self.folder = settings, scope, folder
         self.name = "off" if is_kept_off else settings.memory.backend
@@ -70,6 +71,7 @@ class Handle:
             _sanitizer=self.sanitizer,
             _folder=folder,
             _host=host,
+            _on_edit=on_edit,
             model=model,
             is_on=is_on,
             model_call=partial(self.timed, "model_call"),

@@ -11,6 +11,7 @@ from pathlib import Path
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
 from afterword._engine.jobs import Fault
+from afterword._engine.team import Team
 from afterword._errors import AfterwordError
 from afterword._scope import Scope
 from afterword._system.sqlite_repair import check_database
@@ -42,8 +43,9 @@ def status(engine: Engine, scope: Scope) -> Status:
             faults += [saved, *(jobs.history(backlog.destination)[1] for backlog in jobs.backlogs(scope))]
             with handle.use() as backend:
                 details = {label: handle.sanitizer.clean(str(value)) for label, value in backend.status().items()}
-            details |= _injected(engine, scope)
-            warnings += filter(None, [engine.move_hint()])
+            team = Team(engine.store, handle)
+            details |= team.details() | _injected(engine, scope)
+            warnings += filter(None, [engine.move_hint(), team.notice(), *team.problems()])
             users, waiting = (0, 0) if scope.user else jobs.count_users(scope)
             if users:
                 details["users"] = (
@@ -134,6 +136,7 @@ def _redact_queue(engine: Engine, handle: Handle) -> Iterator[Check]:
     sanitizer = handle.sanitizer
     altered = engine.store.jobs.rewrite(sanitizer.redacted)
     engine.store.sessions.redact_again(sanitizer.redacted)
+    engine.store.injected_lines.redact_again(sanitizer.redacted)
     engine.store.sessions.take_prompts()
     engine.store.drop_copies()
     engine.store.db.scrub()

@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from afterword._records import Selector
+from afterword._records import GROUP_PREFIX, Selector
 from afterword._scope import Scope, of_user
 from afterword._settings.exclude import Exclusion, exclusion_of
 from afterword._system.sqlite import Database
@@ -220,6 +220,11 @@ class Policy:
         """The ids that were forgotten by name, each with the time of that."""
         query = "SELECT id, since FROM rules WHERE scope = ? AND id != '' AND kind = 'forget' ORDER BY id"
         return dict(self._db.rows(query, scope.id))
+
+    def forgets(self, scope: Scope) -> list[tuple[float, int, str]]:
+        """For each call of `forget` that removed anything: its time, how many ids went, and one of them."""
+        chosen = f"scope = ? AND id > '' AND request IS NOT NULL AND id NOT GLOB '{GROUP_PREFIX}*'"
+        return self._db.rows(f"SELECT min(since), count(*), min(id) FROM rules WHERE {chosen} GROUP BY request", scope.id)
 
     def date_forgotten(self, scope: Scope, times: Mapping[str, float]) -> None:
         """Note that these ids were forgotten at these times, in another agent dir."""

@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import TypeVar
 
 from afterword._backend.contract import MaintenanceRun
+from afterword._engine.briefings import Briefed
 from afterword._engine.engine import MOST_OPEN, Engine
 from afterword._engine.handle import Handle
 from afterword._engine.sessions import SessionState
+from afterword._engine.team import Team
 from afterword._errors import AfterwordError, InputError, StorageError, UnavailableError
 from afterword._records import Listing, Query, is_note
 from afterword._scope import Scope
 from afterword._system import deadline
 from afterword._system.threads import BackgroundCall
 from afterword._text.conversation import resume_command
-from afterword._text.ids import is_long_enough, may_be_short, only_match
+from afterword._text.ids import is_long_enough, is_team_id, may_be_short, only_match
 from afterword._text.render import within_size
 from afterword._text.strings import shorten_middle
 from afterword._types import Entry, Hit, IdKind, Metadata, SessionInfo, local_time
@@ -43,6 +45,11 @@ def search(engine: Engine, handle: Handle, query: Query) -> list[Hit]:
         outcome.count = len(hits)
     note_index_backlog(engine, handle, query)
     return hits
+
+
+def briefing(engine: Engine, handle: Handle, *, automatic: bool = False) -> Briefed:
+    with engine.reading(handle, automatic=automatic) as backend:
+        return Team(engine.store, handle).briefing(backend, engine.host())
 
 
 def finish(engine: Engine, handle: Handle, found: list[Found]) -> list[Found]:
@@ -97,6 +104,8 @@ def full_id(engine: Engine, handle: Handle, start: str, kind: IdKind) -> str:
 
 
 def find_entry(engine: Engine, handle: Handle, id: str, context: int) -> Entry | None:
+    if is_team_id(id):
+        return Team(engine.store, handle).entry(id)
     if is_long_enough(id):
         id = full_id(engine, handle, id, "entry")
     with engine.reading_everything(handle) as backend:
@@ -108,8 +117,11 @@ def list_sessions(engine: Engine, handle: Handle, listing: Listing) -> list[Sess
     """What the backend knows of each session, with what this machine knows of its transcript."""
     with engine.reading_everything(handle) as backend:
         sessions = handle.cleaned(backend.list_sessions(listing))
-    states = engine.store.sessions.with_transcripts(handle.scope) if sessions else {}
-    return [_with_transcript(session, states.get(session.id) or SessionState()) for session in sessions]
+    states = (engine.store.sessions.get(handle.scope, session.id) for session in sessions)
+    return [
+        _with_transcript(session, state if state.transcript else SessionState())
+        for session, state in zip(sessions, states, strict=True)
+    ]
 
 
 def save_note(
@@ -125,6 +137,8 @@ def save_note(
     """`session` is given when an agent saves the note with its `retain` tool."""
     handle = engine.open_or_raise(scope)
     old = handle.sanitizer.label(replaces, "replaces")
+    if old and is_team_id(old):
+        raise InputError(f"{old} is the team's, so nothing was saved. It is changed by editing its file.")
     if old and handle.is_on:
         old = full_id(engine, handle, old, "entry")
     # Asking a server could fail, and saving a note must not. But it would take a short id for a whole one.
@@ -156,7 +170,7 @@ def similar_notes(engine: Engine, handle: Handle, text: str, count: int) -> list
 class Recalled:
     """What came in time. It is not complete if the backend failed, was late, or was not asked after a failure."""
 
-    briefing: str = ""
+    briefing: Briefed = field(default_factory=Briefed)
     hits: list[Hit] = field(default_factory=list)
     is_complete: bool = False
 
@@ -176,8 +190,7 @@ class _Fetch:
         return any(call.is_running for call in self.calls)
 
     def _get_briefing(self) -> None:
-        with self._engine.reading(self.handle, automatic=True) as backend:
-            self.recalled.briefing = self.handle.cleaned(backend.briefing())
+        self.recalled.briefing = briefing(self._engine, self.handle, automatic=True)
 
     def _search(self, query: Query) -> None:
         settings = self.handle.settings.memory
@@ -186,7 +199,8 @@ class _Fetch:
         with self._engine.reading(self.handle, automatic=True) as backend:
             hits = finish(self._engine, self.handle, backend.recall(query))
         # A replaced message has nothing to say beside the note that replaced it, and the agent might obey it.
-        self.recalled.hits = [hit for hit in hits if is_note(hit) or not hit.superseded]
+        hits = [hit for hit in hits if is_note(hit) or not hit.superseded]
+        self.recalled.hits = Team(self._engine.store, self.handle).with_hits(query, hits)
         if query.session:
             with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS), self.handle.use() as backend:
                 self._engine.store.save_cues(self.handle.destination, query.session, lambda: backend._file_notes(query))

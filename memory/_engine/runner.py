@@ -25,6 +25,7 @@ from afterword._records import Selector, record_from_json
 from afterword._scope import Scope, of_user
 from afterword._system.files import file_lock
 from afterword._system.threads import BackgroundCall, ForkAware, ThreadPool
+from afterword._text.ids import is_team_id
 from afterword._text.sanitize import session_record
 from afterword._text.strings import plural
 from afterword._types import ConsolidationReport, Progress
@@ -229,12 +230,20 @@ class Runner(ForkAware):
                     self._jobs.set_aside(destination, job, handle.sanitizer.error(error))
             else:
                 store.record_removed(destination.scope, ids, request, selectors[0])
+                self._drop_unsupported_lines(handle)
                 store.db.scrub()  # The job is not done while the bytes of its cancelled writes are in the queue's file.
                 self._jobs.remove(batch)
                 with handle.use() as backend:  # Those that are left must be made ready again.
                     store.save_cues(destination, ANY_SESSION, backend._remedies)
             self._remove(handle)
         return bool(jobs)
+
+    def _drop_unsupported_lines(self, handle: Handle) -> None:
+        """A forget also takes what was made from its records, and only the backend knows what that is."""
+        given = self._store.injected_lines.all(handle.scope).items()
+        if lines := {number: (line.text, line.ids) for number, line in given if not any(map(is_team_id, line.ids))}:
+            with handle.use() as backend:
+                self._store.injected_lines.drop(backend._unsupported(lines))
 
     def _read(self, handle: Handle) -> bool:
         jobs = self._jobs.next_reads(handle.destination)

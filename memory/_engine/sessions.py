@@ -2,17 +2,23 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
+from afterword._engine.injections import KEPT_SECONDS, InjectedLine, InjectedLines
 from afterword._records import Selector
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
+from afterword._types import Trigger
 
-_INJECTIONS_KEPT_SECONDS = 90 * 24 * 3600  # A session may be resumed long after, with all that it was told.
 _UNDER_WAY_SECONDS = 6 * 3600
+# The session ?2, and its subagents, which a hook records under "SESSION/HASH".
+_WITH_SUBAGENTS = (
+    "session BETWEEN ?2 AND ?2 || '0' AND (session = ?2"
+    f" OR substr(session, length(?2) + 1) GLOB '/{'[0-9a-f]' * 8}')"
+)
 
 
 @dataclass
@@ -64,16 +70,18 @@ class SavedPrompt(NamedTuple):
     sources: PromptSources
 
 
-class Injection(NamedTuple):
+class InjectionRow(NamedTuple):
     """A hit with its `id`, or a briefing, which has none. `hashes` are those of its lines and sentences."""
 
     id: str | None
     hashes: frozenset[str] = frozenset()
+    trigger: Trigger = "start"
+    lines: Sequence[InjectedLine] = ()
 
 
 class Sessions:
     def __init__(self, database: Database) -> None:
-        self._db = database
+        self._db, self._lines = database, InjectedLines(database)
 
     def get(self, scope: Scope, session: str) -> SessionState:
         rows = self._db.rows(f"SELECT {_COLUMNS} FROM sessions WHERE scope = ? AND id = ?", scope.id, session)
@@ -139,7 +147,9 @@ class Sessions:
                 )
                 return
             chosen = scope.id, selector.session
-            db.execute("DELETE FROM injections WHERE scope = ? AND session = coalesce(?, session)", chosen)
+            db.execute(f"DELETE FROM injections WHERE scope = ?1 AND (?2 IS NULL OR {_WITH_SUBAGENTS})", chosen)
+            db.execute("DELETE FROM injected_lines WHERE scope = ? AND session = ?", chosen)
+            self._lines.drop_unused(scope)
             db.execute(
                 "UPDATE sessions SET transcript = NULL, folder = NULL, host = NULL, branch = NULL, masked = NULL"
                 " WHERE scope = ? AND id = coalesce(?, id)",
@@ -176,23 +186,36 @@ class Sessions:
                 [(*prompt[:3], json.dumps(prompt.sources)) for prompt in prompts],
             )
 
-    # What memory has added to each conversation. It is kept as ids, hashes and times, and never as text.
+    # What memory has added to each conversation. Its text is in `InjectedLines`.
 
-    def add_injections(self, scope: Scope, session: str, injections: Iterable[Injection], *, in_history: bool) -> None:
+    def add_injections(self, scope: Scope, session: str, rows: Iterable[InjectionRow], *, in_history: bool) -> None:
         """What does not stay in the conversation's history is recorded only so that the user can see it."""
         now = time.time()
-        rows = [
-            (scope.id, session, now, each.id, " ".join(each.hashes) if in_history else "", in_history)
-            for each in injections
-        ]
         with self._db.transaction() as db:
-            db.execute("DELETE FROM injections WHERE scope = ? AND at < ?", (scope.id, now - _INJECTIONS_KEPT_SECONDS))
-            db.executemany("INSERT INTO injections VALUES (?, ?, ?, ?, ?, ?)", rows)
+            expired = scope.id, now - KEPT_SECONDS
+            if db.execute("DELETE FROM injections WHERE scope = ? AND at < ?", expired).rowcount:
+                db.execute("DELETE FROM injected_lines WHERE scope = ? AND given_at < ?", expired)
+            for row in rows:
+                hashes, lines = " ".join(row.hashes) if in_history else "", self._lines.add(scope, row.lines)
+                values = scope.id, session, now, row.id, hashes, in_history, row.trigger, json.dumps(lines)
+                db.execute("INSERT INTO injections VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
 
-    def injections_in_history(self, scope: Scope, session: str) -> list[Injection]:
+    def injections(
+        self, scope: Scope, session: str, offset: int, limit: int | None
+    ) -> list[tuple[str, float, Trigger, str]]:
+        """Who was given each that has any text left, when and why, and the numbers of its lines as JSON."""
+        return self._db.rows(
+            "SELECT session, at, cause, lines FROM injections INDEXED BY injections_session"
+            f" WHERE scope = ?1 AND {_WITH_SUBAGENTS} AND at >= ?3"
+            " AND EXISTS (SELECT 1 FROM json_each(lines) CROSS JOIN injected_lines ON seq = value)"
+            " ORDER BY at, rowid LIMIT coalesce(?4, -1) OFFSET ?5",
+            *(scope.id, session, time.time() - KEPT_SECONDS, limit, offset),
+        )
+
+    def injections_in_history(self, scope: Scope, session: str) -> list[InjectionRow]:
         """All that the session's model can still see."""
         query = "SELECT id, hashes FROM injections WHERE scope = ? AND session = ? AND is_in_history = 1"
-        return [Injection(id, frozenset(hashes.split())) for id, hashes in self._db.rows(query, scope.id, session)]
+        return [InjectionRow(id, frozenset(hashes.split())) for id, hashes in self._db.rows(query, scope.id, session)]
 
     def clear_history(self, scope: Scope, session: str) -> None:
         """The model no longer has the conversation so far, so any of it may be injected again."""

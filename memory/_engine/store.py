@@ -1,18 +1,21 @@
 """outbox.db as a whole: its groups of tables, and the changes that span them."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from afterword._engine.briefings import Briefings
 from afterword._engine.cues import Cued, Cues
+from afterword._engine.injections import InjectedLines
 from afterword._engine.jobs import Destination, Jobs
 from afterword._engine.messages import Messages
 from afterword._engine.policy import Policy
+from afterword._engine.reviews import Reviews
 from afterword._engine.sessions import SavedPrompt, Sessions
 from afterword._records import Record, Selector, replaced_by
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
+from afterword._text.ids import is_hash, is_team_id, team_id
 from afterword._text.strings import fingerprint
 from afterword.migrations.outbox import OUTBOX_SCHEMA
 
@@ -27,6 +30,7 @@ class Store:
         self.db = db = Database.shared(home / "outbox.db", OUTBOX_SCHEMA, lock_timeout=5)
         self.jobs, self.policy, self.sessions, self.messages = Jobs(db), Policy(db), Sessions(db), Messages(db)
         self.briefings, self.cues = Briefings(db), Cues(db)
+        self.injected_lines, self.reviews = InjectedLines(db), Reviews(db)
 
     @property
     def exists(self) -> bool:
@@ -73,6 +77,14 @@ class Store:
                 self.jobs.add(destination, "forget", payloads)
             for selector in selectors:
                 self.sessions.forget(scope, selector)
+            if selectors[0].project:
+                self.reviews.clear(scope)
+            # What a server made by itself, such as a mental model, names no source and may quote anything.
+            self.injected_lines.drop(
+                number
+                for number, line in self.injected_lines.all(scope, in_all_projects=True).items()
+                if not any(is_hash(id) or is_team_id(id) for id in line.ids)
+            )
             self.drop_copies(scope)
             db.execute("DELETE FROM carried")  # An interrupted carry must start again, without what is forgotten now.
             return request, self.sessions.take_prompts(scope)
@@ -93,8 +105,24 @@ class Store:
         with self.db.transaction() as db:
             self.policy.remove_ids(scope, ids, request, by_name=not selector.project)
             self.sessions.forget_injections(scope, ids)
+            self.withdraw(scope, ids)
             query = "DELETE FROM replaced WHERE scope = ? AND new IN (SELECT value FROM json_each(?))"
             db.execute(query, (scope.id, json.dumps(ids)))
+
+    def withdraw(self, scope: Scope, ids: Collection[str]) -> bool:
+        """Delete the text that sessions were given from these memories, and reject the team notes shared from them.
+
+        Returns whether there was any text. If there is nothing to do, it takes no lock.
+        """
+        shared = self.reviews.shared_from(scope, ids)
+        lines = self.injected_lines.citing(scope, [*ids, *map(team_id, shared)])
+        if lines or any(shared.values()):
+            with self.db.transaction():
+                self.injected_lines.drop(lines)
+                self.reviews.reject(scope, shared)
+                self.briefings.drop(scope, in_all_projects=True)
+                self.cues.drop_ids(list(ids))
+        return bool(lines)
 
     def begin_erase(self, scope: Scope, destinations: Iterable[Destination]) -> None:
         """Delete every row of the user's, except the destinations that have yet to erase them."""
@@ -176,7 +204,9 @@ class Store:
     def _record_replacements(self, scope: Scope, note: Record) -> None:
         """Record which notes replace which. A replaced note that is saved again is current again."""
         self.db.rows("DELETE FROM replaced WHERE scope = ? AND old = ?", scope.id, note.id)
-        self.cues.drop_ids(replaced_by(note))
+        if olds := replaced_by(note):
+            self.cues.drop_ids(olds)
+            self.reviews.reject(scope, self.reviews.shared_from(scope, olds))
         for old, new in *((id, note.id) for id in replaced_by(note)), (note.id, note.details.get("superseded_by")):
             if old and new and old != new:
                 self.db.rows("REPLACE INTO replaced VALUES (?, ?, ?)", scope.id, old, new)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class ToolUse(NamedTuple):
 
 
 def cued_hits(store: Store, destination: Destination, session: str, use: ToolUse) -> tuple[list[Hit], list[Hit]]:
-    """The remedies, and what bears on the task and on the call's files. Nothing of the call is stored."""
+    """The remedies, and what bears on the task and on a file of the call, which is its `ref`. Nothing is stored."""
     fields = as_fields(use.arguments)
     script, remedies, notes = script_in(fields)[: limits.SCRIPT_CHARS], list[Hit](), list[Hit]()
     if script and (cues := cues_of(script, use.output)):
@@ -39,7 +40,7 @@ def cued_hits(store: Store, destination: Destination, session: str, use: ToolUse
             {hit.id: hit for cue in cues for hit in known.get(cue, ()) if hit.speaker in (None, use.host)}.values()
         )
     if by_path := store.cues.get(destination, session):
-        notes = [hit for path in _paths(fields, script, use.folder) for hit in by_path.get(path, ())]
+        notes = [replace(hit, ref=path) for path in _paths(fields, script, use.folder) for hit in by_path.get(path, ())]
     return remedies[:_MOST_REMEDIES], list({hit.id: hit for hit in notes}.values())
 
 

@@ -1,7 +1,7 @@
 """Make a turn's context out of what the model has not been told yet, and record that it now has been.
 
 Text is compared sentence by sentence, through hashes. So a fact is known again under another id, or as a quotation in
-the briefing, and what was injected need not be kept in order to compare with it.
+the briefing.
 """
 
 import re
@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from afterword._engine.sessions import Injection, PromptSources
+from afterword._engine.briefings import Briefed
+from afterword._engine.injections import InjectedLine
+from afterword._engine.sessions import InjectionRow, PromptSources
 from afterword._engine.store import Store
 from afterword._records import GROUP_PREFIX
 from afterword._scope import Scope
 from afterword._system import deadline
-from afterword._text.render import BRIEFING_TITLE, context_block, fenced, fit_briefing, shows
+from afterword._text.render import BRIEFING_TITLE, context_block, fenced, fit_briefing, sections_of, shows, uncut
 from afterword._text.strings import fingerprint, one_line, printable
-from afterword._types import Hit
+from afterword._types import Hit, Trigger
 
 _HASH_CHARS = 12
 _WRITE_SECONDS = 0.5
@@ -34,6 +36,7 @@ class Context(NamedTuple):
     hits: Sequence[Hit] = ()
     has_briefing: bool = False
     is_degraded: bool = False
+    notice: str = ""  # for the user
 
 
 class Delivery(NamedTuple):
@@ -48,15 +51,15 @@ class Delivery(NamedTuple):
 class Seen:
     """What a model can see already: the `earlier` context in its history, and its current system prompt."""
 
-    def __init__(self, earlier: Iterable[Injection] = (), system_prompt: PromptSources | None = None) -> None:
+    def __init__(self, earlier: Iterable[InjectionRow] = (), system_prompt: PromptSources | None = None) -> None:
         briefing, hits = system_prompt or ("", {})
         self._system_prompt = one_line(" ".join([briefing, *hits.values()]))
-        self._hashes = set(of_briefing(briefing).hashes).union(*map(_sentences, hits.values()))
+        self._hashes = set(_briefing_hashes(briefing)).union(*map(_sentences, hits.values()))
         self._ids: set[str | None] = set(hits)
         for injection in earlier:
             self.add(injection)
 
-    def add(self, injection: Injection) -> None:
+    def add(self, injection: InjectionRow) -> None:
         self._hashes |= injection.hashes
         self._ids.add(injection.id)
 
@@ -99,7 +102,7 @@ class Injector:
 
     def __init__(self, store: Store, scope: Scope, session: str, prompt: PromptSources | None, how: Delivery) -> None:
         self._store, self._scope, self._session, self._prompt, self._how = store, scope, session, prompt, how
-        self._repeated: set[str] = set()  # the ids of hits whose words the model may have seen
+        self._triggers: dict[str, Trigger] = {}  # by id, for the hits that no prompt brought
 
     def seen(self) -> Seen:
         sessions = self._store.sessions
@@ -108,7 +111,11 @@ class Injector:
         )
 
     def inject(
-        self, briefing: str, hits: Sequence[Hit], latest_forget: int | None, catch_faults: AbstractContextManager[None]
+        self,
+        briefing: Briefed,
+        hits: Sequence[Hit],
+        latest_forget: int | None,
+        catch_faults: AbstractContextManager[None],
     ) -> Context:
         """If it cannot be recorded, it is injected all the same. A repeat is better than a gap."""
         store, scope = self._store, self._scope
@@ -126,34 +133,55 @@ class Injector:
         """A remedy is given though the briefing had it. Said at the moment of the error, it is heeded far more."""
         if not (remedies or notes):
             return Context()
-        self._repeated = {hit.id for hit in remedies}
         notes = self.seen().take_new(notes)[:_MOST_NOTES_FOR_A_CALL]
-        return self.inject("", [*remedies, *notes], self._store.policy.latest_forget(self._scope), catch_faults)
+        self._triggers = dict.fromkeys((hit.id for hit in notes), "file")
+        self._triggers.update(dict.fromkeys((hit.id for hit in remedies), "error"))
+        return self.inject(Briefed(), [*remedies, *notes], self._store.policy.latest_forget(self._scope), catch_faults)
 
-    def _compose(self, briefing: str, hits: Sequence[Hit]) -> tuple[Context, list[Injection]]:
-        seen, how, injections = self.seen(), self._how, []
-        briefing = fit_briefing(briefing if how.whole_briefing else seen.new_part(briefing), how.fits)
-        if briefing_block := how.cut(fenced((BRIEFING_TITLE, briefing))):
-            injections.append(of_briefing(briefing_block))
+    def _compose(self, briefed: Briefed, hits: Sequence[Hit]) -> tuple[Context, list[InjectionRow]]:
+        seen, how, triggers, injections = self.seen(), self._how, self._triggers, []
+        briefing = fit_briefing(briefed.text if how.whole_briefing else seen.new_part(briefed.text), how.fits)
+        if briefing_block := how.cut(whole := fenced((BRIEFING_TITLE, briefing))):
+            given = briefed._replace(text=briefing if briefing_block == whole else uncut(briefing, briefing_block))
+            injections.append(of_briefing(given)._replace(hashes=_briefing_hashes(briefing_block)))
             seen.add(injections[0])
-        hits = [hit for hit in hits if (not seen.has_had(hit) if hit.id in self._repeated else seen.take_new([hit]))]
+        hits = [
+            hit for hit in hits if (not seen.has_had(hit) if triggers.get(hit.id) == "error" else seen.take_new([hit]))
+        ]
         while hits and not how.fits(context_block(hits)):
             hits.pop()
         hits_block = how.cut(context_block(hits))
         shown = [hit for hit in hits if shows(hits_block, hit)]
         text = "\n\n".join(block for block in (briefing_block, hits_block) if block)
-        return Context(text, shown, bool(briefing_block)), [*injections, *map(of_hit, shown)]
+        injections += [of_hit(hit, triggers.get(hit.id, "prompt")) for hit in shown]
+        return Context(text, shown, bool(briefing_block), notice=briefed.notice), injections
 
 
-def of_hit(hit: Hit) -> Injection:
-    return Injection(hit.id, _sentences(hit.text))
+def of_hit(hit: Hit, trigger: Trigger) -> InjectionRow:
+    reason = {
+        "error": "A command failed with an error that has been got past before.",
+        "file": f"A tool used {hit.ref}, and this bears on that file and on the task.",
+    }.get(trigger, "A search for the prompt found it.")
+    line = InjectedLine(hit.text, [hit.id], session=hit.session, reason=reason)
+    return InjectionRow(hit.id, _sentences(hit.text), trigger, [line])
 
 
-def of_briefing(text: str) -> Injection:
+def of_briefing(briefed: Briefed) -> InjectionRow:
+    """A section whose lines have no known sources is kept as one."""
+    lines = []
+    for heading, *body in filter(None, sections_of(briefed.text)):
+        if heading.startswith("#") and all(line in briefed.sources for line in body):
+            lines += [InjectedLine(line, briefed.sources[line], heading) for line in body]
+        else:
+            lines.append(InjectedLine("\n".join([heading, *body])))
+    return InjectionRow(None, lines=lines)
+
+
+def _briefing_hashes(text: str) -> frozenset[str]:
     hashes: set[str] = set()
     for item in _items(text):
         hashes |= {_item_hash(item), *_sentences(item)}
-    return Injection(None, frozenset(hashes))
+    return frozenset(hashes)
 
 
 def _items(text: str) -> list[str]:

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from afterword._engine.briefings import Briefed
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
 from afterword._engine.recall import AutoRecall, Recalled, is_set
-from afterword._engine.sessions import Injection, PromptSources, SessionState
+from afterword._engine.sessions import InjectionRow, PromptSources, SessionState
 from afterword._errors import StorageError
 from afterword._records import Query
 from afterword._scope import Scope
 from afterword._session.after_tool import ToolUse, cued_hits
-from afterword._session.context import Context, Delivery, Injector, Seen
+from afterword._session.context import Context, Delivery, Injector, Seen, of_briefing, of_hit
 from afterword._system import deadline, limits
 from afterword._text.injected import is_own_request, typed_by_user
 from afterword._text.render import BRIEFING_TITLE, bullets, fenced
@@ -148,7 +149,7 @@ class SessionPrompt:
                 self._store.sessions.changing(self._scope, self._session) as saved,
             ):
                 saved.is_prompt_incomplete = False
-        briefing = "" if sources and sources.briefing else late.briefing
+        briefing = Briefed() if sources and sources.briefing else late.briefing
         hits, catch_faults = [*late.hits, *recalled.hits], self._engine.catch_faults(self._scope)
         context = injector.inject(briefing, hits, self._latest_forget, catch_faults)
         return context._replace(is_degraded=not recalled.is_complete)
@@ -162,14 +163,15 @@ class SessionPrompt:
             return Turn(self.text or "")
         if self._has_missed_a_forget():
             recalled = Recalled()
-        briefing = recalled.briefing.strip()
+        briefing = recalled.briefing.text
         hits = Seen(system_prompt=PromptSources(briefing, {})).take_new(recalled.hits)
         text = fenced((BRIEFING_TITLE, briefing), ("Recalled for the first prompt", bullets(hits)))
         self.text, self._sources = text, PromptSources(briefing, {hit.id: hit.text for hit in hits})
         self._is_incomplete, self._is_saved = not recalled.is_complete, False
         with self._engine.catch_faults(self._scope):
             try:
-                self._is_saved = self._save(handle, [*([None] if briefing else []), *(hit.id for hit in hits)])
+                given = [of_briefing(recalled.briefing)] if briefing else []
+                self._is_saved = self._save(handle, [*given, *(of_hit(hit, "prompt") for hit in hits)])
             except StorageError:
                 if deadline.time_left() or recalled.is_complete:  # A late recall left no time, and is the real fault.
                     raise
@@ -191,7 +193,7 @@ class SessionPrompt:
         with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS):  # A later turn can do this.
             self._store.sessions.drop_prompts(idle_for=_LIFETIME_SECONDS)
 
-    def _save(self, handle: Handle, injected: Sequence[str | None]) -> bool:
+    def _save(self, handle: Handle, injected: Sequence[InjectionRow]) -> bool:
         """False if something was forgotten while the system prompt was being made."""
         sessions = self._store.sessions
         with self._store.db.transaction():
@@ -201,7 +203,7 @@ class SessionPrompt:
                 saved.prompt, saved.prompt_sources = self.text, json.dumps(self._sources)
                 saved.prompt_destination, saved.is_prompt_incomplete = handle.destination.key, self._is_incomplete
             if injected:
-                sessions.add_injections(self._scope, self._session, map(Injection, injected), in_history=False)
+                sessions.add_injections(self._scope, self._session, injected, in_history=False)
         return True
 
     def _is_outdated(self, handle: Handle, turn_number: int) -> bool:

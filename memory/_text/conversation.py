@@ -111,7 +111,7 @@ def what_it_is(entry: Entry) -> str:
     if entry.kind == "turn":
         return entry.speaker or "message"
     names = {"tool": "tool call", "note": "saved note", "global": "global note", "line": "line of the briefing"}
-    return names.get(entry.kind, f"note ({entry.kind})")
+    return f"team note, in {entry.ref}" if entry.kind == "team" else names.get(entry.kind, f"note ({entry.kind})")
 
 
 def in_context(entry: Entry) -> list[Entry]:

@@ -7,6 +7,7 @@ from afterword._errors import InputError
 from afterword._records import GROUP_PREFIX
 
 SHOWN_CHARS = 8
+TEAM_PREFIX = "team-"
 # Among 15,000 ids, a mistyped start of 6 characters matches one of them once in a thousand times.
 FEWEST_CHARS, FEWEST_SESSION_CHARS = 6, 4
 _CANDIDATES_NAMED = 5
@@ -19,6 +20,15 @@ _SHOWN_OF_SESSION = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}(?=-7)|ses_[0-9a-f]{12}|
 def is_hash(id: str) -> bool:
     """Only such an id may be shortened. One that a caller chose may not, or `order-1` could stand for `order-12`."""
     return bool(_HASH.fullmatch(id))
+
+
+def team_id(content: str) -> str:
+    """The id of the team note that has this hash."""
+    return TEAM_PREFIX + content[:12]
+
+
+def is_team_id(id: str) -> bool:
+    return bool(re.fullmatch(rf"{TEAM_PREFIX}[0-9a-f]{{12}}", id))
 
 
 def may_be_short(text: str) -> bool:

@@ -50,9 +50,19 @@ def shows(block: str, hit: Hit) -> bool:
     return _context_line(hit) in block
 
 
+def sections_of(briefing: str) -> list[list[str]]:
+    """The lines of each section, from its heading on."""
+    return [part.splitlines() for part in re.split(_SECTION_START, briefing.strip())]
+
+
+def uncut(briefing: str, block: str) -> str:
+    """The lines of a briefing that are whole in its fenced block, which may have been shortened since."""
+    return "\n".join(line for line in briefing.splitlines() if _escaped(line) in block)
+
+
 def fit_briefing(briefing: str, fits: Callable[[str], bool]) -> str:
     """Drop whole lines from the ends of the longest sections, until the briefing `fits` once it is fenced."""
-    sections = [part.splitlines() for part in re.split(_SECTION_START, briefing.strip())]
+    sections = sections_of(briefing)
     while briefing and not fits(fenced((BRIEFING_TITLE, briefing))):
         max(sections, key=lambda lines: sum(map(len, lines))).pop()
         sections = [lines for lines in sections if lines and not lines[-1].startswith("#")]

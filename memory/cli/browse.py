@@ -1,8 +1,9 @@
-"""The commands that read what is stored: show, list and sessions. Also how hits and entries are laid out."""
+"""The commands that read what is stored: show, list, sessions and changes. Also how hits and entries are laid out."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from itertools import groupby
+from typing import Any, get_args
 
 import click
 
@@ -13,8 +14,10 @@ from afterword._text.conversation import ends_of, in_context, session_facts, wha
 from afterword._text.ids import is_hash, short_id, short_session_id, short_session_ids
 from afterword._text.render import short_session
 from afterword._text.strings import one_line, plural, shorten
+from afterword._types import ChangeKind
 from afterword.cli import output
 from afterword.cli.invocation import Invocation, command, since_option
+from afterword.hosts import HOST_NAMES
 
 _NEIGHBOUR_LINES = 6
 _IDS_PER_LINE = 4
@@ -36,7 +39,7 @@ _HIT_LINES, _LISTED_LINES = 8, 3
 _LISTED_CHARS = 400
 
 
-@command("show", "show 3f2a9c1d", "show 3f2a9c1d --context 5", "show --ids | grep Nomad")
+@command("show", "show --why", "show 3f2a9c1d --context 5", "show 5b613073 --given", "show --ids | grep Nomad")
 @click.argument("id", required=False)
 @click.option(
     "--context",
@@ -47,7 +50,12 @@ _LISTED_CHARS = 400
     help="How many messages to show on each side of ID.",
 )
 @click.option("--ids", is_flag=True, help="Give the briefing's ids in a pipe or in JSON too.")
-def show(invocation: Invocation, id: str | None, context: int, ids: bool) -> None:
+@click.option("--why", is_flag=True, help="Say why each line is in the briefing, and which were left out.")
+@click.option("--host", type=click.Choice(HOST_NAMES), help="With --why, the briefing as this host gets it.")
+@click.option("--given", is_flag=True, help="Show what memory gave the session ID, when and why.")
+def show(
+    invocation: Invocation, id: str | None, context: int, ids: bool, why: bool, host: str | None, given: bool
+) -> None:
     """Print the briefing, or one memory or session in full.
 
     With no ID, this is what a new session is told. On a terminal, each line ends with the ids that it came from.
@@ -57,11 +65,53 @@ def show(invocation: Invocation, id: str | None, context: int, ids: bool) -> Non
     """
     if id is not None and not id.strip():
         raise click.UsageError("ID is empty. Give an id, or leave it out to see the briefing.")
+    if given and not id:
+        raise click.UsageError("--given needs the id of a session. `afterword sessions` lists them.")
+    if id and (why or host):
+        raise click.UsageError("--why and --host are for the briefing. For what a session was told, use --given.")
     with invocation.memory() as memory:
-        if id is None:
-            _show_briefing(invocation, memory, with_ids=ids or invocation.is_for_a_person)
-        else:
+        if id and given:
+            _show_given(invocation, memory, memory.full_id(id.strip(), of="session"))
+        elif id:
             _follow_up(invocation, memory, id.strip(), context)
+        elif why or host:
+            _show_reasons(invocation, memory, host)
+        else:
+            _show_briefing(invocation, memory, with_ids=ids or invocation.is_for_a_person)
+        states = [] if id else [note.state for note in memory.team_notes()]
+    if count := states.count("waiting") + states.count("invalid"):
+        output.remark(f"Left out until you run {invocation.quoted_command('review')}: {plural(count, 'team note')}.")
+
+
+def _show_reasons(invocation: Invocation, memory: Memory, host: str | None) -> None:
+    lines = memory.briefing_lines(host)
+    if invocation.json:
+        output.as_json(lines)
+    elif not lines:
+        _show_briefing(invocation, memory, with_ids=False)
+    elif output.is_terminal():
+        for heading, group in groupby(lines, key=lambda line: line.heading if line.is_shown else "Left out"):
+            texts = (f"- {_with_ids(each.text, {each.text: each.ids})}\n  Why: {each.reason}" for each in group)
+            output.prose("\n".join([f"### {heading}", *texts, ""]))
+    else:
+        output.rows(
+            ("shown" if each.is_shown else "left out", each.heading, each.text, each.reason, " ".join(each.ids))
+            for each in lines
+        )
+
+
+def _show_given(invocation: Invocation, memory: Memory, session: str) -> None:
+    injections = memory.injections(session)
+    if not (injections or memory.sessions(id=session)):
+        raise AfterwordError(f"No session has the id {session}. {invocation.quoted_command('sessions')} shows ids.")
+    if invocation.json:
+        output.as_json(injections)
+        return
+    for each in injections:
+        id = short_id(each.ids[0]) if each.trigger not in ("start", "subagent") else ""
+        output.block(each.trigger, [_local_time(each.at), id], f"{each.text}\n\nWhy: {each.reason}")
+    if not injections:
+        output.remark("Nothing is on record for it. The record covers 90 days, of sessions that ran with memory on.")
 
 
 def _show_briefing(invocation: Invocation, memory: Memory, *, with_ids: bool) -> None:
@@ -97,12 +147,14 @@ def _follow_up(invocation: Invocation, memory: Memory, start: str, context: int)
     entry = memory.get(id, context)
     session_id = entry.session if entry else id
     session = next(iter(memory.sessions(id=session_id)), None) if session_id else None
-    if not (entry or session):
+    injections = [] if entry else memory.injections(id)
+    if not (entry or session or injections):
         places = f"{invocation.quoted_command('list')} and {invocation.quoted_command('sessions')}"
         raise AfterwordError(f"No memory or session of {memory.scope} has the id {start}. {places} show ids.")
     messages = [] if entry else memory.list(kind="turn", session=id)
     if invocation.json:
-        output.as_json({"entry": entry, "session": session, "messages": messages})
+        given = {} if entry else {"injections": injections}
+        output.as_json({"entry": entry, "session": session, "messages": messages, **given})
         return
     if entry:
         _print_entry(entry)
@@ -112,7 +164,10 @@ def _follow_up(invocation: Invocation, memory: Memory, start: str, context: int)
         output.fields(session_facts(session).items())
     if session and session.resume:  # It is neither wrapped nor shortened, so that it can be copied.
         output.result(f"\nTo resume this session:\n  {session.resume}")
-    if entry and entry.kind not in ("turn", "tool", "commit") and output.is_terminal():
+    if injections:
+        listing = invocation.quoted_command("show", short_session_id(id), "--given")
+        output.remark(f"\nMemory gave it {plural(len(injections), 'item')}. To see what and why, run {listing}.")
+    if entry and entry.kind not in ("turn", "tool", "commit", "team") and output.is_terminal():
         _say_how_to_correct(invocation, entry, after_session=bool(session))
 
 
@@ -206,6 +261,32 @@ def sessions(invocation: Invocation, limit: int | None, offset: int, since: date
         _say_there_is_nothing(invocation, offset, is_filtered=bool(since), what="session")
 
 
+@command("changes --since 1w", "changes --kind failed --json")
+@_limit
+@_offset
+@since_option
+@click.option("--kind", type=click.Choice(get_args(ChangeKind)), help="Only changes of this kind.")
+def changes(
+    invocation: Invocation, limit: int | None, offset: int, since: datetime | None, kind: ChangeKind | None
+) -> None:
+    """List what was learned, replaced and dropped, and failures that came back."""
+    page, most = _page_size(invocation, limit)
+    with invocation.memory() as memory:
+        found = memory.changes(kind=kind, since=since, offset=offset, limit=most)
+    shown = found[:page]
+    if invocation.json:
+        output.as_json(shown)
+    elif not shown:
+        _say_there_is_nothing(invocation, offset, is_filtered=bool(since or kind), what="change")
+    elif output.is_terminal():
+        for each in shown:
+            text = f"{each.text}\n{each.detail}".strip()
+            output.block(each.kind, [_local_time(each.at), short_id(each.id)], text, most_lines=_HIT_LINES)
+        _say_how_to_page(offset + len(shown), has_more=len(found) > len(shown))
+    else:
+        output.rows((str(each.at.date()), each.kind, each.id, each.text, each.detail) for each in shown)
+
+
 def _page_size(invocation: Invocation, limit: int | None) -> tuple[int | None, int | None]:
     """How many to show, and how many to ask for. One more than a page shows whether there is another."""
     page = limit or (_PAGE_ON_A_TERMINAL if invocation.is_for_a_person else None)
@@ -230,7 +311,7 @@ def _say_there_is_nothing(invocation: Invocation, offset: int, *, is_filtered: b
     elif is_filtered:
         output.remark(f"No {what} matches. Leave out an option to see more.")
     else:
-        stored = "Nothing is stored" if what == "memory" else "No session is stored"
+        stored = "Nothing is stored" if what == "memory" else f"No {what} is stored"
         output.remark(f"{stored}. To read past transcripts, run {invocation.quoted_command('consolidate')}.")
 
 

@@ -9,16 +9,15 @@ from pathlib import Path
 import click
 
 from afterword import AfterwordError, ConfigError, CostEstimate, InputError, StorageError
-from afterword._projects import ProjectsFile, identify
-from afterword._scope import find_repository
+from afterword._projects import folder_to_exclude, set_excluded
 from afterword._settings.addresses import url_in
-from afterword._settings.exclude import Exclusion, entry_for, exclusion_of
+from afterword._settings.exclude import exclusion_of
 from afterword._settings.load import ConfigFile
 from afterword._settings.paths import variable
 from afterword._settings.privacy import OMP_BACKENDS
 from afterword._settings.schema import BACKEND_VARIABLE
 from afterword._system.files import write_atomically
-from afterword._text.strings import plural, printable
+from afterword._text.strings import plural
 from afterword.cli import output
 from afterword.cli.invocation import BULK_SECONDS, Invocation, command, exclusion, model_option, why_off
 
@@ -117,9 +116,9 @@ def _let_in(invocation: Invocation, project: Path, name: str, *, is_all: bool) -
     That must not change the backend of every other project as a side effect.
     """
     invocation.settings(backend=name)  # A mistyped name changes nothing.
-    if not (folder := _include(invocation, project)):
+    if not set_excluded(invocation.config_file(), project, False, lambda: _open_briefly(invocation)):
         return False
-    settings = invocation.settings()
+    folder, settings = folder_to_exclude(project), invocation.settings()
     backend, is_done = settings.memory.backend, is_all and settings.backend_class.stores_memories
     if invocation.json:
         if is_done:
@@ -185,15 +184,9 @@ def _switch(invocation: Invocation, name: str, *, carry: bool) -> tuple[str, int
 
 
 def _exclude(invocation: Invocation, given: Path) -> None:
-    folder, config = _folder_of_project(given), invocation.config_file()
-    entry = entry_for(folder)
-    if printable(entry) != entry or "\n" in entry:
-        raise InputError("This folder's name has a control character. Add a glob for it to memory.exclude by hand.")
-    _open_briefly(invocation)  # This notes where the repository is, so that it stays excluded if it is moved.
+    folder, config = folder_to_exclude(given), invocation.config_file()
     was_excluded = exclusion_of(folder, invocation.settings().in_file.exclusions)
-    if not was_excluded:
-        config.save_exclusions(lambda entries: [*(each.written for each in entries), entry])
-        _open_briefly(invocation)  # This notes since when.
+    set_excluded(config, given, True, lambda: _open_briefly(invocation))
     backend = invocation.settings().memory.backend
     if invocation.json:
         output.as_json({"backend": "off", "carried": 0, "excluded": str(folder)})
@@ -209,32 +202,6 @@ def _exclude(invocation: Invocation, given: Path) -> None:
     output.suggest("To delete what is stored", f"{command} forget --all")
     if not was_excluded or was_excluded.is_exactly(folder):
         output.suggest("To undo", f"{command} use {'local' if backend == 'off' else shlex.quote(backend)}")
-
-
-def _include(invocation: Invocation, given: Path) -> Path | None:
-    """Take out the project's own entries, and return its folder if it had any. A wider entry raises."""
-    config = invocation.config_file()
-    exclusions = invocation.settings(backend="off").exclusions
-    folder = _folder_of_project(given)
-    names = [folder, given.resolve(), *identify(ProjectsFile(config.home).read(), folder).paths]
-
-    def is_own(exclusion: Exclusion) -> bool:
-        return exclusion.origin.startswith(str(config.path)) and any(map(exclusion.is_exactly, names))
-
-    if wider := exclusion_of(given, [each for each in exclusions if not is_own(each)]):
-        raise ConfigError(f"{folder} stays excluded, because {wider}. Change that entry. Nothing was changed.")
-    if not any(map(is_own, exclusions)):
-        return None
-    _open_briefly(invocation)  # The entry may have been typed into the file since any process last ran.
-    config.save_exclusions(lambda entries: [each.written for each in entries if not is_own(each)])
-    _open_briefly(invocation)
-    return folder
-
-
-def _folder_of_project(given: Path) -> Path:
-    """If the home folder is a repository, as it may be for dotfiles, excluding that would exclude everything."""
-    checkout = find_repository(given)[0]
-    return given.resolve() if Path.home().resolve().is_relative_to(checkout) else checkout
 
 
 def _open_briefly(invocation: Invocation) -> None:

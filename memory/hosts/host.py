@@ -117,9 +117,14 @@ class Host:
     def delivery(self, prompt: str) -> Delivery:
         return Delivery(fits=self.fits, whole_briefing=not (prompt or self.keeps_starting_context))
 
-    def output_for(self, event: Event, contexts: Sequence[Context]) -> dict[str, object]:
+    def output_for(self, event: Event, contexts: Sequence[Context], hint: str = "") -> dict[str, object]:
+        """The user is told the `hint` and the contexts' notices, but not again for each subagent."""
         text = "\n\n".join(each.text for each in contexts if each.text)
-        return dict(self.output(event, text, _notice(contexts))) if text else {}
+        output = dict(self.output(event, text, _notice(contexts))) if text else {}
+        for notice in filter(None, [hint, *(each.notice for each in contexts if not event.get("agent_id"))]):
+            for field, line in self.warning(f"Afterword: {notice}").items():
+                output[field] = "\n\n".join(map(str, filter(None, [output.get(field), line])))
+        return output
 
     def hook_entry(self, event: str, command: str, seconds: int) -> Table:
         """What `setup` adds to the event's list."""

@@ -9,6 +9,7 @@ from afterword._backend.contract import HostView, MaintenanceRun
 from afterword._backend.registry import is_built_in
 from afterword._engine.capture import Mode, Route
 from afterword._engine.jobs import Destination
+from afterword._engine.team import Team
 from afterword._errors import ConfigError
 from afterword._memory import Memory, given_scope
 from afterword._projects import Place, identifying_files, remember_worktree
@@ -67,11 +68,7 @@ class OpenMemory:
         contexts = [session._context_for("", host.delivery(prompt), briefing=True)] if briefing else []
         if prompt:
             contexts.append(session._context_for(prompt, host.delivery(prompt), briefing=False))
-        output = host.output_for(event, contexts)
-        if briefing and (hint := self._memory._engine.move_hint()):
-            for field, line in host.warning(f"Afterword: {hint}").items():
-                output[field] = "\n\n".join(map(str, filter(None, [output.get(field), line])))
-        return output or None
+        return host.output_for(event, contexts, self._memory._engine.move_hint() if briefing else "") or None
 
 
 def open_memory(options: Mapping[str, str], cwd: Path, *, use_model: bool = True) -> Memory:
@@ -103,4 +100,6 @@ def prepare_briefing(memory: Memory, key: str) -> None:
     with engine.catch_faults(memory.scope), handle.use() as backend:
         # A project with no memory yet may need the hint that it has been moved.
         if (files := backend._briefing_files()) and engine.store.jobs.last_write(memory.scope):
-            engine.store.briefings.prepare(key, memory.scope, files, lambda: handle.cleaned(backend.briefing()))
+            team = Team(engine.store, handle)
+            files = [*files, *team.inputs()]
+            engine.store.briefings.prepare(key, memory.scope, files, lambda: team.briefing(backend, engine.host()))

@@ -166,6 +166,7 @@ def redact_again(database: Database, redacted: Callable[[Any], Any]) -> int:
                     changed += len(updates)
         if changed:
             db.execute("UPDATE sessions SET evidence = NULL, profile = NULL")
+            db.execute("DELETE FROM failures")
             db.execute("UPDATE editions SET made_from = ''")
     return changed
 

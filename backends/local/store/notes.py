@@ -195,6 +195,27 @@ class Notes(Tables):
         )
         return sorted([*made, *reversed(newest)], key=lambda note: note.at)
 
+    def changes(self, kind: str | None, since: float | None, limit: int | None) -> list[tuple[str, float, Note]]:
+        """When notes were "learned", "replaced" and "dropped", newest first. A repeat or a request is not news."""
+        notes = (
+            "FROM records r INDEXED BY records_kind JOIN notes n ON n.record = r.seq"
+            " WHERE scope IN (:own, :global) AND r.kind = 'note' AND merged_into IS NULL"
+            " AND (n.kind IS NOT 'request' OR author IN ('user', 'agent'))"
+        )
+        successor = "SELECT epoch FROM records WHERE scope IN (:own, :global) AND id = superseded_by"
+        rows = self.named_rows(
+            f"SELECT * FROM (SELECT 'learned' AS change, epoch AS at, id {notes} AND NOT hidden"
+            f" UNION ALL SELECT iif(hidden, 'dropped', 'replaced'), coalesce(edited_at, ({successor}), epoch), id"
+            f" {notes} AND (hidden OR superseded_by IS NOT NULL))"
+            " WHERE change = coalesce(:kind, change) AND at >= coalesce(:since, at)"
+            " ORDER BY at DESC, change, id LIMIT coalesce(:limit, -1)",
+            kind=kind,
+            since=since,
+            limit=limit,
+        )
+        found = {note.id: note for note in self.with_ids(id for _, _, id in rows)}
+        return [(change, at, found[id]) for change, at, id in rows]
+
     def made_from(self, messages: Iterable[str]) -> list[Note]:
         cited = "SELECT note FROM note_sources WHERE message IN (SELECT value FROM json_each(:ids))"
         return self._select(f"AND r.seq IN ({cited})", ids=json.dumps(list(messages)))

@@ -167,11 +167,12 @@ class Records(Tables):
     def listed(self, listing: Listing) -> list[Record]:
         """Return one page of messages and notes, or of commits, without hidden notes and repeats of others."""
         direction = "DESC" if listing.newest_first else "ASC"
+        index = "INDEXED BY records_session" if listing.session else ""
         rows = self.named_rows(
-            "SELECT r.* FROM records r LEFT JOIN notes n ON n.record = r.seq"
+            f"SELECT r.* FROM records r {index} LEFT JOIN notes n ON n.record = r.seq"
             " WHERE r.scope IN (:own, :global) AND r.kind IN ('note', 'turn', :commits) AND merged_into IS NULL"
             f" AND hidden IS NOT 1 AND (:kind IS NULL OR :kind IN (r.kind, {_ENTRY_KIND}))"
-            " AND (:session IS NULL OR session = :session) AND (:since IS NULL OR epoch >= :since)"
+            f" AND {'session = :session' if listing.session else 'TRUE'} AND (:since IS NULL OR epoch >= :since)"
             f" AND (:where = '{{}}' OR {HAS_METADATA})"
             f" ORDER BY epoch {direction}, seq {direction} LIMIT coalesce(:limit, -1) OFFSET :offset",
             kind=listing.kind,
@@ -204,7 +205,13 @@ class Records(Tables):
     def session_sizes(self, listing: Listing) -> list[SessionSize]:
         """Measure sessions, newest first. Beside a lone min() or max(), SQLite takes other columns from that row."""
         messages = "FROM records INDEXED BY records_session WHERE scope = :own AND kind = 'turn'"
-        chosen = "session = :session" if listing.session else "session IS NOT NULL"
+        # No message is later than its session's `last_at`. So only sessions that reach the earliest end among the
+        # first few, by `last_at`, can be on the page.
+        first = "SELECT id FROM sessions WHERE scope = :own ORDER BY last_at DESC LIMIT :offset + :limit"
+        earliest = f"SELECT min(coalesce((SELECT max(epoch) {messages} AND session = s.id), -9e999)) FROM ({first}) s"
+        chosen = f"session IN (SELECT id FROM sessions WHERE scope = :own AND last_at >= ({earliest}))"
+        if listing.session or listing.limit is None:
+            chosen = "session = :session" if listing.session else "session IS NOT NULL"
         rows = self.named_rows(
             f"SELECT session, count(*), at, max(epoch) AS last {messages} AND {chosen} GROUP BY session"
             " HAVING :since IS NULL OR last >= :since ORDER BY last DESC, session"
@@ -216,9 +223,18 @@ class Records(Tables):
         )
         sizes = []
         for session, count, last, _ in rows:
-            first = self.named_rows(f"SELECT at, min(epoch) {messages} AND session = :session", session=session)[0][0]
-            sizes.append(SessionSize(session, datetime.fromisoformat(first), datetime.fromisoformat(last), count))
+            start = self.named_rows(f"SELECT at, min(epoch) {messages} AND session = :session", session=session)[0][0]
+            sizes.append(SessionSize(session, datetime.fromisoformat(start), datetime.fromisoformat(last), count))
         return sizes
+
+    def surviving(self, ids: Iterable[str]) -> dict[str, str | None]:
+        """Those of the ids that are stored, each with its text if anything has been forgotten from its session."""
+        query = (
+            "SELECT r.id, iif(hide_title, text, NULL) FROM records r"
+            " LEFT JOIN sessions s ON s.scope = r.scope AND s.id = session"
+            " WHERE r.scope IN (?, ?) AND r.id IN (SELECT value FROM json_each(?))"
+        )
+        return dict(self.db.rows(query, *self.scopes, json.dumps(list(ids))))
 
     def all_exist(self, ids: Iterable[str]) -> bool:
         query = (

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from afterword.backends.local.store.tables import Tables
 
@@ -44,6 +44,16 @@ class SessionRow:
     failures: int
 
 
+class Failure(NamedTuple):
+    """A command that failed in a tool `call`. Failures of one kind have the same `lesson`, whether or not it is given."""
+
+    lesson: str
+    at: float
+    call: str
+    command: str
+    error: str
+
+
 class Sessions(Tables):
     def get(self, session: str) -> SessionRow | None:
         return next(iter(self._select("id = ?", session)), None)
@@ -53,7 +63,11 @@ class Sessions(Tables):
         return self._select("TRUE ORDER BY last_at DESC, rowid DESC LIMIT coalesce(?, -1)", count)
 
     def undigested(self, profile: str) -> list[SessionRow]:
-        return self._select("(revision > digested OR profile IS NOT ?) ORDER BY last_at DESC", profile)
+        stale = "SELECT rowid FROM sessions INDEXED BY sessions_digested WHERE scope = ?1"
+        stale += " AND (revision > digested OR profile IS NOT ?2)"
+        if not self.db.value(f"{stale} LIMIT 1", self.scope, profile):
+            return []
+        return self._select(f"rowid IN ({stale}) ORDER BY last_at DESC, id", profile)
 
     def unmapped(self, mapped_by: str | None = None) -> list[SessionRow]:
         """Return the sessions that a model has yet to read, newest first. With `mapped_by`, only that one counts."""
@@ -71,6 +85,28 @@ class Sessions(Tables):
         )
         return [each for (listed,) in self.db.rows(query, self.scope, since) for each in json.loads(listed or "[]")]
 
+    def with_forgets(self, sessions: Iterable[str]) -> dict[str, bool]:
+        """For each of these that is a session, whether anything has been forgotten from it."""
+        query = "SELECT id, hide_title FROM sessions WHERE scope = ? AND id IN (SELECT value FROM json_each(?))"
+        return dict(self.db.rows(query, self.scope, json.dumps(list(sessions))))
+
+    def save_failures(self, session: str, failures: Iterable[Failure]) -> None:
+        with self.db.transaction() as db:
+            db.execute("DELETE FROM failures WHERE scope = ? AND session = ?", (self.scope, session))
+            rows = [(self.scope, session, *each) for each in failures]
+            db.executemany("INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+
+    def repeated_failures(self, since: float | None, limit: int | None) -> list[tuple[float, str, str, str, str]]:
+        """The time, call, command, error and session of each that an earlier session had met, newest first."""
+        return self.named_rows(  # type: ignore[return-value]
+            "SELECT at, call, command, error, session FROM failures f WHERE scope = :own AND at >= coalesce(:since, 0)"
+            " AND EXISTS (SELECT 1 FROM failures WHERE scope = :own AND lesson = f.lesson AND at < f.at)"
+            " AND NOT EXISTS (SELECT 1 FROM forgotten WHERE scope = :own AND id = lesson)"
+            " ORDER BY at DESC, rowid DESC LIMIT coalesce(:limit, -1)",
+            since=since,
+            limit=limit,
+        )
+
     def touch(self, session: str, at: datetime | None = None) -> None:
         """Record that the session has new messages."""
         self.db.rows(
@@ -85,6 +121,7 @@ class Sessions(Tables):
         """Record that messages were changed or removed, so that the evidence must be gathered from the start."""
         self.touch(session)
         self.update(session, evidence=None, profile=None)
+        self.save_failures(session, [])
 
     def reset(self, session: str, at: float) -> None:
         row = self.get(session)

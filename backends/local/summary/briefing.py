@@ -9,21 +9,22 @@ A line that stands for no note has an id of its own, made from its subject. Forg
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
 
-from afterword._text.strings import estimate_tokens, fingerprint, shorten
-from afterword._types import Entry
+from afterword._text.strings import estimate_tokens, fingerprint, one_line, plural, shorten
+from afterword._types import BriefingLine, Entry
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note
 from afterword.backends.local.store.summaries import Line
 from afterword.backends.local.summary import markdown
 from afterword.backends.local.summary.branches import Branches
-from afterword.backends.local.summary.checkout import Checkout
+from afterword.backends.local.summary.changes import ORIGINS
+from afterword.backends.local.summary.checkout import HOST_LOADS_IT, Checkout
 from afterword.backends.local.summary.evidence import Evidence, KnownCommand, family, known_commands, spelling
 from afterword.backends.local.summary.lessons import Lesson, all_lessons, for_briefing
 from afterword.backends.local.summary.markdown import (
@@ -71,7 +72,9 @@ class Briefing:
         self._cited_notes = {note.id for note in cited}
         self._current = current_notes(self._notes)
         self._copies = {note.id: (note,) for note in cited} | {each.note.id: each.copies for each in self._current}
-        # These two are filled in as the lines are made.
+        # These are filled in as the lines are made.
+        self._reasons: dict[str, str] = {}  # by line
+        self._left_out: dict[str, BriefingLine] = {}  # by text
         self._sources: dict[str, list[str]] = {}  # by line
         self._own_ids: dict[str, str] = {}  # each with its line
         # What a script or a subagent did says little about how the user works, or where they left off.
@@ -84,6 +87,48 @@ class Briefing:
 
     def render(self) -> str:
         """The text below the title, within `memories.summaryInjectionTokenLimit`."""
+        return markdown.render(self._sections)
+
+    def lines(self) -> list[BriefingLine]:
+        """Those that are shown, and then those that are not."""
+        shown = [
+            BriefingLine(heading, line[2:], tuple(self._sources[line]), self._reasons[line], True)
+            for heading, lines in self._sections.items()
+            for line in lines
+        ]
+        briefed = {each.id for each in self.lessons} | {id for each in self._left_out.values() for id in each.ids}
+        for each in all_lessons(self._store).values() if self._profile.is_about_code else ():
+            if each.id not in briefed:
+                reason = "It fails too seldom for every briefing, or only in another host."
+                self._leave_out(_LESSON_HEADING, each.text, reason, each.id, *each.sources)
+        texts = {line.text for line in shown}
+        return shown + [line for text, line in self._left_out.items() if text not in texts]
+
+    def unsupported(self, given: Mapping[int, tuple[str, Sequence[str]]]) -> list[int]:
+        """Which of these earlier lines and hits, each made from those ids, may hold something that has been forgotten.
+
+        One is safe if it would still be said, or if all that it was made from is whole. Any doubt counts against it.
+        """
+        store, current = self._store, self.lines()
+        said, ids = {line.text for line in current}, {id for _, ids in given.values() for id in ids}
+        records, sessions = store.records.surviving(ids), store.sessions.with_forgets(ids)
+        whole = {id for id, has_forgets in sessions.items() if not has_forgets}
+        own = {id for line in current for id in line.ids[:1]} - records.keys()
+        own |= {_line_id(subject, id) for id in whole for subject in ("session", "reply")}
+
+        def is_whole(id: str, text: str) -> bool:
+            if id not in records:
+                return id in whole
+            return (left := records[id]) is None or one_line(text) in one_line(left)
+
+        def is_safe(text: str, ids: Sequence[str]) -> bool:
+            sources = [id for id in ids if id not in own]
+            return text.removeprefix("- ") in said or (bool(sources) and all(is_whole(id, text) for id in sources))
+
+        return [number for number, line in given.items() if not is_safe(*line)]
+
+    @cached_property
+    def _sections(self) -> Sections:
         written = self._valid_lines()
         history = {_HISTORY_HEADING: list(self._history(brief=bool(written)))}
         if written:
@@ -96,13 +141,19 @@ class Briefing:
         else:
             quotes = markdown.by_heading([*self._quotes([]), *self._announcements()])
             facts = _joined(quotes, self._command_section(), self._lesson_section(), self._work_section(), history)
-            body, history = markdown.fit(facts, _CHARS_WITHOUT_MODEL), {}
+            body, history = self._fit(facts, _CHARS_WITHOUT_MODEL, len), {}
         rest, token_budget = _joined(body, history), self._limit - size(self.title)
-        saved = markdown.fit(
+        saved = self._fit(
             self._saved(), max(token_budget * _SAVED_SHARE, token_budget - size(markdown.render(rest))), size
         )
-        rest = markdown.fit(rest, token_budget - size(markdown.render(saved)), size)
-        return markdown.render(_joined(saved, rest))
+        return _joined(saved, self._fit(rest, token_budget - size(markdown.render(saved)), size))
+
+    def _fit(self, sections: Sections, limit: float, size: Callable[[str], int]) -> Sections:
+        kept = markdown.fit(sections, limit, size)
+        for heading, lines in sections.items():
+            for line in lines[len(kept.get(heading, ())) :]:
+                self._leave_out(heading, line[2:], "There is no room for it.", *self._sources[line])
+        return kept
 
     def sources(self) -> dict[str, list[str]]:
         """For each line of `render`, its own id if it has one, and those of what it was made from."""
@@ -152,66 +203,83 @@ class Briefing:
         known = known_commands(uses, at_least=2)
         telling = (each for each in known if not _USUAL_COMMAND.match(each.text))
         kept = (each for each in telling if not self._store.records.is_forgotten(_command_id(each.text)))
-        return list(islice((each for each in kept if self._is_possible(each.text)), _MOST_COMMANDS))
+        possible = (
+            each
+            for each in kept
+            if self._is_possible(each.text, HEADINGS["command"], _command_line(each), _command_id(each.text), each.call)
+        )
+        return list(islice(possible, _MOST_COMMANDS))
 
     @cached_property
     def lessons(self) -> list[Lesson]:
         found = for_briefing(self._store, self._host) if self._profile.is_about_code else []
-        return [each for each in found if not each.remedy or self._is_possible(each.remedy)]
+        return [
+            each
+            for each in found
+            if not each.remedy or self._is_possible(each.remedy, _LESSON_HEADING, each.text, each.id, *each.sources)
+        ]
 
-    def _line(self, text: str, *sources: str) -> str:
+    def _leave_out(self, heading: str, text: str, reason: str, *sources: str) -> None:
+        log.debug("Left out a line (%s): %s", reason, text)
+        self._left_out[text] = BriefingLine(heading, text, tuple(filter(None, sources)), reason, False)
+
+    def _line(self, text: str, reason: str, *sources: str) -> str:
         line = f"- {text}"
+        self._reasons[line] = reason
         self._sources[line] = list(dict.fromkeys(filter(None, [*self._sources.get(line, ()), *sources])))
         return line
 
-    def _own_line(self, id: str, text: str | None, *sources: str) -> list[str]:
+    def _own_line(self, id: str, text: str | None, reason: str, *sources: str) -> list[str]:
         """The line, unless it has no text or has been removed."""
         if not text or self._store.records.is_forgotten(id):
             return []
-        self._own_ids[id] = self._line(text, id, *sources)
+        self._own_ids[id] = self._line(text, reason, id, *sources)
         return [self._own_ids[id]]
 
-    def _checked(self, text: str, copies: Sequence[Note], *, is_for_all_branches: bool = False) -> str | None:
-        """What to add to a statement so that it is true of this checkout, or None if it must be left out."""
+    def _checked(self, text: str, copies: Sequence[Note], *, is_for_all_branches: bool = False) -> tuple[str, str]:
+        """Why a statement must be left out, or else "" and what to add to it so that it is true of this checkout."""
         checkout, said_at = self._checkout, max((each.at.timestamp() for each in copies), default=0)
         gone, branch = checkout.gone(text, said_at), self._branches.pending(copies)
-        reasons = {
-            f"{', '.join(gone.names)} is gone": gone.is_all,
-            "an instruction file says otherwise": checkout.is_denied(text),
-            "the host loads it anyway": checkout.is_known(text),
-            "it is of another branch": branch and not (is_for_all_branches or branch.may_be_merged),
-        }
-        if reason := next((reason for reason, holds in reasons.items() if holds), None):
-            _left_out(reason, text)
-            return None
+        if objection := checkout.objection(text, gone):
+            return objection, ""
+        if branch and not (is_for_all_branches or branch.may_be_merged):
+            return f"It is from another branch, {code(branch.name)}, which is not merged here.", ""
         remarks = [f"Said on the branch {code(branch.name)}, which may not be merged."] if branch else []
         remarks += [f"Gone since: {', '.join(map(code, gone.names))}."] if gone.names else []
-        return "".join(f" {each}" for each in remarks)
+        return "", "".join(f" {each}" for each in remarks)
 
     def _written_line(self, line: Line) -> list[str]:
-        if self._checkout.is_loaded(line.known_from):
-            _left_out(f"{line.known_from} says it", line.text)
+        readme = _line_id("readme")  # It is the source of a line that has none.
+        if not line.sources and self._store.records.is_forgotten(readme):
             return []
         copies = [copy for id in line.sources for copy in self._copies.get(id, ())]
         if line.kind == "rule":  # The model has judged that it is about how to work, and that holds on every branch.
             copies = [replace(copy, session=None) for copy in copies]
-        if (remarks := self._checked(line.text, copies)) is None:
+        if self._checkout.is_loaded(line.known_from):
+            objection, remarks = f"The host loads {line.known_from}, which says it.", ""
+        else:
+            objection, remarks = self._checked(line.text, copies)
+        if objection:
+            self._leave_out(HEADINGS[line.kind], line.text, objection, *(line.sources or [readme]))
             return []
-        if not line.sources:  # It is from the README.
-            return self._own_line(_line_id("readme"), line.text + remarks)
-        return [self._line(line.text + remarks, *line.sources)]
+        if not line.sources:
+            return self._own_line(readme, line.text + remarks, "A model wrote it from the README.")
+        sessions = len({copy.session for id in line.sources for copy in self._copies.get(id, ())})
+        origin = f"its notes on {plural(sessions, 'session')}" if sessions else "commands that worked"
+        return [self._line(line.text + remarks, f"A model wrote it from {origin}.", *line.sources)]
 
     def _dated(self, note: Note, copies: Sequence[Note]) -> list[str]:
         """A note is never given without what the user said later that may have changed it."""
         # Without a model, a way of working cannot be told from an order for one branch's code. So it is labelled.
-        if (
-            remarks := self._checked(shorten(note.text, markdown.NOTE_CHARS), copies, is_for_all_branches=True)
-        ) is None:
+        objection, remarks = self._checked(shorten(note.text, markdown.NOTE_CHARS), copies, is_for_all_branches=True)
+        text = f"{markdown.statement_of(note)} ({note.at.date()})"
+        if objection:
+            self._leave_out(HEADINGS[markdown.section_of(note)], text, objection, note.id)
             return []
         later = self._revisions.of(note)
         remarks += "".join(f" Said later, and may change this: {_quoted(each)}" for each in later)
-        text = f"{markdown.statement_of(note)} ({note.at.date()}){remarks}"
-        return [self._line(text, note.id, *(each.message for each in later))]
+        reason = ORIGINS[note.author] + " It holds in all projects." * note.everywhere
+        return [self._line(text + remarks, reason, note.id, *(each.message for each in later))]
 
     @cached_property
     def _in_own_words(self) -> list[Note]:
@@ -235,11 +303,12 @@ class Briefing:
             return []
         announced = self._revisions.announcements(self._first_said, is_personal=not self._profile.is_about_code)
         given = {each for note in self._in_own_words if announced for each in self._revisions.of(note)}
+        reason = "You announced a change, which may make an earlier note outdated."
         return [
             ("change", line)
             for each in reversed(announced)
             if each not in given
-            for line in self._own_line(_line_id(each.message, each.text), _quoted(each), each.message)
+            for line in self._own_line(_line_id(each.message, each.text), _quoted(each), reason, each.message)
         ]
 
     def _valid_lines(self) -> list[Line]:
@@ -277,26 +346,31 @@ class Briefing:
         return list(lines.values())
 
     def _lesson_section(self) -> Sections:
-        lines = (self._own_line(each.id, each.text, *each.sources) for each in self.lessons)
+        lines = (self._own_line(each.id, each.text, each.reason, *each.sources) for each in self.lessons)
         return {_LESSON_HEADING: [line for own in lines for line in own]}
 
     def _command_section(self) -> Sections:
         lines = []
         for each in self.commands():
-            text = f"`{each.text}` works here, and was run in {each.sessions} sessions."
-            if not self._checkout.is_known_command(each.text):
-                lines += self._own_line(_command_id(each.text), text, each.call)
+            id, text = _command_id(each.text), _command_line(each)
+            if self._checkout.is_known_command(each.text):
+                self._leave_out(HEADINGS["command"], text, HOST_LOADS_IT, id, each.call)
+            else:
+                lines += self._own_line(id, text, "It has worked in several sessions.", each.call)
         return {HEADINGS["command"]: lines}
 
     def _work_section(self) -> Sections:
         """An instruction file that speaks of branches knows better than a count of sessions."""
         is_needed = self._profile.is_about_code and not self._checkout.mentions(r"\bbranch")
-        return {_WORK_HEADING: self._own_line(_line_id("workflow"), workflow(self._sessions) if is_needed else None)}
+        text, reason = workflow(self._sessions) if is_needed else None, "Most sessions that committed did so."
+        return {_WORK_HEADING: self._own_line(_line_id("workflow"), text, reason)}
 
-    def _is_possible(self, command: str) -> bool:
-        is_possible = not (self._checkout.gone(f"`{command}`", 0).names or self._checkout.is_denied(command))
+    def _is_possible(self, command: str, heading: str, text: str, *sources: str) -> bool:
+        """If the command is gone or forbidden, the line that gives it is left out."""
+        gone = self._checkout.gone(f"`{command}`", 0)
+        is_possible = not (gone.names or self._checkout.is_denied(command))
         if not is_possible:
-            _left_out("it is gone or forbidden", command)
+            self._leave_out(heading, text, self._checkout.objection(command, gone._replace(is_all=bool(gone.names))), *sources)
         return is_possible
 
     def _history(self, *, brief: bool) -> Iterator[str]:
@@ -312,13 +386,15 @@ class Briefing:
         session, is_merged = here.id, self._branches.was_merged(here)
         name = "The latest session" if here is self._sessions[0][0] else "The latest session on this branch"
         name = "The latest session whose branch was merged" if is_merged else name
-        yield from self._own_line(_line_id("session", session), latest_session(*latest, name), session)
+        reason = "It says where the work stopped."
+        yield from self._own_line(_line_id("session", session), latest_session(*latest, name), reason, session)
         if not is_merged:  # Its last words would tell of a state that the merge has ended.
-            yield from self._own_line(_line_id("reply", session), last_reply(*latest, name), session)
+            yield from self._own_line(_line_id("reply", session), last_reply(*latest, name), reason, session)
         if not brief:
             recent = [each for each in earlier[:10] if each[1].commits] or earlier
             for row, evidence in recent[: _RECENT_SESSIONS - 1]:
-                yield from self._own_line(_line_id("session", row.id), earlier_session(row, evidence), row.id)
+                text = earlier_session(row, evidence)
+                yield from self._own_line(_line_id("session", row.id), text, "It is one of the last sessions.", row.id)
 
     def _without_edited(self, evidence: Evidence) -> Evidence:
         """History must not quote what the user has deleted from MEMORY.md, or corrected there."""
@@ -352,8 +428,8 @@ def _joined(*parts: Sections) -> dict[str, list[str]]:
     return {heading: lines for heading, lines in joined.items() if lines}
 
 
-def _left_out(reason: str, text: str) -> None:
-    log.debug("Left out a line (%s): %s", reason, text)
+def _command_line(command: KnownCommand) -> str:
+    return f"`{command.text}` works here, and was run in {command.sessions} sessions."
 
 
 def _line_id(*subject: str) -> str:

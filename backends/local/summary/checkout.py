@@ -16,6 +16,7 @@ from afterword._repo import Repository
 from afterword._system.files import decode
 from afterword.backends.local.text import all_sentences, overlap, whole_terms
 
+HOST_LOADS_IT = "The host loads an instruction file that says it."
 _INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md", "GEMINI.md", ".github/copilot-instructions.md")
 _MAKEFILES, _PACKAGE_FILES = ("GNUmakefile", "makefile", "Makefile"), ("package.json",)
 _MOST_BYTES, _MOST_MANIFESTS = 1_000_000, 200
@@ -113,6 +114,14 @@ class Checkout:
     def is_denied(self, text: str) -> bool:
         statements = map(_Statement.of, all_sentences(text) if self._binding else ())
         return any(each.is_in(rule) and each.differs_from(rule) for each in statements for rule in self._binding)
+
+    def objection(self, text: str, gone: Gone) -> str:
+        """Why a line must be left out, in a sentence, or ""."""
+        if gone.is_all:
+            return f"What it names is gone from the repository: {', '.join(gone.names)}."
+        if self.is_denied(text):
+            return "An instruction file says otherwise."
+        return HOST_LOADS_IT if self.is_known(text) else ""
 
     def mentions(self, pattern: str) -> bool:
         return any(re.search(pattern, text, re.I) for text in (*self.instructions.values(), *self._loaded.values()))

@@ -14,7 +14,7 @@ from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note, derived_note_id
 from afterword.backends.local.store.records import Message
 from afterword.backends.local.store.sessions import SessionRow
-from afterword.backends.local.summary import markdown
+from afterword.backends.local.summary import lessons, markdown
 from afterword.backends.local.summary.evidence import Evidence, known_commands, subject
 from afterword.backends.local.summary.markdown import PROFILES
 from afterword.backends.local.summary.own_words import lasting_sentences
@@ -76,6 +76,7 @@ class Digests:
         for note in quotes.values():
             if not store.records.is_forgotten(note.id):
                 store.notes.insert(note)
+        store.sessions.save_failures(session, lessons.first_failures(evidence.attempts))
         store.sessions.update(
             session,
             evidence=evidence.to_json(),

@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 from afterword._text.secrets import MASK
 from afterword._text.shell import ASSIGNMENT, job_of, program_index
-from afterword._text.strings import fingerprint, one_line, shorten
+from afterword._text.strings import fingerprint, one_line, plural, shorten
 from afterword._types import Hit
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.records import Message
+from afterword.backends.local.store.sessions import Failure
 from afterword.backends.local.summary.remedies import ABOUT_A_WORD, Attempts, Moment, Setback, is_safe, words_of
 
 _SESSIONS, _MOST_IN_BRIEFING, _MOST_SOURCES = 200, 12, 4
@@ -47,6 +48,7 @@ class Lesson:
     text: str
     sources: tuple[str, ...]
     remedy: str = ""
+    reason: str = ""
 
 
 class _Session(NamedTuple):
@@ -76,6 +78,8 @@ class _Found(NamedTuple):
     at: float
     has_advice: bool
     is_worth_briefing: bool
+    learned_at: float
+    lapsed_at: float | None
 
 
 def for_briefing(store: Store, host: str | None) -> list[Lesson]:
@@ -104,6 +108,18 @@ def by_cue(store: Store) -> dict[str, list[Hit]]:
     return cued
 
 
+def lifetimes(store: Store) -> list[tuple[Lesson, float, float | None]]:
+    """Each lesson, with when it had evidence enough, and when its command was seen to work after all."""
+    found = {each.lesson.id: each for each in reversed(_lessons(store, with_lapsed=True))}
+    return [(each.lesson, each.learned_at, each.lapsed_at) for each in found.values()]
+
+
+def first_failures(attempts: Attempts) -> list[Failure]:
+    """One of each kind that the session met."""
+    first = {each.cue: each for each in sorted(attempts.setbacks, key=lambda each: each.at, reverse=True)}
+    return [Failure(_id(cue), each.at[0], each.call, each.command, each.error) for cue, each in first.items()]
+
+
 def failures_in(conversation: Sequence[Message]) -> dict[str, str]:
     """For a model: by the id of a tool call, a line for each of its commands that failed, with what then worked."""
     attempts, lines = Attempts(), defaultdict[str, list[str]](list)
@@ -122,7 +138,11 @@ def failures_in(conversation: Sequence[Message]) -> dict[str, str]:
     return {call: "\n".join(each) for call, each in lines.items()}
 
 
-def _lessons(store: Store) -> list[_Found]:
+def _id(cue: str) -> str:
+    return fingerprint("lesson", cue)
+
+
+def _lessons(store: Store, *, with_lapsed: bool = False) -> list[_Found]:
     """Those that recur most come first."""
     rows = store.sessions.latest(_SESSIONS)
     sessions = [_Session(age, row.host, _attempts(row.evidence)) for age, row in enumerate(rows) if row.evidence]
@@ -135,6 +155,7 @@ def _lessons(store: Store) -> list[_Found]:
         for cue, group in groups.items()
         for host, seen in _by_host(group)
         if (each := _lesson(cue, host, seen, sessions)) and not store.records.is_forgotten(each.lesson.id)
+        if with_lapsed or each.lapsed_at is None
     ]
     return sorted(found, key=lambda each: (not each.has_advice, -each.sessions, -each.at))
 
@@ -167,18 +188,22 @@ def _lesson(cue: str, host: str | None, group: Sequence[_Seen], sessions: Sequen
     # A program that one machine lacks may well work on another.
     machine = group[0].session.attempts.machine if setback.cause in _OF_A_MACHINE else ""
     here = (each for each in successes if not (machine and each.machine) or each.machine == machine)
-    if sum(2 if each.is_sure else 1 for each in here if each.at > latest) >= 2:
-        return None
+    # It has lapsed once its command has worked twice since, or once for sure.
+    since = sorted(each.at[0] for each in here if each.at > latest for _ in range(1 + each.is_sure))
+    firsts = sorted({each.session.age: each.setback.at[0] for each in group}.values())
+    learned_at = min(firsts[1:2] + ([best.at[0]] if best and _is_proof(best) else []))
     sources = [setback.call, setback.remedy_call if best else "", *(each.setback.call for each in group)]
     lesson = Lesson(
-        id=fingerprint("lesson", cue),
+        id=_id(cue),
         text=_text(best or setback, failed, remedy, host, group, is_remedied=bool(best)),
         sources=tuple(dict.fromkeys(filter(None, sources)))[:_MOST_SOURCES],
         remedy="" if is_known else remedy,
+        reason=f"It failed in {plural(count, 'session')}{', and the remedy was seen to work' if best else ''}.",
     )
     # What works more often than it fails is a matter of one machine or one checkout. Its error still gets the remedy.
     is_usual = len(successes) <= count and (count > 1 or group[0].session.age < _SESSIONS_FOR_ONE_OFF)
-    return _Found(lesson, cue, host, count, latest[0], bool(best or is_known), is_usual)
+    lapsed_at = since[1] if len(since) > 1 else None
+    return _Found(lesson, cue, host, count, latest[0], bool(best or is_known), is_usual, learned_at, lapsed_at)
 
 
 def _has_known_remedy(setback: Setback) -> bool:

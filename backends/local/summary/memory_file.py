@@ -29,7 +29,7 @@ from afterword.backends.local.summary.repository_evidence import RepositoryEvide
 
 log = logging.getLogger("afterword")
 
-_SECONDS_FOR_GIT, _SECONDS_FOR_GIT_IN_A_TURN = 10, 1
+_SECONDS_FOR_GIT, SECONDS_FOR_GIT_IN_A_TURN = 10, 1
 _COMMITS_SHOWN = 200
 _QUICK_TO_PUBLISH = 1000  # With more notes than this, reading the briefing does not rewrite the files.
 
@@ -63,20 +63,19 @@ class MemoryFiles:
         """Bring every file up to date, and return the sessions whose digests changed."""
         self.follow_edits()
         with self._locked():
-            return self._write()
+            return self._write()[0]
 
-    def briefing(self) -> str:
-        """The briefing, with its headings one level lower so that they nest under the prompt's."""
+    def briefing(self) -> tuple[str, dict[str, list[str]]]:
+        """The briefing, with its headings one level lower so that they nest under the prompt's, and its sources."""
         self.follow_edits()
         host = self._context._host()
         # Rewriting a large MEMORY.md would keep a turn waiting. A hook leaves that to its worker.
         if not host and self._store.records.count("note") <= _QUICK_TO_PUBLISH:
             with self._locked():
-                self._write(_SECONDS_FOR_GIT_IN_A_TURN)
-                text = decode(_read(self.summary_path)).partition("\n")[2]
+                briefing = self._write(SECONDS_FOR_GIT_IN_A_TURN)[1]
         else:
-            text = self.current_briefing(host, _SECONDS_FOR_GIT_IN_A_TURN).render()
-        return re.sub(r"^## ", "### ", text, flags=re.M).rstrip()
+            briefing = self.current_briefing(host, SECONDS_FOR_GIT_IN_A_TURN)
+        return re.sub(r"^## ", "### ", briefing.render(), flags=re.M).rstrip(), briefing.sources()
 
     def briefing_inputs(self) -> list[Path]:
         return [self.path, self.summary_path, *self.checkout(self._context._host()).inputs()]
@@ -163,7 +162,7 @@ class MemoryFiles:
             except StorageError as error:  # That project catches up when it is next used.
                 log.warning("%s", error)
 
-    def _write(self, seconds: float = _SECONDS_FOR_GIT) -> set[str]:
+    def _write(self, seconds: float = _SECONDS_FOR_GIT) -> tuple[set[str], Briefing]:
         digested = self.digests.update()
         while not self._write_notes():
             self._read_edit()
@@ -173,7 +172,7 @@ class MemoryFiles:
             _remove(self.summary_path)
         elif _read(self.summary_path) != (briefing.title + text).encode():
             write_atomically(self.summary_path, briefing.title + text)
-        return digested
+        return digested, briefing
 
     def _write_notes(self) -> bool:
         """Write MEMORY.md if it is out of date. Return False, and leave it, if it has been saved since it was read."""
@@ -218,6 +217,9 @@ class MemoryFiles:
                 self._store.editions.save(replace(last, made_from="", warning=warning))
             if warning:
                 log.warning("%s: %s", self.path, warning)
+        # Even without a save, since the process that read the last one may have been killed before it got here.
+        if edited := self._store.notes.edited():
+            self._context._on_edit([note.id for note in edited])
         self._seen_version = version
         return was_edited
 
