@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from unittest.mock import patch
 
-from afterword.hosts import hook, worker
+from afterword.hosts import hook, opened, worker
 
 from support import transcripts as t
 
@@ -35,6 +35,16 @@ def fire(name, session, host="claude-code", **fields):
     output = json.loads(stdout or "{}")
     assert not stderr or "systemMessage" in output, stderr
     return output
+
+
+def prepare(host="claude-code"):
+    """Do in this process what the worker does, which leaves the briefing for the next session's hook."""
+    event, options = {"hook_event_name": "Stop", "session_id": "any", "cwd": str(Path.cwd())}, {"host": host}
+    key = hook._Hook(hook.load_host(host), event, "Stop", options)._briefing_key
+    with opened.open_memory(options, Path.cwd()) as memory:
+        memory.maintain()
+        opened.prepare_briefing(memory, key)
+        assert memory._engine.store.briefings.get(key)
 
 
 class Conversation:
