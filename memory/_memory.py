@@ -324,7 +324,9 @@ class Memory:
         _check_page(offset, limit)
         if kind not in (None, *get_args(ChangeKind)):
             raise InputError(f"kind must be one of: {', '.join(get_args(ChangeKind))}.")
-        listing = Listing(kind=kind, since=aware_datetime(since, "since"), newest_first=True, offset=offset, limit=limit)
+        listing = Listing(
+            kind=kind, since=aware_datetime(since, "since"), newest_first=True, offset=offset, limit=limit
+        )
         return audit.changes(self._engine, handle, listing)
 
     def list(
@@ -417,7 +419,9 @@ class Memory:
         if to is None:
             return share.as_file(self._engine, handle, label, reason)
         if reason:
-            raise InputError("An instruction file gets only the note. Leave out the reason, or make it part of the note.")
+            raise InputError(
+                "An instruction file gets only the note. Leave out the reason, or make it part of the note."
+            )
         if not (isinstance(to, str | os.PathLike) and callable(approve)) or inspect.iscoroutinefunction(approve):
             raise InputError("to must be a path, and needs approve: an ordinary function that is shown the diff.")
         return share.as_instruction(self._engine, handle, label, os.fspath(to), approve)

@@ -284,7 +284,10 @@ def set_excluded(config: ConfigFile, given: Path, excluded: bool, open_briefly: 
     Opening memory there notes where the repository is, so that it stays excluded if it is moved, and since when.
     """
     folder, settings = folder_to_exclude(given), config.load(backend="off")
-    names, entry = [folder, given.resolve(), *identify(ProjectsFile(config.home).read(), folder).paths], entry_for(folder)
+    names, entry = (
+        [folder, given.resolve(), *identify(ProjectsFile(config.home).read(), folder).paths],
+        entry_for(folder),
+    )
 
     def is_own(exclusion: Exclusion) -> bool:
         return exclusion.origin.startswith(str(config.path)) and any(map(exclusion.is_exactly, names))

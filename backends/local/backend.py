@@ -148,7 +148,10 @@ class LocalBackend(Backend):
 
     def _objections(self, texts: Mapping[str, datetime | None], host: HostView | None) -> dict[str, str]:
         checkout = self._files.checkout(host, SECONDS_FOR_GIT_IN_A_TURN)
-        return {text: checkout.objection(text, checkout.gone(text, at.timestamp() if at else time.time())) for text, at in texts.items()}
+        return {
+            text: checkout.objection(text, checkout.gone(text, at.timestamp() if at else time.time()))
+            for text, at in texts.items()
+        }
 
     def _changes(self, listing: Listing) -> list[Change]:
         self._files.follow_edits()

@@ -224,7 +224,9 @@ class Policy:
     def forgets(self, scope: Scope) -> list[tuple[float, int, str]]:
         """For each call of `forget` that removed anything: its time, how many ids went, and one of them."""
         chosen = f"scope = ? AND id > '' AND request IS NOT NULL AND id NOT GLOB '{GROUP_PREFIX}*'"
-        return self._db.rows(f"SELECT min(since), count(*), min(id) FROM rules WHERE {chosen} GROUP BY request", scope.id)
+        return self._db.rows(
+            f"SELECT min(since), count(*), min(id) FROM rules WHERE {chosen} GROUP BY request", scope.id
+        )
 
     def date_forgotten(self, scope: Scope, times: Mapping[str, float]) -> None:
         """Note that these ids were forgotten at these times, in another agent dir."""

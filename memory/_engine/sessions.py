@@ -16,8 +16,7 @@ from afterword._types import Trigger
 _UNDER_WAY_SECONDS = 6 * 3600
 # The session ?2, and its subagents, which a hook records under "SESSION/HASH".
 _WITH_SUBAGENTS = (
-    "session BETWEEN ?2 AND ?2 || '0' AND (session = ?2"
-    f" OR substr(session, length(?2) + 1) GLOB '/{'[0-9a-f]' * 8}')"
+    f"session BETWEEN ?2 AND ?2 || '0' AND (session = ?2 OR substr(session, length(?2) + 1) GLOB '/{'[0-9a-f]' * 8}')"
 )
 
 

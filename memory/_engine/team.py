@@ -135,12 +135,16 @@ class Team:
         objections, room, lines = backend._objections(dated, host) if dated else {}, _BRIEFING_CHARS, []
         for content, note in self._accepted:
             text, review = texts[content], self._reviews.get(content)
-            origin = ", ".join(filter(None, [_plain(note.author or "the team"), note.at and str(note.at.date())]))
+            origin = ", ".join(
+                filter(None, [_plain(note.author or "the team"), str(note.at.date()) if note.at else ""])
+            )
             line = f"{text} (shared by {origin})"
             if (review and review.source in cited) or re.search(rf"^(?:- )?“?{re.escape(text)}”?(?: \(|$)", own, re.M):
                 objection = "Another line says it already."
             else:
-                objection = objections.get(text) or "There is no room for it, but a search finds it." * (len(line) > room)
+                objection = objections.get(text) or "There is no room for it, but a search finds it." * (
+                    len(line) > room
+                )
             if not objection:
                 room, own = room - len(line), f"{own}\n{text}"
             why = "you accepted it" if review else "you trust this repository"
@@ -150,7 +154,13 @@ class Team:
 
     def with_hits(self, query: Query, hits: list[Hit]) -> list[Hit]:
         """The backend's hits, after the accepted notes that match closely and before those that match loosely."""
-        if query.where or query.file or query.branch or (query.speaker or TEAM).casefold() != TEAM or not self._accepted:
+        if (
+            query.where
+            or query.file
+            or query.branch
+            or (query.speaker or TEAM).casefold() != TEAM
+            or not self._accepted
+        ):
             return hits
         from afterword._text.terms import terms  # It brings in the stemmer.
 

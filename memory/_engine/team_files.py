@@ -87,7 +87,10 @@ def parse(path: Path, data: bytes, sanitizer: Sanitizer) -> NoteFile | None:
     body = body.strip() or _field(fields, "description", "title")
     generated = fields.get("generated")
     fields |= generated if isinstance(generated, dict) else {}
-    author, date = _field(fields, "by", "author").removeprefix("human:").strip(), _field(fields, "at", "timestamp", "date")
+    author, date = (
+        _field(fields, "by", "author").removeprefix("human:").strip(),
+        _field(fields, "at", "timestamp", "date"),
+    )
     reason, at = _field(fields, "reason"), parse_time(date, is_local=True)
     if date and not at:
         raise InputError("Its date cannot be read in just one way. Write it year first, as in 2026-03-01.")

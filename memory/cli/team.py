@@ -122,11 +122,17 @@ def _print(note: TeamNote) -> None:
 
 def _report(invocation: Invocation, before: Sequence[TeamNote], notes: Sequence[TeamNote]) -> None:
     changed = [note.state for note in notes if note not in before]
-    done = [f"{state.capitalize()} {plural(changed.count(state), 'note')}." for state in ("accepted", "rejected") if state in changed]
+    done = [
+        f"{state.capitalize()} {plural(changed.count(state), 'note')}."
+        for state in ("accepted", "rejected")
+        if state in changed
+    ]
     if not notes:
         output.remark(f"This repository has no team notes. To add one, run {invocation.quoted_command('share', 'ID')}.")
     elif waiting := sum(note.state == "waiting" for note in notes):
-        accept, accept_all = (invocation.quoted_command("review", *each) for each in (["--accept", "ID"], ["--accept-all"]))
+        accept, accept_all = (
+            invocation.quoted_command("review", *each) for each in (["--accept", "ID"], ["--accept-all"])
+        )
         output.remark(" ".join([*done, f"{plural(waiting, 'note')} still waiting. Run {accept}, or {accept_all}."]))
     else:
         output.remark(" ".join([*done, "No note is waiting."]))

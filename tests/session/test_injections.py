@@ -36,7 +36,9 @@ def in_outbox(home, text):
 
 
 def remember(memory, session="old"):
-    return memory.retain_many([Item(FACT, speaker="user", session=session), Item("Noted.", "assistant", None, session)])[0]
+    return memory.retain_many(
+        [Item(FACT, speaker="user", session=session), Item("Noted.", "assistant", None, session)]
+    )[0]
 
 
 def learn_a_lesson(memory):
@@ -134,7 +136,7 @@ def test_a_briefing_that_was_prepared_keeps_its_sources(memory):
 def test_what_was_cut_for_the_host_is_not_on_record(memory):
     for text in (NOTE, OTHER):
         memory.retain(text)
-    memory.session("s").context_for("", briefing=True, fit=lambda block: block[: block.index(NOTE) + 5])
+    memory.session("s").context_for("", briefing=True, fit=lambda block: block[: block.find(NOTE) + 5])
     assert OTHER in given(memory)
     assert "staging" not in given(memory)
 

@@ -45,7 +45,7 @@ class SessionRow:
 
 
 class Failure(NamedTuple):
-    """A command that failed in a tool `call`. Failures of one kind have the same `lesson`, whether or not it is given."""
+    """A command that failed in a tool `call`. Failures of one kind have the same `lesson`, even if none is given."""
 
     lesson: str
     at: float

@@ -135,7 +135,7 @@ class Briefing:
             # What an instruction file says goes last, so it is the first to go if there is no room.
             ordered = sorted(written, key=lambda line: bool(line.known_from))
             lines = [(line.kind, text) for line in ordered for text in self._written_line(line)]
-            body = _joined(markdown.by_heading([*self._quotes(written), *lines]), self._lesson_section())
+            body: Sections = _joined(markdown.by_heading([*self._quotes(written), *lines]), self._lesson_section())
             if not any(line.kind == "command" for line in written):
                 body = _joined(body, self._command_section())
         else:
@@ -370,7 +370,9 @@ class Briefing:
         gone = self._checkout.gone(f"`{command}`", 0)
         is_possible = not (gone.names or self._checkout.is_denied(command))
         if not is_possible:
-            self._leave_out(heading, text, self._checkout.objection(command, gone._replace(is_all=bool(gone.names))), *sources)
+            self._leave_out(
+                heading, text, self._checkout.objection(command, gone._replace(is_all=bool(gone.names))), *sources
+            )
         return is_possible
 
     def _history(self, *, brief: bool) -> Iterator[str]:
