@@ -22,7 +22,8 @@ from afterword._text.strings import one_line, printable, shorten, slug
 from afterword._types import Entry
 
 _HEADING = "## Notes from past sessions"
-_HOME = r"(?<![\w./-])(?:/Users|/home|[A-Za-z]:[\\/]+Users)[\\/]+[^\\/\s`'\",;:)]*[^\\/\s`'\",;:).]"
+_PATH_START = r"(?:file:///??|(?<![\w./-])|(?<=\s-[A-Za-z]))"  # The last is as in `-I/home/me/include`.
+_HOME = r"(?:(?:/mnt/[a-z]|/var)?/(?:Users|home)|[A-Za-z]:[\\/]+Users)[\\/]+[^\\/\s`'\",;:)]*[^\\/\s`'\",;:).]"
 
 
 def as_file(engine: Engine, handle: Handle, id: str, reason: str | None) -> Path:
@@ -110,8 +111,8 @@ def _for_others(handle: Handle, top: Path, text: str) -> str:
     text, home = printable(handle.sanitizer.clean(text)), Path.home()
     places = {top: ".", find_repository(top)[0]: ".", home.resolve(): "~", home: "~"}
     for folder in sorted((each for each in places if each.name), key=lambda each: -len(each.parts)):
-        text = re.sub(rf"(?:file://|(?<![\w./-])){re.escape(str(folder))}(?![\w-]|\.\w)", places[folder], text)
-    return re.sub(_HOME, "~", text.replace("file:///", "file: /")).replace("file: /", "file:///")
+        text = re.sub(rf"{_PATH_START}{re.escape(str(folder))}(?![\w-]|\.\w)", places[folder], text)
+    return re.sub(_PATH_START + _HOME, "~", text)
 
 
 def _instruction_file(top: Path, name: str) -> Path:

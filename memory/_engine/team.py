@@ -27,7 +27,7 @@ from afterword._text.strings import one_line, plural, printable, shorten
 from afterword._types import Answer, BriefingLine, Entry, Hit, TeamNote
 
 _HEADING = "Team notes"
-_LINE_CHARS, _BRIEFING_CHARS = 400, 3000
+_LINE_CHARS, _BRIEFING_CHARS, _HIT_CHARS = 400, 3000, 1500
 _CLOSE, _LOOSE = 0.5, 0.3  # shares of a query's terms
 _MOST_PROBLEMS = 5
 
@@ -229,7 +229,8 @@ class Team:
         return file
 
     def _hit(self, note: TeamNote, score: float) -> Hit:
-        return Hit(id=note.id, text=note.text, ref=self._name(note), speaker=TEAM, at=note.at, score=score)
+        text = shorten(note.text, _HIT_CHARS)
+        return Hit(id=note.id, text=text, ref=self._name(note), speaker=TEAM, at=note.at, score=score)
 
     def _name(self, note: TeamNote) -> str:
         assert self.top

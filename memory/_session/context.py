@@ -5,7 +5,7 @@ the briefing.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -142,8 +142,8 @@ class Injector:
         seen, how, triggers, injections = self.seen(), self._how, self._triggers, []
         briefing = fit_briefing(briefed.text if how.whole_briefing else seen.new_part(briefed.text), how.fits)
         if briefing_block := how.cut(whole := fenced((BRIEFING_TITLE, briefing))):
-            given = briefed._replace(text=briefing if briefing_block == whole else uncut(briefing, briefing_block))
-            injections.append(of_briefing(given)._replace(hashes=_briefing_hashes(briefing_block)))
+            given = briefing if briefing_block == whole else uncut(briefing, briefing_block)
+            injections.append(of_briefing(given, briefed.sources))
             seen.add(injections[0])
         hits = [
             hit for hit in hits if (not seen.has_had(hit) if triggers.get(hit.id) == "error" else seen.take_new([hit]))
@@ -157,7 +157,7 @@ class Injector:
         return Context(text, shown, bool(briefing_block), notice=briefed.notice), injections
 
 
-def of_hit(hit: Hit, trigger: Trigger) -> InjectionRow:
+def of_hit(hit: Hit, trigger: Trigger = "prompt") -> InjectionRow:
     reason = {
         "error": "A command failed with an error that has been got past before.",
         "file": f"A tool used {hit.ref}, and this bears on that file and on the task.",
@@ -166,15 +166,15 @@ def of_hit(hit: Hit, trigger: Trigger) -> InjectionRow:
     return InjectionRow(hit.id, _sentences(hit.text), trigger, [line])
 
 
-def of_briefing(briefed: Briefed) -> InjectionRow:
+def of_briefing(text: str, sources: Mapping[str, Sequence[str]] = {}) -> InjectionRow:
     """A section whose lines have no known sources is kept as one."""
     lines = []
-    for heading, *body in filter(None, sections_of(briefed.text)):
-        if heading.startswith("#") and all(line in briefed.sources for line in body):
-            lines += [InjectedLine(line, briefed.sources[line], heading) for line in body]
+    for heading, *body in filter(None, sections_of(text)):
+        if heading.startswith("#") and all(line in sources for line in body):
+            lines += [InjectedLine(line, sources[line], heading) for line in body]
         else:
             lines.append(InjectedLine("\n".join([heading, *body])))
-    return InjectionRow(None, lines=lines)
+    return InjectionRow(None, _briefing_hashes(text), "start", lines)
 
 
 def _briefing_hashes(text: str) -> frozenset[str]:

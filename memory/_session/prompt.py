@@ -170,8 +170,8 @@ class SessionPrompt:
         self._is_incomplete, self._is_saved = not recalled.is_complete, False
         with self._engine.catch_faults(self._scope):
             try:
-                given = [of_briefing(recalled.briefing)] if briefing else []
-                self._is_saved = self._save(handle, [*given, *(of_hit(hit, "prompt") for hit in hits)])
+                given = [of_briefing(briefing, recalled.briefing.sources)] if briefing else []
+                self._is_saved = self._save(handle, [*given, *map(of_hit, hits)])
             except StorageError:
                 if deadline.time_left() or recalled.is_complete:  # A late recall left no time, and is the real fault.
                     raise

@@ -96,6 +96,18 @@ class Database(ForkAware):
         self.rows("SELECT 1")
         return self._connections_made
 
+    def version(self) -> tuple[int, ...] | None:
+        """A value that changes with every write, by any process. None in a transaction, which may be rolled back."""
+        with storage_errors(self.path):
+            cursor = self._lock_and_execute("PRAGMA data_version", ())
+            try:
+                connection, by_others = cursor.connection, cursor.fetchall()[0][0]
+                return (
+                    None if connection.in_transaction else (self._connections_made, by_others, connection.total_changes)
+                )
+            finally:
+                self._lock.release()
+
     def refuse_if_newer(self) -> None:
         """Other faults show on first use, but a swap to a store that can never be opened must fail at once."""
         _require_recent_sqlite()

@@ -223,6 +223,18 @@ def test_an_edit_of_the_memory_file_takes_the_old_line(memory, home, new_line):
     assert in_outbox(home, "quokka") == []
 
 
+def test_a_rule_that_is_deleted_from_the_memory_file_takes_its_quotations(memory, home):
+    with memory.session("old") as session:
+        session.after_turn("From now on, never deploy the quokka service on Fridays.", "Understood.")
+    memory.briefing()
+    memory.session("s").context_for("", briefing=True)
+    assert given(memory).count("quokka") == 2
+    (file,) = home.glob("memories/*/MEMORY.md")
+    file.write_text("".join(line for line in file.read_text().splitlines(True) if "quokka" not in line))
+    memory.status()
+    assert in_outbox(home, "quokka") == []
+
+
 def test_a_repair_applies_today_s_redaction(memory, configure, opened, home):
     memory.retain("The ticket for the outage is ACME-48151623.")
     memory.session("s").context_for("", briefing=True)

@@ -1,9 +1,10 @@
 """One project's part of the local database. All its SQL is in this package, and what it returns is typed."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 from afterword._backend.entries import with_messages_around
 from afterword._records import Listing, Record, Selector, record_from_json, record_to_entry, replaced_by
@@ -19,6 +20,8 @@ from afterword.backends.local.store.summaries import Editions, ModelUsage, Store
 from afterword.backends.local.store.tables import Tables
 from afterword.backends.local.text import all_sentences, overlap, whole_terms
 
+T = TypeVar("T")
+
 
 class Store(Tables):
     """One project's tables. Each group has an attribute, and the methods are the changes that span several groups."""
@@ -28,6 +31,16 @@ class Store(Tables):
         self.records, self.notes, self.sessions = Records(db, project), Notes(db, project), Sessions(db, project)
         self.passages, self.commits, self.usage = Passages(db, project), Commits(db, project), ModelUsage(db)
         self.briefing, self.editions = StoredBriefing(db, project), Editions(db, project)
+        self._cache: tuple[object, dict[Hashable, Any]] = None, {}
+
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """For what takes reading many sessions. It is kept until anything is written to the database."""
+        version, (cached_at, values) = self.db.version(), self._cache
+        if not version or version != cached_at:
+            self._cache = version, (values := {})
+        if key not in values:
+            values[key] = compute()
+        return cast(T, values[key])
 
     def transaction(self, *, write: bool = True) -> AbstractContextManager[object]:
         """Make the calls inside the block atomic. They all see the same snapshot of the database."""

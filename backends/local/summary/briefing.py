@@ -26,7 +26,7 @@ from afterword.backends.local.summary.branches import Branches
 from afterword.backends.local.summary.changes import ORIGINS
 from afterword.backends.local.summary.checkout import HOST_LOADS_IT, Checkout
 from afterword.backends.local.summary.evidence import Evidence, KnownCommand, family, known_commands, spelling
-from afterword.backends.local.summary.lessons import Lesson, all_lessons, for_briefing
+from afterword.backends.local.summary.lessons import Lesson, all_lessons, for_briefing, not_for_briefing
 from afterword.backends.local.summary.markdown import (
     HEADINGS,
     PROFILES,
@@ -96,11 +96,8 @@ class Briefing:
             for heading, lines in self._sections.items()
             for line in lines
         ]
-        briefed = {each.id for each in self.lessons} | {id for each in self._left_out.values() for id in each.ids}
-        for each in all_lessons(self._store).values() if self._profile.is_about_code else ():
-            if each.id not in briefed:
-                reason = "It fails too seldom for every briefing, or only in another host."
-                self._leave_out(_LESSON_HEADING, each.text, reason, each.id, *each.sources)
+        for each, reason in not_for_briefing(self._store, self._host) if self._profile.is_about_code else ():
+            self._leave_out(_LESSON_HEADING, each.text, reason, each.id, *each.sources)
         texts = {line.text for line in shown}
         return shown + [line for text, line in self._left_out.items() if text not in texts]
 
@@ -294,8 +291,12 @@ class Briefing:
     def _revisions(self) -> Revisions:
         """Without those that are quoted anyway, or that the user took out of MEMORY.md."""
         quoted = {note.text for note in (*self._notes, *self._edited) if note.author == "extracted"}
-        revisions = (Revision(*each) for each in self._store.sessions.revisions(self._first_said))
-        return Revisions((each for each in revisions if each.text not in quoted), self._in_own_words)
+
+        def read() -> Revisions:
+            revisions = (Revision(*each) for each in self._store.sessions.revisions(self._first_said))
+            return Revisions((each for each in revisions if each.text not in quoted), self._in_own_words)
+
+        return self._store.cached((frozenset(quoted), *self._in_own_words), read)
 
     def _announcements(self) -> list[tuple[str, str]]:
         """Changes that name no note's subject, and yet may outdate one."""

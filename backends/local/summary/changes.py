@@ -19,7 +19,7 @@ ORIGINS = {
 def newest_changes(store: Store, listing: Listing) -> list[Change]:
     """At least the newest `listing.limit`."""
     kind, since = listing.kind, listing.since.timestamp() if listing.since else None
-    found = []
+    found, lifetimes = [], lessons.lifetimes(store) if kind in (None, "learned", "dropped") else []
     with store.transaction(write=False):
         if kind != "failed":
             found += [_of_note(store, *each) for each in store.notes.changes(kind, since, listing.limit)]
@@ -28,7 +28,7 @@ def newest_changes(store: Store, listing: Listing) -> list[Change]:
                 Change("failed", _time(at), call, command, error, session)
                 for at, call, command, error, session in store.sessions.repeated_failures(since, listing.limit)
             ]
-        for lesson, learned_at, lapsed_at in lessons.lifetimes(store) if kind in (None, "learned", "dropped") else ():
+        for lesson, learned_at, lapsed_at in lifetimes:
             call = store.records.message(lesson.sources[0])
             id, session = lesson.id, call.session if call else None
             found.append(Change("learned", _time(learned_at), id, lesson.text, lesson.reason, session))

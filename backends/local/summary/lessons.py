@@ -91,6 +91,19 @@ def for_briefing(store: Store, host: str | None) -> list[Lesson]:
     return list(by_id.values())[:_MOST_IN_BRIEFING]
 
 
+def not_for_briefing(store: Store, host: str | None) -> Iterator[tuple[Lesson, str]]:
+    """The others, each with why it is left out."""
+    seen = {each.id for each in for_briefing(store, host)}
+    for each in _lessons(store):
+        if each.lesson.id not in seen:
+            seen.add(each.lesson.id)
+            if host and each.host not in (None, host):
+                yield each.lesson, "It holds only in another host."
+            else:
+                why = "There is no room for it." if each.is_worth_briefing else "It mostly works, or failed just once."
+                yield each.lesson, why + " It is given when its error comes back." * each.has_advice
+
+
 def all_lessons(store: Store) -> dict[str, Lesson]:
     """By id. A hook may give one that no briefing has."""
     return {each.lesson.id: each.lesson for each in reversed(_lessons(store))}
@@ -143,6 +156,11 @@ def _id(cue: str) -> str:
 
 
 def _lessons(store: Store, *, with_lapsed: bool = False) -> list[_Found]:
+    found = store.cached("lessons", lambda: _find_lessons(store))
+    return [each for each in found if with_lapsed or each.lapsed_at is None]
+
+
+def _find_lessons(store: Store) -> list[_Found]:
     """Those that recur most come first."""
     rows = store.sessions.latest(_SESSIONS)
     sessions = [_Session(age, row.host, _attempts(row.evidence)) for age, row in enumerate(rows) if row.evidence]
@@ -155,7 +173,6 @@ def _lessons(store: Store, *, with_lapsed: bool = False) -> list[_Found]:
         for cue, group in groups.items()
         for host, seen in _by_host(group)
         if (each := _lesson(cue, host, seen, sessions)) and not store.records.is_forgotten(each.lesson.id)
-        if with_lapsed or each.lapsed_at is None
     ]
     return sorted(found, key=lambda each: (not each.has_advice, -each.sessions, -each.at))
 

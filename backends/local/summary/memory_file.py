@@ -219,7 +219,9 @@ class MemoryFiles:
                 log.warning("%s: %s", self.path, warning)
         # Even without a save, since the process that read the last one may have been killed before it got here.
         if edited := self._store.notes.edited():
-            self._context._on_edit([note.id for note in edited])
+            # What a new edit's note was made from says the same, and may have been quoted.
+            quoted = [id for note in edited if was_edited and note.sources for id in (*note.sources, note.session)]
+            self._context._on_edit([*(note.id for note in edited), *filter(None, quoted)])
         self._seen_version = version
         return was_edited
 

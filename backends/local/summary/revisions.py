@@ -5,6 +5,7 @@ Words cannot show whether it did. So nothing is replaced: the briefing gives bot
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from afterword._text.small_talk import is_small_talk
@@ -69,6 +70,7 @@ class Revisions:
 
     def __init__(self, revisions: Iterable[Revision], notes: Iterable[Note]) -> None:
         self._revisions = sorted(revisions, key=lambda each: each.at)
+        self.announcements = cache(self._announcements)
         self._sizes: dict[Revision, int] = {}
         self._by_word: defaultdict[str, list[Revision]] = defaultdict(list)
         self._by_previous: defaultdict[str, list[Revision]] = defaultdict(list)
@@ -101,7 +103,7 @@ class Revisions:
         likeliest = sorted(ranked, key=lambda each: (each[0], each[1].at))[-_MOST_SHOWN:]
         return sorted({revision for _, revision in likeliest}, key=lambda each: (each.at, each.text))
 
-    def announcements(self, since: float, *, is_personal: bool) -> list[Revision]:
+    def _announcements(self, since: float, *, is_personal: bool) -> list[Revision]:
         """The latest. In talk about code, most changes that people speak of are the task's, so fewer forms count."""
         later = (each for each in self._revisions if each.at > since)
         forms = [_ANNOUNCEMENT(), _PERSONAL_NEWS()] if is_personal else [_ANNOUNCEMENT()]
