@@ -127,6 +127,8 @@ def _split(text: str) -> tuple[dict[str, object], str]:
         raise InputError("Its front matter does not end. Close it with a line of ---.")
     if len(match[1]) > limits.FRONT_MATTER_CHARS:
         raise InputError(f"Its front matter is over {limits.FRONT_MATTER_CHARS:,} characters. Shorten it.")
+    if sum(map(match[1].count, "[{")) > limits.CONFIG_DEPTH:  # YAML takes over a second for a few thousand.
+        raise InputError(f"Its front matter has over {limits.CONFIG_DEPTH} opening brackets. Make it simpler.")
     import yaml
 
     try:

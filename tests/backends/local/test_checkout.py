@@ -191,6 +191,23 @@ def test_work_stays_on_its_branch_until_it_is_merged_by_any_method(opened, talk,
     assert f"{DECISION[1]}\n" in memory.briefing()
 
 
+def test_a_line_of_another_branch_is_listed_as_left_out(opened, talk):
+    try_redis(memory := opened(model=ScriptedModel(DECISION)), talk)
+    (line,) = [each for each in memory.briefing_lines() if each.text == DECISION[1]]
+    assert (line.is_shown, memory.get(line.ids[0]).kind) == (False, "decision")
+    assert "`try-redis`" in line.reason
+
+
+def test_a_model_s_line_leaves_the_record_with_the_message_that_it_came_from(opened, talk):
+    try_redis(memory := opened(model=ScriptedModel(DECISION)), talk)
+    git(".", "merge", "try-redis")
+    memory.session("told").before_turn("")
+    memory.forget(memory.retain("Releases are cut on Tuesdays."))
+    assert DECISION[1] in memory.injections("told")[0].text
+    memory.forget(memory.get(memory.list(kind="decision")[0].id).sources[0].id)
+    assert not any(DECISION[1] in each.text for each in memory.injections("told"))
+
+
 def test_what_is_left_of_a_vanished_branch_is_labelled(opened, talk):
     try_redis(memory := opened(model=ScriptedModel(DECISION)), talk)
     git(".", "branch", "-D", "try-redis")
