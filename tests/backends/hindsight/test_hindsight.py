@@ -76,6 +76,27 @@ def test_mental_models_are_in_the_briefing(server, bank, opened, configure):
     eventually(lambda: "### Conventions\nmock response" in memory.session().before_turn("").system_prompt)
 
 
+def test_a_note_is_recorded_shared_replaced_and_forgotten(server, bank, opened, configure, home):
+    configure(server.config(bank))
+    memory = opened("hindsight")
+    old = memory.retain(NOMAD)
+    memory.flush()
+    memory.recall("How do we deploy?")  # The first search loads the server's models, and would miss a turn's deadline.
+    assert "Nomad" in memory.session("s").context_for("How do we deploy?")
+    assert (old,) in [each.ids for each in memory.injections("s")]
+    assert NOMAD in memory.share(old).read_text()
+    assert [(line.heading, line.is_shown) for line in memory.briefing_lines()] == [("Team notes", True)]
+    new = memory.retain("We deploy with Dokku.", replaces=old)
+    assert {(each.kind, each.id) for each in memory.changes()} == {
+        ("learned", old),
+        ("learned", new),
+        ("replaced", old),
+    }
+    memory.forget(old)
+    assert memory.injections("s") == files_holding(home, "Nomad") == []
+    assert [(each.kind, each.id) for each in memory.changes()] == [("dropped", old), ("learned", new)]
+
+
 def test_export_pages_and_takes_other_clients_documents_with_any_id(server, bank, opened, configure, monkeypatch):
     monkeypatch.setattr(client, "_PAGE", 3)
     configure(server.config(bank))
