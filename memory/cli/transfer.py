@@ -1,18 +1,21 @@
 """The commands that move memories in bulk: consolidate, sync, export and import."""
 
+import os
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
 from afterword import AfterwordError, ConsolidationReport, CostEstimate, Memory, SessionResult
 from afterword._system.files import write_atomically
-from afterword._text.strings import plural
+from afterword._text.sanitize import Sanitizer
+from afterword._text.strings import one_line, plural, shorten
 from afterword.cli import output
 from afterword.cli.invocation import BULK_SECONDS, Invocation, command, model_option
+from afterword.hosts import claude_memory
 
 _FILES_NAMED = 5  # on a terminal, for each outcome
 _WHAT_A_MODEL_ADDS = (
@@ -20,6 +23,7 @@ _WHAT_A_MODEL_ADDS = (
     "`afterword use local --model claude-code` (or codex)."
 )
 _CALLS_WORTH_ASKING_ABOUT = 10
+_PREVIEW_CHARS = 110
 
 
 @command(
@@ -38,7 +42,11 @@ def consolidate(invocation: Invocation, paths: Sequence[Path], model: str | None
     them all under that one.
     """
     with invocation.memory(model=model) as memory:
-        report = run_consolidation(invocation, memory, paths)
+        report = run_consolidation(invocation, memory, paths, approve=approve_cost)
+    if invocation.json:
+        fields = ("source", "status", "digest", "project", "engine", "detail")
+        sessions = [{name: getattr(result, name) for name in fields} for result in report.sessions]
+        output.as_json({"sessions": sessions, "summaries": report.summaries})
     if {result.status for result in report.sessions} == {"skipped"}:
         output.remark(f"error: {report.sessions[0].source}: {report.sessions[0].detail}.")
         raise click.exceptions.Exit(2)
@@ -52,15 +60,14 @@ def consolidate(invocation: Invocation, paths: Sequence[Path], model: str | None
         invocation.next_step("see what was read", "sessions")
 
 
-def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Path]) -> ConsolidationReport:
-    report = memory.consolidate(paths or None, one_project=bool(invocation.project), approve=_approve)
-    if invocation.json:
-        fields = ("source", "status", "digest", "project", "engine", "detail")
-        sessions = [{name: getattr(result, name) for name in fields} for result in report.sessions]
-        output.as_json({"sessions": sessions, "summaries": report.summaries})
-    elif output.is_terminal():
+def run_consolidation(
+    invocation: Invocation, memory: Memory, paths: Sequence[Path], *, approve: Callable[[CostEstimate], bool]
+) -> ConsolidationReport:
+    """Consolidate and say what came of it. JSON is left to the caller."""
+    report = memory.consolidate(paths or None, one_project=bool(invocation.project), approve=approve)
+    if invocation.is_for_a_person:
         _print_outcomes(report)
-    else:
+    elif not invocation.json:
         output.rows((each.status, str(each.source or "."), each.detail) for each in report.sessions)
         for summary in report.summaries:
             output.result(f"Summary: {summary}")
@@ -71,20 +78,25 @@ def run_consolidation(invocation: Invocation, memory: Memory, paths: Sequence[Pa
     elif paths:
         output.remark("No transcripts were found there.")
     else:
-        output.remark(f"No transcripts of {invocation.project or Path.cwd()} were found. Name files or folders.")
+        output.remark(f"No transcripts of {invocation.project or Path.cwd()} were found.")
+        output.suggest("If they are kept elsewhere", f"{invocation.command_line()} consolidate FOLDER")
     if commits := len(memory.list(kind="commit")):
         output.remark(f"{plural(commits, 'commit')} of the repository can be searched.")
     return report
 
 
-def _approve(estimate: CostEstimate) -> bool:
-    """Say what is about to be sent. At a terminal, ask before a large run that may cost money."""
-    if not estimate.calls:
-        return True
-    output.remark(
+def describe_cost(estimate: CostEstimate) -> str:
+    return (
         f"{estimate.model} is to read {plural(estimate.sessions, 'session')}: "
         f"about {plural(estimate.calls, 'call')} and {estimate.characters:,} characters."
     )
+
+
+def approve_cost(estimate: CostEstimate) -> bool:
+    """Say what is about to be sent. At a terminal, ask before a large run that may cost money."""
+    if not estimate.calls:
+        return True
+    output.remark(describe_cost(estimate))
     if not estimate.may_cost_money:
         return True
     output.remark(estimate.who_pays())
@@ -175,19 +187,65 @@ def export(invocation: Invocation, file: Path, notes: bool) -> None:
         )
 
 
-@command("import < memories.jsonl", "--backend hindsight import memories.jsonl", name="import")
-@click.argument("file", type=click.File("rb"), default="-")
-def import_memories(invocation: Invocation, file: BinaryIO) -> None:
-    """Read an export into this project.
+class _FileOrFolder(click.File):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return Path(value) if value and os.path.isdir(value) else super().convert(value, param, ctx)  # noqa: PTH112
 
-    Importing the same file again changes nothing.
+
+@command(
+    "import < memories.jsonl",
+    "--backend hindsight import memories.jsonl",
+    "import ~/.claude/projects/NAME/memory",
+    name="import",
+)
+@click.argument("file", type=_FileOrFolder("rb"), default="-")
+def import_memories(invocation: Invocation, file: BinaryIO | Path) -> None:
+    """Read an export, or Claude Code's memory, into this project.
+
+    FILE is an export, or the folder of Claude Code's memory files, which are never changed. Importing the same again
+    changes nothing.
     """
+
+    def ask(question: str) -> bool:
+        return not output.is_interactive() or click.confirm(question, default=True, abort=True, err=True)
+
     with invocation.memory() as memory:
-        count = len(memory.import_lines(file))
-        output.progress("Delivering", 0, 0)
-        invocation.deliver(memory, BULK_SECONDS)
+        if isinstance(file, Path):
+            count = import_claude_memory(invocation, memory, file, ask)
+        else:
+            count = _import(invocation, memory, file)
     if invocation.json:
         output.as_json({"imported": count})
-    else:
+    elif not isinstance(file, Path):
         output.remark(f"Imported {plural(count, 'item')}.")
         output.suggest("To see the briefing", f"{invocation.command_line()} show")
+
+
+def _import(invocation: Invocation, memory: Memory, lines: BinaryIO | Sequence[str]) -> int:
+    count = len(memory.import_lines(lines))
+    output.progress("Delivering", 0, 0)
+    invocation.deliver(memory, BULK_SECONDS)
+    return count
+
+
+def import_claude_memory(invocation: Invocation, memory: Memory, folder: Path, ask: Callable[[str], bool]) -> int:
+    """Show the notes that are new, import them if `ask` says so, and return how many were."""
+    problems: dict[Path, str] = {}
+    settings = invocation.settings()
+    found = claude_memory.read_notes(folder, Sanitizer((*settings.secrets, *settings.patterns)), problems)
+    for path, reason in problems.items():
+        output.remark(f"warning: skipped {output.short_path(path)}: {reason.rstrip('.')}.")
+    if not (notes := claude_memory.new_notes(memory, found) if found else []):
+        output.remark("Claude Code's memory has no new notes.")
+        return 0
+    output.remark(f"\nClaude Code has {plural(len(notes), 'note')} to import, in {output.short_path(folder)}:")
+    for note in notes:
+        edited = " (edited)" if note.details["replaces"] else ""
+        output.remark(f"- {note.ref}{edited}: {shorten(one_line(note.text), _PREVIEW_CHARS)}")
+    output.remark("A model wrote them, so they are searched, but kept out of the briefing. No file is changed.")
+    if not ask("Import them?"):
+        return 0
+    count = _import(invocation, memory, claude_memory.as_export(notes))
+    listing = invocation.quoted_command("list", "--kind", claude_memory.KIND)
+    output.remark(f"Imported {plural(count, 'note')}, which {listing} shows.")
+    return count

@@ -80,6 +80,12 @@ def plan(name: str, *, remove: bool, config: Path | None) -> list[Change]:
     return changes
 
 
+def is_installed(name: str) -> bool:
+    """A host that has never run has only its program, and one that runs in an editor has only its folder."""
+    host = load_host(name)
+    return os.path.isdir(host.folder) or bool(shutil.which(host.folder_name.lstrip(".")))  # noqa: PTH112 - Path's raises
+
+
 def has_mcp() -> bool:
     return find_spec("mcp") is not None
 
