@@ -257,7 +257,7 @@ class _Setup:
         limit = f", up to {estimate.daily_limit} a day" if estimate.daily_limit is not None else ""
         past = f"Reading {plural(estimate.sessions, 'past session')} would take about {plural(estimate.calls, 'call')}"
         output.remark(
-            f"\n{title} can write a much better briefing, in about three calls a session{limit}. "
+            f"\n{title} can write a much better briefing, in about three calls for each new session{limit}. "
             + (f"{past} and {estimate.characters:,} characters. " if estimate.calls else "")
             + who_pays
         )

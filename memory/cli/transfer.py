@@ -23,7 +23,7 @@ _WHAT_A_MODEL_ADDS = (
     "`afterword use local --model claude-code` (or codex)."
 )
 _CALLS_WORTH_ASKING_ABOUT = 10
-_PREVIEW_CHARS = 110
+_PREVIEW_CHARS = 240
 
 
 @command(
@@ -241,7 +241,8 @@ def import_claude_memory(invocation: Invocation, memory: Memory, folder: Path, a
     output.remark(f"\nClaude Code has {plural(len(notes), 'note')} to import, in {output.short_path(folder)}:")
     for note in notes:
         edited = " (edited)" if note.details["replaces"] else ""
-        output.remark(f"- {note.ref}{edited}: {shorten(one_line(note.text), _PREVIEW_CHARS)}")
+        text = " · ".join(map(one_line, note.text.split("\n\n")))
+        output.remark(f"- {note.ref}{edited}: {shorten(text, _PREVIEW_CHARS)}")
     output.remark("A model wrote them, so they are searched, but kept out of the briefing. No file is changed.")
     if not ask("Import them?"):
         return 0

@@ -45,7 +45,7 @@ def find_folder(cwd: Path) -> Path | None:
     for file in files:
         moved = _setting(file, "autoMemoryDirectory")
         if isinstance(moved, str) and (moved.startswith("~/") or Path(moved).is_absolute()):
-            return _only([Path(moved).expanduser()])
+            return _only([Path.home() / moved.removeprefix("~/")])
     # Claude Code counts in UTF-16, where an emoji is two characters.
     slug = re.sub(r"[^A-Za-z0-9]", lambda mark: "-" * (1 + (ord(mark[0]) > 0xFFFF)), str(root))
     pattern = slug if len(slug) <= _LONGEST_SLUG else f"{slug[:_LONGEST_SLUG]}-*"  # It adds a hash of its own.
@@ -74,7 +74,7 @@ def read_notes(folder: Path, sanitizer: Sanitizer, problems: dict[Path, str]) ->
         raise InputError(f"{folder} has over {_MOST_FILES:,} files. Check that it is Claude Code's memory folder.")
     if folder.resolve().name != "memory" and folder / _INDEX not in files:
         raise InputError(f"{folder} has no {_INDEX}. Give an export, or a folder like ~/.claude/projects/NAME/memory.")
-    notes = []
+    notes: list[Record] = []
     for file in (each for each in files if each.suffix.lower() == ".md"):
         try:
             notes += _note(file, file.relative_to(folder).as_posix(), sanitizer)

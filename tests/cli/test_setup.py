@@ -157,6 +157,7 @@ def test_a_host_with_broken_settings_does_not_hold_up_the_others():
     assert broken.read_text() == "{broken"
 
 
+@pytest.mark.slow
 def test_remove_takes_the_hooks_out_of_every_host_and_keeps_memory():
     for folder in (".claude", ".codex", ".copilot", ".gemini"):
         (Path.home() / folder).mkdir()

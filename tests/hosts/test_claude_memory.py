@@ -102,6 +102,7 @@ def test_facts_in_the_index_are_kept_and_its_links_are_not(folder):
     assert sorted(texts()) == ["# Memory index\n\n- Deploys go out on Tuesdays.", TEXT]
 
 
+@pytest.mark.slow
 def test_a_renamed_file_doubles_nothing_and_an_edited_one_replaces_its_note(folder):
     imported(folder)
     (folder / "copy.md").write_text(FILE, "utf-8")
@@ -111,6 +112,7 @@ def test_a_renamed_file_doubles_nothing_and_an_edited_one_replaces_its_note(fold
     assert texts() == ["Use SQLite in tests."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["forget", "correct", "delete its line"])
 def test_a_note_that_the_user_took_out_does_not_come_back(folder, home, how):
     imported(folder)
