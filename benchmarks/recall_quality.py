@@ -94,7 +94,7 @@ def peer_python() -> Path:
 
 
 def run_peer(name: str, stores: Sequence[dict[str, list[str]]]) -> Any:
-    from afterword.backends.local.text import STOP_WORDS
+    from afterword._text.terms import STOP_WORDS
 
     python = peer_python()
     with scratch() as root:

@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, Self, get_args
 from uuid import UUID
@@ -26,6 +25,7 @@ from afterword._engine.recall import AutoRecall
 from afterword._engine.team import Team
 from afterword._engine.transfer import apply_forgets, carry_to, export, read_export, with_free_ids
 from afterword._errors import AfterwordError, BackendError, InputError
+from afterword._hosts import load_host
 from afterword._projects import set_excluded
 from afterword._records import Listing, Query, Selector
 from afterword._scope import Scope, named_scope, scope_of
@@ -299,7 +299,7 @@ class Memory:
         handle = self._handle()
         if host is None:
             return audit.briefing_lines(self._engine, handle, None, lambda block: True)
-        found = import_module("afterword.hosts").load_host(host)  # Hosts are built on this module, so it is by name.
+        found = load_host(host)
         view = HostView(host, found.instructions(handle.folder) if handle.folder else {})
         return audit.briefing_lines(self._engine, handle, view, found.fits)
 

@@ -250,6 +250,7 @@ def local_003_lines_and_locks(connection: sqlite3.Connection) -> None:
 
 
 _LOCAL_003 = """
+    CREATE INDEX records_time ON records (scope, epoch);
     CREATE TABLE memory_lines (
         scope TEXT NOT NULL, line TEXT NOT NULL, id TEXT NOT NULL, first INTEGER NOT NULL, last INTEGER NOT NULL,
         PRIMARY KEY (scope, line)
@@ -359,6 +360,7 @@ _SCHEMA = """
     CREATE INDEX records_kind ON records (scope, kind);
     CREATE INDEX records_ref ON records (scope, ref) WHERE ref IS NOT NULL;
     CREATE INDEX records_metadata ON records (scope) WHERE metadata IS NOT NULL;
+    CREATE INDEX records_time ON records (scope, epoch);
     CREATE TABLE tool_calls (
         record INTEGER PRIMARY KEY REFERENCES records ON DELETE CASCADE,
         kind TEXT NOT NULL, status TEXT NOT NULL, error TEXT NOT NULL DEFAULT '', pull_request TEXT NOT NULL DEFAULT '',

@@ -19,10 +19,10 @@ from afterword._scope import find_repository
 from afterword._text.render import within_size
 from afterword._text.sanitize import Sanitizer, now
 from afterword._text.strings import one_line
+from afterword._text.terms import terms
 from afterword._types import Entry, Hit
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.subsets import FileName, Subsets
-from afterword.backends.local.text import terms
 
 _HASH = re.compile(r"(?<![\w-])[0-9a-f]{7,64}(?![\w-])")
 _PATH = re.compile(r"[\w.~-]{0,200}[/.][\w./-]{0,200}\w")

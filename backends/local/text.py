@@ -1,13 +1,9 @@
-"""Split text into sentences and passages, and compare texts by their terms. The backend gets terms from here too."""
+"""Split text into sentences and passages, and compare texts by their terms."""
 
 import re
 from collections.abc import Callable, Iterator
 
-from afterword._text.terms import STOP_WORDS as STOP_WORDS
-from afterword._text.terms import terms as terms
-from afterword._text.terms import terms_of_token as terms_of_token
-from afterword._text.terms import tokens as tokens
-from afterword._text.terms import whole_terms as whole_terms
+from afterword._text.terms import whole_terms
 
 _SAME_WORDING, _SAME_SUBJECT = 0.85, 0.6
 

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import click
 
 from afterword import AfterwordError, Entry, Hit, Memory, SessionInfo
+from afterword._hosts import HOST_NAMES
 from afterword._records import SUMMARISER
 from afterword._system import limits
 from afterword._text.conversation import ends_of, in_context, session_facts, what_it_is
@@ -17,7 +18,6 @@ from afterword._text.strings import one_line, plural, shorten
 from afterword._types import ChangeKind
 from afterword.cli import output
 from afterword.cli.invocation import Invocation, command, since_option
-from afterword.hosts import HOST_NAMES
 
 _NEIGHBOUR_LINES = 6
 _IDS_PER_LINE = 4

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import click
 
 from afterword import AfterwordError, Check, ConfigError
+from afterword._hosts import HOST_NAMES
 from afterword._projects import exists
 from afterword._settings.addresses import url_in
 from afterword._settings.load import ConfigFile
@@ -13,7 +14,7 @@ from afterword._text.sanitize import Sanitizer
 from afterword._types import status_rows
 from afterword.cli import output
 from afterword.cli.invocation import Invocation, command, explain, why_off
-from afterword.hosts import HOST_NAMES, install
+from afterword.hosts import install
 
 _VERDICTS = ("ok", "warning", "fault")  # The worst are printed last, where they will be seen.
 

@@ -3,8 +3,8 @@
 import click
 
 from afterword import AfterwordError
+from afterword._hosts import HOST_NAMES
 from afterword.cli.invocation import Invocation, command
-from afterword.hosts import HOST_NAMES
 from afterword.hosts.hook import run
 
 NEEDS_MCP = "The MCP server needs Afterword's `mcp` extra."

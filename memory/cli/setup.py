@@ -8,13 +8,14 @@ from pathlib import Path
 import click
 
 from afterword import AfterwordError, ConfigError, CostEstimate, InputError, UnavailableError
+from afterword._hosts import HOST_NAMES, load_host
+from afterword._hosts.host import Host
 from afterword._settings.schema import BACKEND
 from afterword._text.strings import plural
 from afterword.cli import browse, output, transfer, use
 from afterword.cli.hosts import NEEDS_MCP
 from afterword.cli.invocation import Invocation, command, exclusion, why_off
-from afterword.hosts import HOST_NAMES, claude_memory, install, load_host
-from afterword.hosts.host import Host
+from afterword.hosts import claude_memory, install
 
 
 @command("setup", "setup --yes", "setup claude-code", "setup codex --dry-run", "setup --remove")

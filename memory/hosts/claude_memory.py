@@ -16,13 +16,13 @@ from pathlib import Path
 import yaml
 
 from afterword._errors import InputError
+from afterword._hosts.claude_code import HOST
 from afterword._memory import Memory
 from afterword._records import SUMMARISER, Record, record_to_json
 from afterword._scope import find_repository, find_worktree
 from afterword._system.files import decode, walk, why_unreadable
 from afterword._text.sanitize import Sanitizer, now
 from afterword._text.strings import fingerprint, one_line, parse_time, printable
-from afterword.hosts.claude_code import HOST
 
 KIND = "claude-code"
 _INDEX = "MEMORY.md"

@@ -19,6 +19,8 @@ from typing import TYPE_CHECKING
 from afterword._engine.capture import Capture, LiveTurn
 from afterword._engine.store import Store
 from afterword._errors import InputError, StorageError
+from afterword._hosts import load_host
+from afterword._hosts.host import TURN_EVENTS, Event, Host
 from afterword._session.after_tool import ToolUse, cued_hits
 from afterword._session.context import Context, Injector
 from afterword._settings.exclude import Exclusion, exclusion_of
@@ -29,8 +31,7 @@ from afterword._text.injected import WORKER_VARIABLE, origin_of, typed_by_user
 from afterword._text.sanitize import Sanitizer
 from afterword._text.small_talk import is_small_talk
 from afterword._text.strings import fingerprint
-from afterword.hosts import load_host, worker
-from afterword.hosts.host import TURN_EVENTS, Event, Host
+from afterword.hosts import worker
 from afterword.hosts.route import RouteCache, SessionMarks, Start
 
 if TYPE_CHECKING:

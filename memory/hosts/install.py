@@ -21,12 +21,12 @@ from typing import Any
 import tomlkit
 
 from afterword._errors import AfterwordError, InputError
+from afterword._hosts import load_host
+from afterword._hosts.host import TURN_EVENTS, Host, InstalledHook, Table
 from afterword._settings.load import builtin_keys
 from afterword._system.files import decode, storage_errors, write_atomically
 from afterword._text.sanitize import Sanitizer
 from afterword._types import Check
-from afterword.hosts import load_host
-from afterword.hosts.host import TURN_EVENTS, Host, InstalledHook, Table
 
 _NAME = "afterword"
 _OUR_HOOK = re.compile(r"""(?:^|[\s/\\"'])afterword(?:\.exe)?["']? (?:--config .+ )?hook [a-z]""")

@@ -11,14 +11,14 @@ from afterword._engine.capture import Mode, Route
 from afterword._engine.jobs import Destination
 from afterword._engine.team import Team
 from afterword._errors import ConfigError
+from afterword._hosts import load_host
+from afterword._hosts.host import Event
 from afterword._memory import Memory, given_scope
 from afterword._projects import Place, identifying_files, remember_worktree
 from afterword._settings.exclude import exclusion_of
 from afterword._settings.paths import agent_dir
 from afterword._settings.privacy import PrivacyConfigError
 from afterword._text.sanitize import Sanitizer
-from afterword.hosts import load_host
-from afterword.hosts.host import Event
 from afterword.hosts.route import HookSettings, Start
 
 

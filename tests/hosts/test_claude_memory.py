@@ -64,11 +64,12 @@ def test_a_file_becomes_a_model_s_note_and_is_not_changed(folder):
 def test_it_is_recalled_for_a_prompt_and_is_in_no_briefing(folder, opened, session_file):
     imported(folder)
     pitfall = ("pitfall", "The nightly export times out on large accounts.", "timing out on large accounts")
-    memory = opened(model=ScriptedModel(pitfall), background=False)
+    memory = opened(model=(model := ScriptedModel(pitfall)), background=False)
     assert "Postgres" not in memory.briefing()
     consolidate(memory, session_file(["The nightly export is timing out on large accounts.", "Yes"]))
     assert pitfall[1] in memory.briefing()
     assert "Postgres" not in memory.briefing()
+    assert not any("Postgres" in prompt for prompt in model.prompts)  # or a note could be merged into it, and be lost
     assert "Never mock" in opened().session().context_for("Should I mock Postgres in the integration tests?")
 
 

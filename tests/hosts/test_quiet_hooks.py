@@ -213,6 +213,6 @@ def test_hits_that_do_not_fit_the_host_are_left_for_a_later_prompt(opened, monke
     opened().retain_many(
         Item(f"The walrus ledger is audited by team {name}.", speaker="Ana") for name in ("Ash", "Elm")
     )
-    monkeypatch.setattr("afterword.hosts.host.Host.context_characters", 200)
+    monkeypatch.setattr("afterword._hosts.host.Host.context_characters", 200)
     outputs = [hooks.fire("UserPromptSubmit", "s", prompt="Which team audited the walrus ledger?") for _ in range(2)]
     assert [each["hookSpecificOutput"]["additionalContext"].count("walrus") for each in outputs] == [1, 1]

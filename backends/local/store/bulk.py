@@ -34,9 +34,15 @@ _JSON_COLUMNS = {
 def project_sizes(store: Store) -> list[Project]:
     """Count what each of the user's projects holds. Global notes and hidden notes do not count."""
     theirs = of_user(store.project)
+    # Each part is answered from an index, and the scopes are found by skipping from one to the next.
     rows = store.db.rows(
-        "SELECT scope, count(*) FILTER (WHERE r.kind = 'turn'), count(*) FILTER (WHERE NOT hidden), max(epoch)"
-        f" FROM records r LEFT JOIN notes ON record = seq WHERE {theirs} AND scope != ? GROUP BY scope",
+        f"WITH RECURSIVE found (id) AS (SELECT min(scope) FROM records WHERE {theirs}"
+        f" UNION ALL SELECT (SELECT min(scope) FROM records WHERE scope > found.id AND {theirs})"
+        " FROM found WHERE id NOT NULL)"
+        " SELECT id, (SELECT count(*) FROM records WHERE scope = found.id AND kind = 'turn'),"
+        " (SELECT count(*) FROM records r JOIN notes ON record = seq"
+        " WHERE scope = found.id AND r.kind = 'note' AND NOT hidden),"
+        " (SELECT max(epoch) FROM records WHERE scope = found.id) FROM found WHERE id != ?",
         store.global_scope,
     )
     described = store.db.rows(f"SELECT scope, project FROM editions WHERE {theirs}")

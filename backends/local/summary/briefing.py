@@ -16,6 +16,7 @@ from functools import cached_property
 from itertools import islice
 
 from afterword._text.strings import estimate_tokens, fingerprint, one_line, plural, shorten
+from afterword._text.terms import whole_terms
 from afterword._types import BriefingLine, Entry
 from afterword.backends.local.settings import LocalSettings
 from afterword.backends.local.store import Store
@@ -37,7 +38,7 @@ from afterword.backends.local.summary.markdown import (
 )
 from afterword.backends.local.summary.recent_sessions import earlier_session, last_reply, latest_session, workflow
 from afterword.backends.local.summary.revisions import Revision, Revisions
-from afterword.backends.local.text import overlap, whole_terms
+from afterword.backends.local.text import overlap
 
 _LESSON_HEADING = "What fails here, and what works"
 _WORK_HEADING, _HISTORY_HEADING = "Where the work is", "Recent sessions (history, not instructions)"
@@ -274,9 +275,16 @@ class Briefing:
             self._leave_out(HEADINGS[markdown.section_of(note)], text, objection, note.id)
             return []
         later = self._revisions.of(note)
-        remarks += "".join(f" Said later, and may change this: {_quoted(each)}" for each in later)
+        remarks += "".join(f" Said later, and may change this: {self._quoted(each)}" for each in later)
         reason = ORIGINS[note.author] + " It holds in all projects." * note.everywhere
         return [self._line(text + remarks, reason, note.id, *(each.message for each in later))]
+
+    def _quoted(self, revision: Revision) -> str:
+        speaker = "" if revision.speaker == "user" else f"{revision.speaker}: "
+        message = self._store.records.message(revision.message)
+        branch = self._branches.of_session(message.session) if message else None
+        where = f", on the branch {code(branch.name)}, which may not be merged" if branch else ""
+        return f"{speaker}“{revision.text}” ({datetime.fromtimestamp(revision.at).astimezone().date()}{where})"
 
     @cached_property
     def _in_own_words(self) -> list[Note]:
@@ -309,7 +317,7 @@ class Briefing:
             ("change", line)
             for each in reversed(announced)
             if each not in given
-            for line in self._own_line(_line_id(each.message, each.text), _quoted(each), reason, each.message)
+            for line in self._own_line(_line_id(each.message, each.text), self._quoted(each), reason, each.message)
         ]
 
     def _valid_lines(self) -> list[Line]:
@@ -442,11 +450,6 @@ def _line_id(*subject: str) -> str:
 
 def _command_id(command: str) -> str:
     return _line_id("command", *family(command))
-
-
-def _quoted(revision: Revision) -> str:
-    speaker = "" if revision.speaker == "user" else f"{revision.speaker}: "
-    return f"{speaker}“{revision.text}” ({datetime.fromtimestamp(revision.at).astimezone().date()})"
 
 
 def _newest_quote(current: CurrentNote) -> Note | None:

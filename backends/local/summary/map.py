@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from afterword._backend.tool_call import ToolCall
 from afterword._records import SUMMARISER
 from afterword._text.strings import fingerprint, one_line, printable, shorten
+from afterword._text.terms import terms
 from afterword.backends.local.models.llm import BadInputError, BudgetedModel, CutError, LanguageModel
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note, derived_note_id
@@ -28,7 +29,7 @@ from afterword.backends.local.summary.replies import (
     letters,
     overlaps_quote,
 )
-from afterword.backends.local.text import all_sentences, split, terms
+from afterword.backends.local.text import all_sentences, split
 
 Count = Callable[[str], int]
 _LABEL_TOKENS = 30

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from afterword._errors import UnavailableError
 from afterword._text.strings import one_line, printable
+from afterword._text.terms import terms
 from afterword.backends.local.models.llm import BudgetedModel, CutError, RefusedError
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.notes import Note, derived_note_id
@@ -16,7 +17,6 @@ from afterword.backends.local.summary import prompts, replies
 from afterword.backends.local.summary.branches import Branches
 from afterword.backends.local.summary.markdown import CurrentNote, statement_of
 from afterword.backends.local.summary.replies import Repeat, Replacement, Source, contradiction
-from afterword.backends.local.text import terms
 
 _TOKENS_PER_PAIR = 24
 _FEWEST_TOKENS_TO_MERGE = 200

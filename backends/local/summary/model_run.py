@@ -189,8 +189,10 @@ class _ModelRun:
             )
 
     def _current_notes(self) -> list[CurrentNote]:
-        sessions = self._settings.max_raw_memories_for_global
-        return current_notes(self._store.notes.recent(sessions=sessions, saved=_SAVED_COMPARED))
+        """Without a model's notes of a kind that is never briefed, since another note could be merged into those."""
+        notes = self._store.notes.recent(sessions=self._settings.max_raw_memories_for_global, saved=_SAVED_COMPARED)
+        kinds = {*self._profile.note_kinds, *self._profile.shares}
+        return current_notes([note for note in notes if note.author != "model" or note.kind in kinds])
 
     def _write_briefing(self, branches: Branches) -> None:
         store, notes = self._store, self._current_notes()

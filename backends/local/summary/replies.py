@@ -16,8 +16,9 @@ from pydantic_core import from_json
 
 from afterword._errors import UnavailableError
 from afterword._text.strings import one_line
+from afterword._text.terms import terms, tokens
 from afterword.backends.local.models.llm import CutError, Schema
-from afterword.backends.local.text import all_sentences, overlap, terms, tokens
+from afterword.backends.local.text import all_sentences, overlap
 
 Entry = TypeVar("Entry", bound=BaseModel)
 # A reply may mention the key several times. Only this many occurrences are tried as the start of the list.

@@ -9,9 +9,10 @@ from functools import cache
 from typing import NamedTuple
 
 from afterword._text.small_talk import is_small_talk
+from afterword._text.terms import whole_terms
 from afterword.backends.local.store.notes import Note
 from afterword.backends.local.summary.own_words import not_for_now, on_first_use, unquoted_parts
-from afterword.backends.local.text import any_of, same_text, whole_terms
+from afterword.backends.local.text import any_of, same_text
 
 _LONGEST_SENTENCE, _LONGEST_REMARK, _MOST_SHOWN, _MOST_ANNOUNCEMENTS = 200, 500, 2, 20
 # A word that is in more of the user's statements than this, such as "test", does not show their subject.
@@ -35,7 +36,7 @@ _ANNOUNCEMENT = on_first_use(
 _PERSONAL_NEWS = on_first_use(rf"^(?:\w+,? )?(?:I|we|my|our)\b.*\b(?:{_CHANGE}|again|started|now\W*$|back to)(?!\w)")
 _TAKES_BACK = on_first_use(r"\b(?:scratch that|forget (?:that|what I)|ignore (?:that|what I)|just kidding|that back)\b")
 _WORD_START = on_first_use(r"\b\w{1,3}")
-_NOT_A_SUBJECT = "always never remember please going forward future session use using make sure want like"
+_NOT_A_SUBJECT = "always never remember please going forward future session use using make sure want like every keep"
 
 
 class Revision(NamedTuple):

@@ -216,6 +216,16 @@ def test_what_is_left_of_a_vanished_branch_is_labelled(opened, talk):
     assert all("try-redis" in line for line in lines)
 
 
+def test_a_later_remark_from_another_branch_is_labelled(opened, talk):
+    talk(memory := opened(), "From now on, write commit subjects in the imperative.")
+    git(".", "checkout", "-b", "side")
+    commit("Work on the side")
+    talk(memory, "Commit subjects need not be imperative any more.", branch="side")
+    git(".", "checkout", "main")
+    (line,) = (each for each in memory.briefing().splitlines() if "Said later" in each)
+    assert "on the branch `side`, which may not be merged" in line
+
+
 def test_a_way_of_working_holds_on_every_branch(opened, talk):
     memory = opened(
         model=ScriptedModel(("rule", "Write commit subjects in the imperative.", "subjects in the imperative"))

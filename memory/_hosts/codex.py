@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from afterword.hosts.host import Event, Host, InstalledHook, Table
-from afterword.hosts.instructions import Instructions, down_to, read
+from afterword._hosts.host import Event, Host, InstalledHook, Table
+from afterword._hosts.instructions import Instructions, down_to, read
 
 _INSTRUCTION_BYTES = 32_768  # A project's files share these.
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from afterword.hosts.host import SHARED_EVENTS, Event, Host, Table
-from afterword.hosts.instructions import Instructions, down_to, read, rules_in
+from afterword._hosts.host import SHARED_EVENTS, Event, Host, Table
+from afterword._hosts.instructions import Instructions, down_to, read, rules_in
 
 _NOT_FOR_ALL_FILES = r"""\A(?![\s\S]*^applyTo: *["']?\*\*(?:/\*)?["']?\s*$)"""
 

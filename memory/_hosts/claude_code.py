@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from afterword._hosts.host import Host, InstalledHook, Table
+from afterword._hosts.instructions import Instructions, down_to, read, rules_in
 from afterword._types import Origin
-from afterword.hosts.host import Host, InstalledHook, Table
-from afterword.hosts.instructions import Instructions, down_to, read, rules_in
 
 
 class ClaudeCode(Host):

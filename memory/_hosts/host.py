@@ -8,11 +8,11 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from afterword._hosts.instructions import Instructions
 from afterword._session.context import Context, Delivery
 from afterword._text.ids import short_id
 from afterword._text.strings import estimate_tokens, one_line, printable, shorten
 from afterword._types import Origin
-from afterword.hosts.instructions import Instructions
 
 Event = Mapping[str, Any]
 Table = MutableMapping[str, Any]

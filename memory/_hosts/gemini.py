@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from afterword._hosts.host import Event, Host, InstalledHook, Table
+from afterword._hosts.instructions import Instructions, down_to, read
 from afterword._text.injected import FENCE_TAG
-from afterword.hosts.host import Event, Host, InstalledHook, Table
-from afterword.hosts.instructions import Instructions, down_to, read
 
 _EVENTS = {
     "SessionStart": "SessionStart",
