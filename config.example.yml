@@ -7,7 +7,7 @@ memory:
   secretPatterns: []          # regular expressions for more secrets, such as ['MRN-\d+']; groups choose what to mask
   autoRecall: true            # recall for prompts, without being asked
   autoRetain: true            # capture turns
-  readCommits: true           # keep the repository's commit messages searchable; see docs/history.md
+  readCommits: true           # keep the repository's commit messages searchable; see docs/branches.md
   retainEveryNTurns: 3        # how often captured turns go to the backend; each is on disk at once
   recallEveryTurn:            # recall for later prompts too; if unset, hooks do and before_turn does not
   recallBudget: mid           # low, mid or high

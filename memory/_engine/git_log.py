@@ -12,7 +12,7 @@ from afterword._backend.commits import DETACHED, without_trailers
 from afterword._repo import Repository
 from afterword._scope import find_repository
 
-# The newest are read. docs/history.md states these limits.
+# The newest are read. docs/limits.md states these limits.
 _MOST_COMMITS, _MOST_BRANCHES, _MOST_ON_A_BRANCH = 5000, 200, 1000
 _READ_CHARS = 100_000  # Far more than is kept, so that a secret is whole when it is redacted.
 _FIELDS = ("%H", "%aN", "%ae", "%ce", "%at", "%ct", "%B")

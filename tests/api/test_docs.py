@@ -22,6 +22,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
 
 
+def commands(page, language):
+    lines = re.findall(r"^(?:\$ )?afterword (.*)", "".join(blocks(page, language)), re.M)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
 def run(*arguments):
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=variables)
@@ -39,23 +44,26 @@ def test_python_examples_run(source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/models.md",
-        *(f"docs/integrations/{host}.md" for host in ("claude-code", "codex", "gemini", "copilot")),
-    ],
+    "page", [pytest.param(page, id=page.stem) for page in PAGES if commands(page, "sh") and page.stem != "hindsight"]
 )
 def test_shell_examples_run(page, tmp_path, monkeypatch):
     """There are no sessions to read, so the real Claude Code is asked only who is logged in."""
     (tmp_path / "claude").symlink_to(host_program("claude"))
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    lines = [
-        line for block in blocks(ROOT / page, "sh") for line in block.splitlines() if line.startswith("afterword ")
-    ]
-    assert lines, "the page has no afterword command"
-    for line in lines:
-        cli(*shlex.split(line, comments=True)[1:], code=0)
+    monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "none")
+    if page.stem not in ("README", "hosts"):  # The other pages take it that memory is on.
+        cli("use", "local", code=0)
+    for arguments in commands(page, "sh"):
+        if arguments != ["ui"]:  # It serves until it is stopped.
+            cli(*arguments, *["--yes"] * (arguments == ["setup"]), code=0)
+
+
+def test_commands_that_are_shown_with_their_output_have_valid_options():
+    """They name ids that no test's store has, so they are only parsed."""
+    shown = [arguments for page in PAGES for arguments in commands(page, "console")]
+    assert shown
+    for arguments in shown:
+        cli(*arguments, "--help", code=0)
 
 
 @pytest.mark.slow

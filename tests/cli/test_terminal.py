@@ -1,4 +1,4 @@
-"""What the commands print on a terminal of 80 columns, their filters, and the README's recipes."""
+"""What the commands print on a terminal of 80 columns, their filters, and the manual's recipes."""
 
 import re
 import shlex
@@ -249,16 +249,16 @@ def test_with_no_model_reflect_gives_recall_s_hits_in_recall_s_order(opened):
     assert "[1] We chose Nomad" in answer.text
 
 
-# The README
+# The manual
 
 
-def recipe(heading):
-    section = (ROOT / "README.md").read_text("utf-8").partition(f"## {heading}\n")[2].partition("\n## ")[0]
+def recipe(page, heading):
+    section = (ROOT / "docs" / page).read_text("utf-8").partition(f"## {heading}\n")[2].partition("\n## ")[0]
     return re.search(r"```sh\n(.*?)```", section, re.S)[1].splitlines()
 
 
-def test_the_readme_s_pinned_facts_reach_a_new_session(memory):
-    for line in recipe("Pin a fact"):
+def test_the_manual_s_pinned_facts_reach_a_new_session(memory):
+    for line in recipe("audit.md", "Pin a fact"):
         run(*shlex.split(line, comments=True)[1:])
     prompt = memory.session().before_turn("Hello").system_prompt
     assert "Never deploy on Fridays." in prompt
@@ -266,16 +266,16 @@ def test_the_readme_s_pinned_facts_reach_a_new_session(memory):
 
 
 @pytest.mark.parametrize("host", ["claude-code", "codex", "gemini", "copilot"])
-def test_the_readme_s_uninstall_leaves_nothing(monkeypatch, host):
+def test_the_manual_s_uninstall_leaves_nothing(monkeypatch, host):
     """The lines for the plug-in and the package are left out, since they need Claude Code and would end the tests."""
     monkeypatch.delenv("AFTERWORD_HOME")
     monkeypatch.setenv("AFTERWORD_EMBEDDING_MODEL", "none")
     run("setup", host, "--yes")
     run("retain", "Afterword was here.")
     assert files_holding(Path.home(), f"hook {host}")
-    for line in recipe("Uninstall"):
+    for line in recipe("hosts.md", "Uninstall"):
         if line.startswith("afterword "):
-            run(*shlex.split(line.replace("claude-code", host), comments=True)[1:])
+            run(*shlex.split(line, comments=True)[1:])
         elif line.startswith("rm "):
             subprocess.run(["sh", "-c", line], check=True)
     assert files_holding(Path.home(), "afterword") == []

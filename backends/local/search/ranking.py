@@ -1,6 +1,7 @@
 """Measure each candidate on the ranking signals, combine those into a score, and decide which are relevant.
 
-docs/search.md says what each signal is for. The weights are rounded from a fit, which `benchmarks/ablation.py` repeats.
+docs/benchmarks.md says what each signal is for. The weights are rounded from a fit, which `benchmarks/ablation.py`
+repeats.
 """
 
 from __future__ import annotations
