@@ -1,6 +1,7 @@
 """The second step of the reduce: a model writes the briefing's lines from the current notes, and each is checked."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from afterword.backends.local.summary.replies import Source, contradiction
 from afterword.backends.local.summary.repository_evidence import RepositoryEvidence, names_in
 
 log = logging.getLogger("afterword.check")
+_MARKERS = re.compile(r"^(?:[-#>]+ )+")  # of a list, a heading or a quotation, but not the dashes of an option
 _CHARS_PER_LINE = 140
 # Characters of a line's text for each token of reply. It is low, to allow for the surrounding JSON.
 _REPLY_CHARS_PER_TOKEN = 2
@@ -200,7 +202,8 @@ def _item_from(line: Line, batch: Sequence[Item]) -> Item:
 
 
 def _checked(proposed: replies.ProposedLine, items: Sequence[Item], kinds: Sequence[str]) -> Line | None:
-    kind, text = proposed.kind.strip().lower(), shorten(one_line(printable(proposed.text)).lstrip("-#> "), NOTE_CHARS)
+    kind = proposed.kind.strip().lower()
+    text = shorten(_MARKERS.sub("", one_line(printable(proposed.text))), NOTE_CHARS)
     cited = [items[number - 1] for number in dict.fromkeys(proposed.notes) if 1 <= number <= len(items)]
     if kind not in kinds or not cited or not text:
         fault: str | None = "cites no note"

@@ -36,6 +36,15 @@ def said(tmp_path):
     return write
 
 
+def test_a_line_loses_its_bullet_and_keeps_the_dashes_of_an_option(opened, said):
+    model = ScriptedModel(("decision", "--prune deletes stale refs.", "Have --prune delete stale refs"))
+    model.brief = lambda prompt: {
+        "lines": [{"notes": [1], "kind": "decision", "text": "- --prune deletes stale refs."}]
+    }
+    consolidate(memory := opened(model=model), *said("Have --prune delete stale refs."))
+    assert "### Decisions\n- --prune deletes stale refs." in memory.briefing()
+
+
 def test_the_model_is_the_author_and_reading_calls_no_model(opened, said):
     model = ScriptedModel(REDIS)
     model.brief = lambda prompt: {
