@@ -12,10 +12,13 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 EDITABLE := --config-settings editable_mode=strict --editable
 SOURCE_FOLDERS := $(shell find memory backends migrations -type d ! -name __pycache__)
 
-.PHONY: demo check test lint dev bench soak
+.PHONY: demo ui check test lint dev bench soak
 
 demo: $(VENV)/.linked
 	@$(BIN)/python examples/demo.py
+
+ui: $(VENV)/.linked
+	@$(BIN)/python examples/viewer.py $(ARGS)
 
 # For daily work. It compiles nothing, and installs and starts no real server or host program.
 check: lint

@@ -9,7 +9,7 @@ from contextlib import suppress
 import click
 
 from afterword import AfterwordError, ConfigError, InputError
-from afterword.cli import browse, doctor, forget, hosts, memories, output, projects, transfer, use
+from afterword.cli import browse, doctor, forget, hosts, memories, output, projects, transfer, ui, use
 from afterword.cli.invocation import explain, global_options
 
 _EPILOG = """Exit codes: 0 done, 1 failed, 2 bad arguments, input or settings, 130 interrupted.
@@ -32,7 +32,7 @@ def app() -> None:
     """Long-term memory for AI agents."""
 
 
-for module in (browse, doctor, forget, hosts, memories, projects, transfer, use):
+for module in (browse, doctor, forget, hosts, memories, projects, transfer, ui, use):
     for member in vars(module).values():
         if isinstance(member, click.Command):
             member.short_help = (member.help or "").partition("\n")[0]  # Left to click, a long one would be cut.

@@ -1,6 +1,7 @@
 """What a user installs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import zipfile
 import pytest
 
 from support import CACHE, ROOT
+from support.browser import signed_in, viewer
 from support.helpers import python
 
 UV = [sys.executable, "-m", "uv", "--quiet", "--cache-dir", CACHE / "uv"]
@@ -60,6 +62,11 @@ def test_an_install_runs_the_main_job_outside_the_checkout_without_a_compiler(tm
         printed = subprocess.check_output([tmp_path / "env/bin/afterword", *command], text=True)
     assert "root cause" in printed
     assert list((tmp_path / "env").rglob("afterword/backends/local/summary/prompts/map-coding.txt"))
+    with viewer(command=[tmp_path / "env/bin/afterword", "ui"]) as link, signed_in(link) as client:
+        page = client.get("")
+        assert "make small commits" in page.text
+        style = client.get(page.url.join(re.search('rel="stylesheet" href="(.+?)"', page.text)[1]))
+        assert style.content == (ROOT / "memory/viewer/style.css").read_bytes()
 
 
 def test_nothing_patches_the_standard_library():

@@ -1,0 +1,1 @@
+"""The pages of `afterword ui`. They reach memory only through `Memory` and the `afterword` command."""

@@ -1,0 +1,55 @@
+"""How stored text, times and kinds are put on a page. These are the templates' filters."""
+
+import hashlib
+import re
+from datetime import date, timedelta
+from pathlib import Path
+
+from markupsafe import Markup, escape
+
+from afterword import Entry, Hit
+
+_CODE = re.compile(r"(?<!`)`([^`\n]{1,300})`(?!`)")
+# They could make a line read otherwise than it does to a model.
+_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]")
+_KINDS = {"note": "Saved note", "global": "Saved for all projects", "tool": "Tool call", "line": "Briefing line"}
+_KINDS |= {"team": "Team note"}
+_SPEAKERS = {None: "Note", "summariser": "Note", "user": "You", "assistant": "Agent", "tool": "Tool call"}
+_SPEAKERS |= {"team": "Team note"}
+
+
+def prose(text: str, most: int | None = None) -> Markup:
+    """The text, escaped and cut to `most` characters. Its only markup is for what is in backticks."""
+    shown = text if most is None or len(text) <= most else text[:most].rstrip() + "…"
+    return Markup(_CODE.sub(r"<code>\1</code>", escape(_INVISIBLE.sub("\ufffd", shown.replace("\r\n", "\n")))))
+
+
+def label(found: Entry | Hit) -> str:
+    """Who said it, or else what it is."""
+    if isinstance(found, Hit) or found.kind == "turn":
+        return _SPEAKERS.get(found.speaker) or str(found.speaker)
+    return f"Commit by {found.speaker}" if found.kind == "commit" else _KINDS.get(found.kind, f"Note ({found.kind})")
+
+
+def day(at: date) -> str:
+    return f"{at.day} {at:%b %Y}"
+
+
+def monday(at: date) -> date:
+    return date(at.year, at.month, at.day) - timedelta(days=at.weekday())
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def tilde(path: object) -> str:
+    return re.sub(rf"(?<![^\s(]){re.escape(str(Path.home()))}(?=[/\\])", "~", str(path))
+
+
+def digest(text: str) -> str:
+    """Names a text in an address or a form, so that the browser's history does not hold it."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+FILTERS = {each.__name__: each for each in (prose, label, day, monday, plural, tilde, digest)}
