@@ -42,7 +42,9 @@ def write_transcript(path: Path, days_ago: int, request: str, reply: str) -> Non
             at = datetime.now(UTC) - timedelta(days=days_ago, minutes=10 - step)
             links = {"uuid": f"{path.stem}-{step}", "parentUuid": f"{path.stem}-{step - 1}" if step else None}
             place = {"sessionId": path.stem, "cwd": "/srv/billing", "timestamp": at.isoformat()}
-            print(json.dumps({"type": role, **links, **place, "message": {"role": role, "content": content}}), file=file)
+            print(
+                json.dumps({"type": role, **links, **place, "message": {"role": role, "content": content}}), file=file
+            )
 
 
 def make_agent_dir(home: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Who may use the viewer: a browser on this machine that has opened a sign-in link, and only from the viewer's pages."""
+"""Who may use the viewer: a browser on this machine that has opened a sign-in link, from the viewer's own pages."""
 
 import secrets
 from collections.abc import Callable

@@ -134,7 +134,9 @@ def search(visit: Visit) -> View:
         since, until = _midnight(visit, "since"), _midnight(visit, "until", days_later=1)
         if is_search:
             most = min(offset + limit, _MOST_HITS)
-            return memory.recall(query, limit=most, max_tokens=1000 * most, since=since, until=until, **filters)[offset:]
+            return memory.recall(query, limit=most, max_tokens=1000 * most, since=since, until=until, **filters)[
+                offset:
+            ]
         if not until:
             return memory.list(kind="note", since=since, newest_first=True, offset=offset, limit=limit)
         notes = memory.list(kind="note", since=since, newest_first=True)
