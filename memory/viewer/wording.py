@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 
 from afterword import Entry, Hit
 
+_BYTES_PER_CHAR = 3
 _CODE = re.compile(r"(?<!`)`([^`\n]{1,300})`(?!`)")
 # They could make a line read otherwise than it does to a model.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]")
@@ -19,9 +20,14 @@ _SPEAKERS |= {"team": "Team note"}
 
 
 def prose(text: str, most: int | None = None) -> Markup:
-    """The text, escaped and cut to `most` characters. Its only markup is for what is in backticks."""
-    shown = text if most is None or len(text) <= most else text[:most].rstrip() + "…"
-    return Markup(_CODE.sub(r"<code>\1</code>", escape(_INVISIBLE.sub("\ufffd", shown.replace("\r\n", "\n")))))
+    """The text, escaped and cut to `most` characters, or to fewer if they are heavy. Only backticks make markup."""
+    length = len(text) if most is None else min(most, len(text))
+    while True:
+        plain = _INVISIBLE.sub("\ufffd", text[:length].replace("\r\n", "\n"))
+        html = _CODE.sub(r"<code>\1</code>", str(escape(plain)))
+        if most is None or len(html.encode(errors="replace")) <= _BYTES_PER_CHAR * most:
+            return Markup(html if length == len(text) else html.rstrip() + "…")
+        length = length * 3 // 4
 
 
 def label(found: Entry | Hit) -> str:
