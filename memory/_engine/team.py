@@ -135,7 +135,9 @@ class Team:
         objections, room, lines = backend._objections(dated, host) if dated else {}, _BRIEFING_CHARS, []
         for content, note in self._accepted:
             text, review = texts[content], self._reviews.get(content)
-            origin = ", ".join(filter(None, [_plain(note.author or "the team"), note.at and str(note.at.date())]))
+            origin = ", ".join(
+                filter(None, [_plain(note.author or "the team"), str(note.at.date()) if note.at else ""])
+            )
             line = f"{text} (shared by {origin})"
             if (review and review.source in cited) or re.search(rf"^(?:- )?“?{re.escape(text)}”?(?: \(|$)", own, re.M):
                 objection = "Another line says it already."
