@@ -61,7 +61,8 @@ def _behind(memory: Memory, line: BriefingLine) -> dict[str, Any]:
     own = [each for each in entries if each.kind == "line"] or list(filter(_is_note, entries)) or entries[:1]
     # The briefing adds a date and remarks to a note, which do not belong in its next wording.
     is_quoted = len(own) == 1 and " ".join(own[0].text.split())[:200] in line.text
-    sources = {each.id: each for entry in entries for each in (entry, *entry.sources) if each.kind != "line"}
+    cited = [*entries, *(source for entry in entries for source in entry.sources)]
+    sources = {each.id: each for each in cited if each.kind != "line"}
     sessions = [id for id, entry in found.items() if not entry][:_MOST_SOURCES]
     return {
         "subject": Subject(own, own[0].text if is_quoted else line.text) if own else None,
