@@ -8,14 +8,14 @@ from datetime import date, datetime, time, timedelta
 from functools import partial
 from importlib.metadata import entry_points
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 from afterword import AfterwordError, BriefingLine, Entry, Hit, Injection, InputError, Memory
 from afterword.viewer.visit import PAGE_SIZE, MissingError, View, Visit
 from afterword.viewer.wording import digest, monday
 
 MOST_SELECTED = 50
-_LINES_PER_PAGE, _CHARS_PER_PAGE, _TEAM_NOTES_PER_PAGE = 60, 20_000, 5
+_LINES_PER_PAGE, _CHARS_PER_PAGE, _TEAM_NOTES_PER_PAGE = 100, 20_000, 5
 _MOST_SOURCES, _MOST_REPLIES, _MOST_HITS = 8, 200, 1000
 _WEEKS_PLOTTED, _FEWEST_WEEKS = 26, 8
 _FILTERS = ("file", "branch", "speaker")
@@ -47,18 +47,20 @@ def briefing(visit: Visit) -> View:
     values = {
         "lines": visit.sliced(shown, _LINES_PER_PAGE),
         "left_out": visit.sliced(left_out, field="left"),
-        "counts": (len(shown), len(left_out)),
+        "left_out_count": len(left_out),
         "waiting": [each for each in memory.team_notes() if each.state in ("waiting", "invalid")],
         "opened": opened,
     }
-    return View("briefing", values | (_behind(memory, opened) if opened else {}))
+    return View("briefing", values | (_behind(memory, opened, shown) if opened else {}))
 
 
-def _behind(memory: Memory, line: BriefingLine) -> dict[str, Any]:
+def _behind(memory: Memory, line: BriefingLine, shown: Sequence[BriefingLine]) -> dict[str, Any]:
     """A line has an id of its own, or stands for notes. Its other ids are of messages, tool calls and sessions."""
     found = {id: memory.get(id, 0) for id in line.ids[:MOST_SELECTED]}
     entries = [each for each in found.values() if each]
     own = [each for each in entries if each.kind == "line"] or list(filter(_is_note, entries)) or entries[:1]
+    of_others = {id for other in shown if other is not line for id in other.ids}  # Those lines would go with them.
+    own = [each for each in own if each.id not in of_others] or own[:1]
     # The briefing adds a date and remarks to a note, which do not belong in its next wording.
     is_quoted = len(own) == 1 and " ".join(own[0].text.split())[:200] in line.text
     cited = [*entries, *(source for entry in entries for source in entry.sources)]
@@ -189,21 +191,21 @@ def changes(visit: Visit) -> View:
     memory, kind = visit.memory, visit.text("kind") or None
     if kind and kind not in _CHANGES:
         raise InputError(f"`kind` must be one of {', '.join(_CHANGES)}.")
-    listed: Callable[..., Any] = memory.changes
-    page = visit.paged(partial(listed, kind=kind))
+    page = visit.paged(partial(memory.changes, kind=cast(Any, kind)))
     return View("changes", {"changes": page, "kinds": _CHANGES, "weeks": _failures_by_week(memory)})
 
 
 def _failures_by_week(memory: Memory) -> list[tuple[date, int]]:
-    """Up to the latest session, so that weeks of work without a failure show."""
-    if not (latest := memory.sessions(limit=1)):
+    """The weeks of work since the latest failure show too, unless they would crowd out the rest."""
+    if not (latest := memory.changes(kind="failed", limit=1)):
         return []
-    last = monday(latest[0].last_at)
+    worked_until = max([latest[0].at, *(each.last_at for each in memory.sessions(limit=1))])
+    last = monday(min(worked_until, latest[0].at + timedelta(weeks=_FEWEST_WEEKS)))
     weeks = [last - timedelta(weeks=ago) for ago in reversed(range(_WEEKS_PLOTTED))]
     failures = memory.changes(kind="failed", since=datetime.combine(weeks[0], time()).astimezone())
-    counts = Counter(min(monday(each.at), last) for each in failures)
+    counts = Counter(monday(each.at) for each in failures)
     first = min([*counts, weeks[-_FEWEST_WEEKS]])
-    return [(week, counts[week]) for week in weeks if week >= first] if counts else []
+    return [(week, counts[week]) for week in weeks if week >= first]
 
 
 def projects(visit: Visit) -> View:

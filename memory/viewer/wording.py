@@ -10,7 +10,12 @@ from markupsafe import Markup, escape
 from afterword import Entry, Hit
 
 _BYTES_PER_CHAR = 3
-_CODE = re.compile(r"(?<!`)`([^`\n]{1,300})`(?!`)")
+# Agents write Markdown. Only what can hide no word, and lead nowhere, is shown as such.
+_MARKDOWN = re.compile(
+    r"^```[a-z]{0,10}\n(?P<samp>(?s:.{0,5000}?))(?:\n```$\n?|\Z)|(?<!`)`(?P<code>[^`\n]{1,300})`(?!`)"
+    r"|(?<![\w/*])\*\*(?P<b>[\w`][^*\n]{0,300})\*\*(?![\w/])|^#{2,4} (?P<strong>.{1,200})$",
+    re.M,
+)
 # They could make a line read otherwise than it does to a model.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]")
 _KINDS = {"note": "Saved note", "global": "Saved for all projects", "tool": "Tool call", "line": "Briefing line"}
@@ -20,14 +25,20 @@ _SPEAKERS |= {"team": "Team note"}
 
 
 def prose(text: str, most: int | None = None) -> Markup:
-    """The text, escaped and cut to `most` characters, or to fewer if they are heavy. Only backticks make markup."""
+    """The text, escaped and cut to `most` characters, or to fewer if they are heavy."""
     length = len(text) if most is None else min(most, len(text))
     while True:
         plain = _INVISIBLE.sub("\ufffd", text[:length].replace("\r\n", "\n"))
-        html = _CODE.sub(r"<code>\1</code>", str(escape(plain)))
+        html = _MARKDOWN.sub(_element, str(escape(plain)))
         if most is None or len(html.encode(errors="replace")) <= _BYTES_PER_CHAR * most:
             return Markup(html if length == len(text) else html.rstrip() + "…")
         length = length * 3 // 4
+
+
+def _element(match: re.Match[str]) -> str:
+    tag = str(match.lastgroup)
+    inner = match[tag] if tag in ("samp", "code") else _MARKDOWN.sub(_element, match[tag])
+    return f"<{tag}>{inner}</{tag}>"
 
 
 def label(found: Entry | Hit) -> str:
