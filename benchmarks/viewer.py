@@ -40,17 +40,19 @@ def measure(data: Path) -> None:
                 clients.append(stack.enter_context(signed_in(link)))
             report("Page", " | ".join([*sizes, "Ratio", "Weight with the stylesheet"]))
             style = clients[0].get(clients[0].base_url.join("/style.css")).content
-            for name, address in _pages(clients[0].get("").text, session, message).items():
+            lines = [re.findall(r"\?line=\w+", client.get("").text) for client in clients]
+            line = next(each for each in lines[0] if each in lines[1])
+            for name, address in _pages(line, session, message).items():
                 weight = max(len(client.get(address).raise_for_status().content + style) for client in clients)
                 runs = [[timed(client.get, address) for client in clients] for _ in range(_RUNS)]
                 few, many = map(median, zip(*runs, strict=True))
                 report(name, f"{few:.1f} ms | {many:.1f} ms | {many / few:.2f} | {weight / 1000:.0f} KB")
 
 
-def _pages(briefing: str, session: str, message: str) -> dict[str, str]:
+def _pages(line: str, session: str, message: str) -> dict[str, str]:
     return {
         "Briefing": "",
-        "Briefing, with a line open": re.findall(r"\?line=\w+", briefing)[0],
+        "Briefing, with a line open": line,
         "Sessions": "sessions",
         "A long session": f"session?id={session}",
         "A message": f"entry?id={message}",
