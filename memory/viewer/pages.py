@@ -76,6 +76,7 @@ def _behind(memory: Memory, line: BriefingLine, shown: Sequence[BriefingLine]) -
 
 def team(visit: Visit) -> View:
     notes = sorted(visit.memory.team_notes(), key=lambda each: each.state not in ("waiting", "invalid"))
+    notes = [each for each in notes if visit.text("id") in ("", each.id)]
     is_trusted = visit.memory.status().details.get("team notes", "").endswith("is trusted")
     return View("team", {"notes": visit.sliced(notes, _TEAM_NOTES_PER_PAGE), "is_trusted": is_trusted})
 
