@@ -12,7 +12,7 @@ import tempfile
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from afterword import Memory
+from afterword import Item, Memory
 
 CONFIG = "memory:\n  backend: local\nmemories:\n  embeddingModel: none\n"
 NOT_FOUND = "bash: pytest: command not found"
@@ -61,14 +61,18 @@ def make_project(home: Path, folder: Path) -> Path:
     project, transcripts = folder / "billing", folder / "transcripts"
     for each in (project / ".afterword/notes", transcripts):
         each.mkdir(parents=True)
-    subprocess.run(["git", "init", "--quiet", project], check=True)
     (project / "AGENTS.md").write_text("# Billing\n\n- Store money as whole cents, never as a float.\n")
+    (project / "Makefile").write_text("test:\n\tuv run pytest\nlint:\n\tuv run ruff check .\n")
     (project / ".afterword/notes/sent-invoices.md").write_text(TEAM_NOTE)
+    for words in (["init", "--quiet"], ["add", "."]):
+        subprocess.run(["git", *words], cwd=project, check=True)
     for days_ago, request, reply in PAST_WORK:
         write_transcript(transcripts / f"past-{days_ago}.jsonl", days_ago, request, reply)
 
     with Memory.open(home=home, cwd=project, background=False) as memory:
         memory.consolidate([Path(__file__).with_name("transcripts"), transcripts], one_project=True)
+        gone = Item("Load the sample customers with `make fixtures`.", at=datetime.now(UTC) - timedelta(days=45))
+        memory.retain_many([gone])
         old = memory.retain("We deploy on Fridays, from the `release` branch.")
         memory.retain("We deploy every weekday morning, from `main`.", replaces=old)
         memory.retain("Store money as whole cents, never as a float.")

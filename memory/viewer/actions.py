@@ -18,7 +18,8 @@ def save(visit: Visit) -> str:
     for id in replaced or [""]:
         old = memory.get(id, 0) if id else None
         everywhere = bool(visit.text("everywhere") or (old and old.kind == "global"))
-        memory.retain(visit.text("text"), everywhere=everywhere, replaces=id or None, metadata=old and old.metadata)
+        metadata = old.metadata if old else None
+        memory.retain(visit.text("text"), everywhere=everywhere, replaces=id or None, metadata=metadata)
         queued = _deliver(visit)
     if visit.text("pin"):
         return f"Pinned. It is now a saved note, which no model rewrites. {queued}"

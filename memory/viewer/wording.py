@@ -26,7 +26,10 @@ _SPEAKERS |= {"team": "Team note"}
 
 def prose(text: str, most: int | None = None) -> Markup:
     """The text, escaped and cut to `most` characters, or to fewer if they are heavy."""
-    length = len(text) if most is None else min(most, len(text))
+    length = len(text)
+    if most is not None and length > most:
+        gap = text.rfind(" ", most * 9 // 10, most)
+        length = gap if gap > 0 else most
     while True:
         plain = _INVISIBLE.sub("\ufffd", text[:length].replace("\r\n", "\n"))
         html = _MARKDOWN.sub(_element, str(escape(plain)))

@@ -309,10 +309,10 @@ def test_every_list_is_paged_and_light_however_much_is_stored(page, memory):
         follow(page, "Next")
         assert "Page 2" in shown(page), address
     page.goto(urljoin(page.url, "session?id=long"))
-    seen = re.findall(r"Turn (\d+)", shown(page))
+    seen = re.findall(r"Turn (\d+)", page.locator(".timeline").inner_text())
     while page.get_by_role("link", name="Next").count():
         follow(page, "Next")
-        seen += re.findall(r"Turn (\d+)", shown(page))
+        seen += re.findall(r"Turn (\d+)", page.locator(".timeline").inner_text())
     assert seen == list(map(str, range(45)))
 
 

@@ -134,7 +134,8 @@ def test_the_example_of_make_ui_starts_and_leaves_nothing_behind(tmp_path, home)
     (scratch := tmp_path / "scratch").mkdir()
     command, variables = [sys.executable, ROOT / "examples/viewer.py"], os.environ | {"TMPDIR": str(scratch)}
     with viewer(command=command, env=variables) as link, signed_in(link) as client:
-        assert "1 team note to review" in client.get("").text
+        briefing = client.get("").text
+        assert "1 team note to review" in briefing and "1 line left out" in briefing
         for screen in ("", "team", "sessions", "search", "changes", "projects"):
             assert 'class="empty"' not in client.get(screen).raise_for_status().text, screen
     assert not (home.exists() or any(scratch.iterdir()) or any(Path.home().iterdir()))
