@@ -170,12 +170,13 @@ class Records(Tables):
         index = "INDEXED BY records_session" if listing.session else ""
         rows = self.named_rows(
             f"SELECT r.* FROM records r {index} LEFT JOIN notes n ON n.record = r.seq"
-            " WHERE r.scope IN (:own, :global) AND r.kind IN ('note', 'turn', :commits) AND merged_into IS NULL"
+            " WHERE r.scope IN (:own, :global) AND r.kind IN ('note', :turns, :commits) AND merged_into IS NULL"
             f" AND hidden IS NOT 1 AND (:kind IS NULL OR :kind IN (r.kind, {_ENTRY_KIND}))"
             f" AND {'session = :session' if listing.session else 'TRUE'} AND (:since IS NULL OR epoch >= :since)"
             f" AND (:where = '{{}}' OR {HAS_METADATA})"
             f" ORDER BY epoch {direction}, seq {direction} LIMIT coalesce(:limit, -1) OFFSET :offset",
             kind=listing.kind,
+            turns="turn" if listing.kind in (None, "turn") else None,
             commits="commit" if listing.kind == "commit" else None,
             session=listing.session,
             since=listing.since.timestamp() if listing.since else None,
