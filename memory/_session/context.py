@@ -22,7 +22,7 @@ from afterword._types import Hit, Trigger
 
 _HASH_CHARS = 12
 _WRITE_SECONDS = 0.5
-_MOST_NOTES_FOR_A_CALL = 1
+_MOST_NOTES_FOR_A_CALL, _MOST_WORDS_OF_A_REASON = 1, 4
 # Quotation marks and brackets end a sentence too, because the briefing puts them around quotations and dates.
 _SENTENCE_END = r"[.!?] |[“”()…。！？]"
 _MARKUP = " .!?,;:-*#>`\"'"
@@ -100,8 +100,11 @@ class Seen:
 class Injector:
     """One for each turn."""
 
-    def __init__(self, store: Store, scope: Scope, session: str, prompt: PromptSources | None, how: Delivery) -> None:
+    def __init__(
+        self, store: Store, scope: Scope, session: str, prompt: PromptSources | None, how: Delivery, query: str = ""
+    ) -> None:
         self._store, self._scope, self._session, self._prompt, self._how = store, scope, session, prompt, how
+        self._query = query
         self._triggers: dict[str, Trigger] = {}  # by id, for the hits that no prompt brought
 
     def seen(self) -> Seen:
@@ -153,17 +156,28 @@ class Injector:
         hits_block = how.cut(context_block(hits))
         shown = [hit for hit in hits if shows(hits_block, hit)]
         text = "\n\n".join(block for block in (briefing_block, hits_block) if block)
-        injections += [of_hit(hit, triggers.get(hit.id, "prompt")) for hit in shown]
+        injections += [of_hit(hit, triggers.get(hit.id, "prompt"), self._query) for hit in shown]
         return Context(text, shown, bool(briefing_block), notice=briefed.notice), injections
 
 
-def of_hit(hit: Hit, trigger: Trigger = "prompt") -> InjectionRow:
+def of_hit(hit: Hit, trigger: Trigger, query: str) -> InjectionRow:
     reason = {
         "error": "A command failed with an error that has been got past before.",
         "file": f"A tool used {hit.ref}, and this bears on that file and on the task.",
-    }.get(trigger, "A search for the prompt found it.")
+    }.get(trigger) or _why_recalled(hit, query)
     line = InjectedLine(hit.text, [hit.id], session=hit.session, reason=reason)
     return InjectionRow(hit.id, _sentences(hit.text), trigger, [line])
+
+
+def _why_recalled(hit: Hit, query: str) -> str:
+    """Only the hit's own words are named, so nothing of the prompt is stored."""
+    from afterword._text.terms import terms, terms_of_token, tokens  # They bring in the stemmer.
+
+    asked = set(terms(query))
+    shared = {own[0]: word for word in tokens(hit.text) if (own := terms_of_token(word)) and own[0] in asked}
+    if words := sorted(shared.values(), key=len, reverse=True)[:_MOST_WORDS_OF_A_REASON]:
+        return f"A search for the prompt found it. Both speak of: {', '.join(words)}."
+    return "A search for the prompt found it, by its meaning or by the talk around it."
 
 
 def of_briefing(text: str, sources: Mapping[str, Sequence[str]] = {}) -> InjectionRow:

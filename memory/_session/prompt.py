@@ -136,7 +136,7 @@ class SessionPrompt:
             late = self._fetch_first(handle, self._first_prompt or self._current_prompt, state)
         if not late.is_complete:
             return Context(is_degraded=True)
-        injector = Injector(self._store, self._scope, self._session, sources, how)
+        injector = Injector(self._store, self._scope, self._session, sources, how, query)
         recalled = self._fetch(handle, query, state, injector.seen())
         if self._is_outdated(handle, turn_number):
             return Context()
@@ -171,7 +171,8 @@ class SessionPrompt:
         with self._engine.catch_faults(self._scope):
             try:
                 given = [of_briefing(briefing, recalled.briefing.sources)] if briefing else []
-                self._is_saved = self._save(handle, [*given, *map(of_hit, hits)])
+                given += [of_hit(hit, "prompt", self._first_prompt) for hit in hits]
+                self._is_saved = self._save(handle, given)
             except StorageError:
                 if deadline.time_left() or recalled.is_complete:  # A late recall left no time, and is the real fault.
                     raise

@@ -80,7 +80,7 @@ def test_a_hit_is_on_record_however_it_was_given(memory, configure, way):
         session.before_turn(QUESTION, keeps_context=way == "kept")
     (hit,) = [each for each in memory.injections("s") if each.ids == (id,)]
     assert (hit.trigger, hit.text) == ("prompt", FACT)
-    assert "prompt" in hit.reason
+    assert hit.reason.endswith("Both speak of: audited, walrus, ledger, team.")
 
 
 def test_a_remedy_is_on_record_with_its_error(memory):
