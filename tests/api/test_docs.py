@@ -58,6 +58,7 @@ def test_shell_examples_run(page, tmp_path, monkeypatch):
             cli(*arguments, *["--yes"] * (arguments == ["setup"]), code=0)
 
 
+@pytest.mark.slow
 def test_commands_that_are_shown_with_their_output_have_valid_options():
     """They name ids that no test's store has, so they are only parsed."""
     shown = [arguments for page in PAGES for arguments in commands(page, "console")]
