@@ -175,7 +175,8 @@ def _why_recalled(hit: Hit, query: str) -> str:
 
     asked = set(terms(query))
     shared = {own[0]: word for word in tokens(hit.text) if (own := terms_of_token(word)) and own[0] in asked}
-    if words := sorted(shared.values(), key=len, reverse=True)[:_MOST_WORDS_OF_A_REASON]:
+    longest = sorted(shared.values(), key=len, reverse=True)[:_MOST_WORDS_OF_A_REASON]
+    if words := [word for word in longest if len(word) > 3] or longest:
         return f"A search for the prompt found it. Both speak of: {', '.join(words)}."
     return "A search for the prompt found it, by its meaning or by the talk around it."
 
