@@ -240,7 +240,7 @@ _LOCAL_002_DATA = """
 
 
 def local_003_lines_and_locks(connection: sqlite3.Connection) -> None:
-    run_script(connection, _LOCAL_003 + _COMMITS + _INDEX_PAGES + _FAILURES + _SESSION_INDEXES)
+    run_script(connection, _LOCAL_003 + _REPLACED_LINES + _COMMITS + _INDEX_PAGES + _FAILURES + _SESSION_INDEXES)
     if database := connection.execute("PRAGMA database_list").fetchone()[2]:
         home = Path(database).parent
         for path in (*home.glob("memories/*/MEMORY.md"), *home.glob("users/*/memories/*/MEMORY.md")):
@@ -285,6 +285,13 @@ _COMMITS = """
     ) WITHOUT ROWID;
 """
 
+
+_REPLACED_LINES = """
+    -- Lines of the briefing that stand for no note. Each is kept out for as long as the `note` that replaced it exists.
+    CREATE TABLE replaced_lines (
+        note INTEGER NOT NULL REFERENCES records ON DELETE CASCADE, line TEXT NOT NULL, PRIMARY KEY (note, line)
+    ) WITHOUT ROWID;
+"""
 
 _FAILURES = """
     -- The first time that each session met each kind of failure, from its evidence. `call` is the tool call's id.
@@ -484,6 +491,8 @@ _SCHEMA = """
 """
 
 LOCAL_SCHEMA = Schema(
-    lambda connection: run_script(connection, _SCHEMA + _COMMITS + _INDEX_PAGES + _FAILURES + _SESSION_INDEXES),
+    lambda connection: run_script(
+        connection, _SCHEMA + _REPLACED_LINES + _COMMITS + _INDEX_PAGES + _FAILURES + _SESSION_INDEXES
+    ),
     [local_001_initial, local_002_notes_and_evidence, local_003_lines_and_locks],
 )

@@ -77,7 +77,8 @@ class LocalBackend(Backend):
 
     def retain(self, records: Sequence[Record]) -> None:
         self._store.add(records)
-        self._files.remove_lines([id for record in records for id in replaced_by(record)])
+        for record in records:
+            self._files.remove_lines(replaced_by(record), in_favour_of=record.id)
 
     def recall(self, query: Query) -> list[Hit]:
         self._drop_stale_caches()
@@ -149,7 +150,7 @@ class LocalBackend(Backend):
     def _objections(self, texts: Mapping[str, datetime | None], host: HostView | None) -> dict[str, str]:
         checkout = self._files.checkout(host, SECONDS_FOR_GIT_IN_A_TURN)
         return {
-            text: checkout.objection(text, checkout.gone(text, at.timestamp() if at else time.time()))
+            text: checkout.objection(text, checkout.gone(text, at.timestamp() if at else 0))
             for text, at in texts.items()
         }
 

@@ -32,10 +32,11 @@ def forget(engine: Engine, handle: Handle, selector: Selector) -> int:
     if not handle.is_on:  # Memory has never been on.
         return 0
     if selector.id and is_team_id(selector.id):
+        was_given = store.withdraw(scope, [selector.id])  # Its file may have been deleted since.
         paths = Team(store, handle).forget(selector.id)
         for path in paths:
             log.warning(_STILL_SHARED, path)
-        return int(bool(paths))
+        return int(was_given or bool(paths))
     engine.capture.add_waiting()
     entry = _entry_if_quick(engine, handle, selector.id)
     is_global = entry.kind == "global" if entry else not (handle.is_in_process or selector.project)

@@ -291,6 +291,6 @@ def _check_replaceable(old: Entry | None, id: str, *, everywhere: bool) -> None:
         raise InputError(f"No memory has the id {id}, so nothing was saved. Recall shows ids.")
     if old.kind == "global" and not everywhere:
         raise InputError(
-            f"The note {id} holds in all projects, so nothing was saved. Set `everywhere` to replace it in all, "
-            "or leave out `replaces` for an exception in this one."
+            f"The note {id} holds in all projects, so nothing was saved. Set `everywhere` (`--global`) to replace it "
+            "in all, or leave out `replaces` for an exception in this one."
         )

@@ -79,11 +79,10 @@ class Team:
                 self._store.sessions.take_prompts(self._scope)
 
     def forget(self, id: str) -> list[Path]:
-        """Reject the note, and delete every copy that memory has. Returns its files, which are the team's and stay."""
+        """Reject the note, and take it out of open sessions. Returns its files, which are the team's and stay."""
         files = [each for each in self.files if each.note.id == id and each.note.state != "invalid"]
         if files:
             self.review([], [id], None)
-        self._store.withdraw(self._scope, [id])
         self._store.sessions.take_prompts(self._scope)
         self._store.db.scrub()
         return [each.note.path for each in files]

@@ -79,7 +79,9 @@ def show(
         else:
             _show_briefing(invocation, memory, with_ids=ids or invocation.is_for_a_person)
         states = [] if id else [note.state for note in memory.team_notes()]
-    if count := states.count("waiting") + states.count("invalid"):
+    if count := states.count("invalid"):
+        output.remark(f"{plural(count, 'team note')} cannot be read. {invocation.quoted_command('review')} says why.")
+    if count := states.count("waiting"):
         output.remark(f"Left out until you run {invocation.quoted_command('review')}: {plural(count, 'team note')}.")
 
 

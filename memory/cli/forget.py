@@ -96,8 +96,9 @@ def _forget_matches(invocation: Invocation, memory: Memory, words: str, *, yes: 
     patterns = [re.compile(rf"(?<![a-z0-9]){re.escape(word)}", re.I) for word in words.split()]
     if not any(map(str.isalnum, words)):
         raise click.UsageError("Give at least one word to search for.")
-    calls = [hit for hit in memory.recall(words, limit=limits.RECALL_HITS, budget="low") if hit.speaker == "tool"]
-    everything: list[Entry | Hit] = [*memory.list(), *memory.list(kind="commit"), *calls]
+    hits = memory.recall(words, limit=limits.RECALL_HITS, budget="low")
+    unlisted = [hit for hit in hits if hit.speaker in ("tool", "team")]
+    everything: list[Entry | Hit] = [*memory.list(), *memory.list(kind="commit"), *unlisted]
     found = {each.id: each for each in everything if all(pattern.search(each.text) for pattern in patterns)}
     if not found:
         searching = invocation.quoted_command("recall", "WORDS")

@@ -36,8 +36,11 @@ def _deliver(visit: Visit) -> str:
 
 def forget(visit: Visit) -> str:
     memory, session = visit.memory, visit.text("session")
+    shared = {note.id for note in memory.team_notes() if note.state == "accepted"}
     count = memory.forget(session=session) if session else sum(map(memory.forget, selected(visit)))
-    return f"Forgot {plural(count, 'item')}. {_deliver(visit)}"
+    left = [note.path for note in memory.team_notes() if note.id in shared and note.state == "rejected"]
+    advice = "".join(f" `{tilde(path)}` still has it, for the team: delete that file, and commit." for path in left)
+    return f"Forgot {plural(count, 'item')}.{advice} {_deliver(visit)}"
 
 
 def share(visit: Visit) -> str:

@@ -195,6 +195,28 @@ def test_forgetting_a_team_note_leaves_only_its_file(memory, home):
     assert files_holding(home, "quokka") == []
 
 
+@pytest.mark.parametrize("is_deleted", [False, True], ids=["by its words", "by its id, after its file has gone"])
+def test_the_command_forgets_a_team_note(memory, home, is_deleted):
+    path = write("a.md", NOTE)
+    memory.review(trust=True)
+    memory.session("s").before_turn("")
+    (note,) = memory.team_notes()
+    if is_deleted:
+        path.unlink()
+    assert "Forgot 1 item" in run("forget", note.id if is_deleted else "quokka", "--yes").stderr
+    assert files_holding(home, "quokka") == []
+
+
+def test_a_note_with_no_date_is_left_out_once_what_it_names_is_gone(memory):
+    commit(Path.cwd(), "Add the types", {"types.go": "package main", "go.mod": "module x"})
+    write("a.md", "Keep every struct in types.go.")
+    memory.review(trust=True)
+    assert "struct" in memory.briefing()
+    git(".", "rm", "types.go")
+    git(".", "commit", "-m", "Drop the types")
+    assert "struct" not in memory.briefing()
+
+
 def test_trust_covers_later_notes_but_not_rejected_ones_and_can_be_taken_back(memory):
     write("a.md", NOTE)
     memory.review(reject=[memory.team_notes()[0].id], trust=True)

@@ -113,6 +113,17 @@ def test_a_forgotten_lesson_is_not_given(memory):
     assert fail() == {}
 
 
+def test_a_corrected_lesson_is_given_in_the_user_s_words_until_those_are_forgotten(memory):
+    lesson = next(ids[0] for line, ids in memory.briefing_sources().items() if "--watch-dirs" in line)
+    note = memory.retain("Build with `sitegen serve`.", replaces=lesson)
+    memory.flush()
+    assert "sitegen serve" in (given := context(fail(session="a")))
+    assert "--include" not in given
+    memory.forget(note)
+    memory.flush()
+    assert "--include" in context(fail(session="b"))
+
+
 def test_a_remedy_outlasts_the_forgetting_of_something_else():
     cli("forget", "--yes", cli_json("retain", "Releases are cut on Tuesdays.")["id"])
     assert fail()

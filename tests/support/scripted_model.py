@@ -51,6 +51,6 @@ class ScriptedModel:
         }
 
     def brief(self, prompt):
-        return {
-            "lines": [{"notes": [n], "kind": label.split(",")[0], "text": text} for n, label, text in numbered(prompt)]
-        }
+        more = {"known_from": ""} if '"known_from"' in prompt else {}  # Claude Code holds a reply to the schema.
+        lines = ({"notes": [n], "kind": label.split(",")[0], "text": text} for n, label, text in numbered(prompt))
+        return {"lines": [line | more for line in lines]}

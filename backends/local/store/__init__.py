@@ -205,7 +205,7 @@ class Store(Tables):
                 self.sessions.touch(note.session, note.at)
         for old in replaced_by(record):
             if not (self.notes.get(old) or self.records.message(old)):
-                self.records.mark_forgotten([old])  # It may be the id of a line of the briefing.
+                self.records.mark_replaced([old], note.id)  # It may be the id of a line of the briefing.
             for id in [old, *(made.id for made in self.notes.made_from([old]))]:
                 self.notes.supersede(id, by=note.id)
 

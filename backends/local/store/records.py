@@ -270,6 +270,19 @@ class Records(Tables):
     def is_forgotten(self, id: str) -> bool:
         return bool(self.db.value("SELECT 1 FROM forgotten WHERE scope = ? AND id = ?", self.scope, id))
 
+    def replaced_lines(self) -> dict[str, str]:
+        """For the id of each line, that of the latest note which replaces it."""
+        query = "SELECT line, id FROM replaced_lines CROSS JOIN records ON seq = note WHERE scope IN (:own, :global)"
+        return {row["line"]: row["id"] for row in self.named_rows(f"{query} ORDER BY note")}
+
+    def mark_replaced(self, lines: Iterable[str], note: str) -> None:
+        self.named_rows(
+            "INSERT OR IGNORE INTO replaced_lines SELECT seq, value FROM records r, json_each(:lines)"
+            " WHERE scope IN (:own, :global) AND r.id = :note",
+            lines=json.dumps(list(lines)),
+            note=note,
+        )
+
     def mark_forgotten(self, ids: Iterable[str]) -> None:
         query = "INSERT OR IGNORE INTO forgotten SELECT ?, value FROM json_each(?)"
         self.db.rows(query, self.scope, json.dumps(list(ids)))

@@ -67,7 +67,7 @@ class Briefing:
         with store.transaction(write=False):
             self._notes = store.notes.recent(sessions=settings.max_raw_memories_for_global, saved=_MOST_SAVED)
             self._written = store.briefing.lines()
-            self._edited = store.notes.edited()
+            self._edited, self._replaced_lines = store.notes.edited(), store.records.replaced_lines()
             rows = store.sessions.latest(min(settings.max_raw_memories_for_global, 2 * _SESSIONS_FOR_EVIDENCE))
             cited = store.notes.with_ids(id for line in self._written for id in line.sources)
         self._cited_notes = {note.id for note in cited}
@@ -170,16 +170,21 @@ class Briefing:
             entries[id] = Entry(id=id, kind="line", text=text, at=at, session=session, sources=sources)
         return entries
 
-    def remove_lines(self, ids: Sequence[str]) -> list[str]:
+    def remove_lines(self, ids: Sequence[str], in_favour_of: str | None) -> list[str]:
         """Keep out the lines that show any of these ids, and return those that are lines' own.
 
-        A command would otherwise come back with the next call that ran it.
+        That is for good, or for as long as the note `in_favour_of` exists. A command would otherwise come back with
+        the next call that ran it.
         """
         shown = {id for sources in self.sources().values() for id in sources}.intersection(ids)
         calls = [message for message in map(self._store.records.message, shown) if message and message.call]
         commands = [spelling(command) for message in calls if message.call for command in message.call.commands]
         own = sorted(shown & self._own_ids.keys() | all_lessons(self._store).keys() & ids)
-        self._store.records.mark_forgotten([*own, *map(_command_id, filter(None, commands))])
+        lines = [*own, *map(_command_id, filter(None, commands))]
+        if in_favour_of:
+            self._store.records.mark_replaced(lines, in_favour_of)
+        else:
+            self._store.records.mark_forgotten(lines)
         if calls:
             self._store.briefing.drop_lines_from(message.id for message in calls)
         return own
@@ -200,7 +205,7 @@ class Briefing:
         uses = [evidence.commands for _, evidence in self._sessions]
         known = known_commands(uses, at_least=2)
         telling = (each for each in known if not _USUAL_COMMAND.match(each.text))
-        kept = (each for each in telling if not self._store.records.is_forgotten(_command_id(each.text)))
+        kept = (each for each in telling if not self._is_removed(_command_id(each.text)))
         possible = (
             each
             for each in kept
@@ -227,9 +232,12 @@ class Briefing:
         self._sources[line] = list(dict.fromkeys(filter(None, [*self._sources.get(line, ()), *sources])))
         return line
 
+    def _is_removed(self, line: str) -> bool:
+        return line in self._replaced_lines or self._store.records.is_forgotten(line)
+
     def _own_line(self, id: str, text: str | None, reason: str, *sources: str) -> list[str]:
         """The line, unless it has no text or has been removed."""
-        if not text or self._store.records.is_forgotten(id):
+        if not text or self._is_removed(id):
             return []
         self._own_ids[id] = self._line(text, reason, id, *sources)
         return [self._own_ids[id]]
@@ -248,7 +256,7 @@ class Briefing:
 
     def _written_line(self, line: Line) -> list[str]:
         readme = _line_id("readme")  # It is the source of a line that has none.
-        if not line.sources and self._store.records.is_forgotten(readme):
+        if not line.sources and self._is_removed(readme):
             return []
         copies = [copy for id in line.sources for copy in self._copies.get(id, ())]
         if line.kind == "rule":  # The model has judged that it is about how to work, and that holds on every branch.

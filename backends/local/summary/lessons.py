@@ -110,10 +110,18 @@ def all_lessons(store: Store) -> dict[str, Lesson]:
 
 
 def by_cue(store: Store) -> dict[str, list[Hit]]:
-    """Every lesson that says what to do, under its error's cue. If it holds on one host only, that is the `speaker`."""
+    """Every lesson that says what to do, under its error's cue. If it holds on one host only, that is the `speaker`.
+
+    Where the user has pinned or corrected a lesson, their note is the remedy.
+    """
     cued: dict[str, list[Hit]] = {}
-    for each in _lessons(store):
-        if each.has_advice:
+    replaced = store.records.replaced_lines()
+    notes = {note.id: note for note in store.notes.with_ids(replaced.values())}
+    for each in _lessons(store, with_replaced=True):
+        if note := notes.get(replaced.get(each.lesson.id, "")):
+            if not (note.superseded_by or note.hidden):
+                cued.setdefault(each.cue, []).append(Hit(id=note.id, text=note.text, speaker=each.host, at=note.at))
+        elif each.has_advice:
             at = datetime.fromtimestamp(each.at, UTC)
             cued.setdefault(each.cue, []).append(
                 Hit(id=each.lesson.id, text=each.lesson.text, speaker=each.host, at=at)
@@ -155,9 +163,10 @@ def _id(cue: str) -> str:
     return fingerprint("lesson", cue)
 
 
-def _lessons(store: Store, *, with_lapsed: bool = False) -> list[_Found]:
+def _lessons(store: Store, *, with_lapsed: bool = False, with_replaced: bool = False) -> list[_Found]:
     found = store.cached("lessons", lambda: _find_lessons(store))
-    return [each for each in found if with_lapsed or each.lapsed_at is None]
+    replaced = {} if with_replaced else store.records.replaced_lines()
+    return [each for each in found if (with_lapsed or each.lapsed_at is None) and each.lesson.id not in replaced]
 
 
 def _find_lessons(store: Store) -> list[_Found]:

@@ -112,9 +112,8 @@ class MemoryFiles:
                 self.of_project(project).rewrite()
         return ids
 
-    def remove_lines(self, ids: Sequence[str]) -> list[str]:
-        """Keep the briefing's lines that show these ids out of it for good. Returns the ids that are lines' own."""
-        return self.current_briefing().remove_lines(ids) if ids else []
+    def remove_lines(self, ids: Sequence[str], *, in_favour_of: str | None = None) -> list[str]:
+        return self.current_briefing().remove_lines(ids, in_favour_of) if ids else []
 
     def current_briefing(self, host: HostView | None = None, seconds: float = _SECONDS_FOR_GIT) -> Briefing:
         self.digests.update()

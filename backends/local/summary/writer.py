@@ -21,7 +21,7 @@ from afterword.backends.local.summary.repository_evidence import RepositoryEvide
 
 log = logging.getLogger("afterword.check")
 _MARKERS = re.compile(r"^(?:[-#>]+ )+")  # of a list, a heading or a quotation, but not the dashes of an option
-_CHARS_PER_LINE = 140
+_CHARS_PER_LINE, _LONGEST_LINE = 140, 220
 # Characters of a line's text for each token of reply. It is low, to allow for the surrounding JSON.
 _REPLY_CHARS_PER_TOKEN = 2
 _SPARE_TOKENS = 80  # The evidence is chosen for each prompt, so its size varies a little.
@@ -148,8 +148,8 @@ class BriefingWriter:
             notes="".join(item.render(number) for number, item in enumerate(items, 1)),
             evidence=(said if tokens >= 0 else "") + evidence,
             kinds=", ".join(kinds),
-            lines=_most_lines(items, characters),
-            characters=f"{characters:,}",
+            lines=(lines := _most_lines(items, characters)),
+            characters=f"{min(characters, lines * _LONGEST_LINE):,}",  # so that a few notes are not padded
         )
 
     def _ask(self, items: Sequence[Item], kinds: Sequence[str], characters: int) -> list[Line]:

@@ -55,6 +55,16 @@ def test_a_command_does_not_return_when_it_is_run_again(work, how, which):
     assert "make test" not in memory.briefing()
 
 
+@pytest.mark.parametrize("words", LINES)
+def test_forgetting_a_correction_brings_the_line_back(work, words):
+    memory = work(*range(5))
+    before = memory.briefing()
+    note = memory.retain("Test with tox.", replaces=ids_of(memory, words)[0])
+    assert words not in memory.briefing()
+    memory.forget(note)
+    assert memory.briefing() == before
+
+
 @pytest.mark.parametrize("how", ["forget", "replace"])
 def test_a_removed_line_stays_removed_after_an_export(work, opened, tmp_path, how):
     memory = work(0, 1)
