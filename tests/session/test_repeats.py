@@ -167,7 +167,7 @@ def test_a_quotation_in_the_briefing_is_known_again():
 
 @pytest.mark.parametrize(("id", "is_new"), [("315bd996aa00bb11", False), ("turns-315bd996", True)])
 def test_other_words_under_one_id_are_new_only_if_it_is_that_of_a_group(id, is_new):
-    told = Seen([of_hit(Hit(id=id, text="It is red."))])
+    told = Seen([of_hit(Hit(id=id, text="It is red."), "prompt", "")])
     assert told.is_new(Hit(id=id, text="It is old.")) == is_new
 
 
