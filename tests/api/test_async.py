@@ -24,6 +24,7 @@ def limit_threads(monkeypatch, count):
     monkeypatch.setattr(_async, "_POOLS", {name: ThreadPool(name, count) for name in _async._POOLS})
 
 
+@pytest.mark.slow
 def test_with_a_hung_server_waiting_for_a_thread_counts_against_the_deadline(hung, opened, monkeypatch):
     """Two turns get a thread and wait out the deadline. For the others it has then passed, so they ask nothing."""
     limit_threads(monkeypatch, 2)

@@ -49,6 +49,7 @@ def interface():
         yield f"{name} {key.rules.get('env') or ''}".strip()
 
 
+@pytest.mark.slow
 def test_the_public_interface_is_pinned():
     """Every public name is a promise, so adding one should be deliberate. Update the file when it is."""
     assert list(interface()) == (ROOT / "tests/fixtures/interface.txt").read_text().splitlines()

@@ -69,6 +69,7 @@ def test_an_install_runs_the_main_job_outside_the_checkout_without_a_compiler(tm
         assert style.content == (ROOT / "memory/viewer/style.css").read_bytes()
 
 
+@pytest.mark.slow
 def test_nothing_patches_the_standard_library():
     """A hook is run, and then each function and class of the library is checked for a replacement of ours."""
     done = python("""

@@ -103,6 +103,7 @@ def test_a_deleted_config_file_is_reported(opened, configure, home):
 
 @pytest.mark.parametrize("refuses_files", [False, True])
 @pytest.mark.parametrize("then", ["hindsight", "off"])
+@pytest.mark.slow
 def test_a_turn_that_the_disk_refused_keeps_its_address(
     fake, opened, home, configure, monkeypatch, refuses_files, then
 ):
@@ -123,6 +124,7 @@ def test_a_turn_that_the_disk_refused_keeps_its_address(
     assert fake.texts() == (["For the server"] if then == "hindsight" else [])
 
 
+@pytest.mark.slow
 def test_a_turn_that_waits_in_a_file_can_be_forgotten(opened, home, configure):
     configure("memory.recallDeadlineMs: 1")
     memory = opened()
@@ -134,6 +136,7 @@ def test_a_turn_that_waits_in_a_file_can_be_forgotten(opened, home, configure):
     assert files_holding(home, "Nomad") == []
 
 
+@pytest.mark.slow
 def test_a_locked_queue_holds_up_no_call_and_costs_no_turn(opened, home, configure):
     """Without the deadlines each call would wait five seconds, so the bound is far from what is measured."""
     configure("memory: {recallDeadlineMs: 500, closeDeadlineMs: 200}\nmemories.embeddingModel: none")

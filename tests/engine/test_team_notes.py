@@ -151,6 +151,7 @@ def test_a_rule_is_shared_without_its_conversation(memory):
             memory.share(id)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_shared_says_why(memory, opened):
     old = memory.retain(NOTE)
     memory.retain(OTHER, replaces=old)

@@ -36,6 +36,7 @@ def note_id(configure, home, opened):
     eventually(lambda: not workers(home))
 
 
+@pytest.mark.slow
 def test_a_new_session_opens_nothing_though_its_host_set_new_variables():
     context, was_opened = start("second", HOST_SESSION="2")
     assert NOTE in context

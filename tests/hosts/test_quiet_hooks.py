@@ -62,6 +62,7 @@ def test_small_talk_gets_nothing_and_is_on_disk(opened, home):
     assert files_holding(home, "ok do it, thanks")
 
 
+@pytest.mark.slow
 def test_small_talk_loads_no_model_and_nothing_else_that_is_slow(configure):
     configure("memory.backend: local")
     loaded = modules_loaded_for("ok do it")
@@ -168,6 +169,7 @@ def test_the_user_is_shown_what_was_injected(host, fact_id):
     assert json.loads(ask(QUESTION, host))["systemMessage"] == f"Afterword added {fact_id[:8]} “{FACT}”"
 
 
+@pytest.mark.slow
 def test_status_shows_what_was_injected_into_a_host_that_shows_nothing(fact_id):
     assert json.loads(ask(QUESTION, "copilot")).keys() == {"additionalContext"}
     assert fact_id[:8] in cli("status").stdout

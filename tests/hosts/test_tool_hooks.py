@@ -104,6 +104,7 @@ def test_a_subagent_and_a_compacted_session_are_told_again():
     assert fail()
 
 
+@pytest.mark.slow
 def test_a_forgotten_lesson_is_not_given(memory):
     id = context(fail(session="first")).rpartition("id ")[2][:8]
     assert "--include" in cli("show", id).stdout
@@ -124,6 +125,7 @@ def test_a_corrected_lesson_is_given_in_the_user_s_words_until_those_are_forgott
     assert "--include" in context(fail(session="b"))
 
 
+@pytest.mark.slow
 def test_a_remedy_outlasts_the_forgetting_of_something_else():
     cli("forget", "--yes", cli_json("retain", "Releases are cut on Tuesdays.")["id"])
     assert fail()

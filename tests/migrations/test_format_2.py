@@ -89,6 +89,7 @@ def test_an_open_conversation_goes_on_and_may_repeat_itself(upgraded):
     assert texts(ana).count("yes") == 3
 
 
+@pytest.mark.slow
 def test_queued_writes_and_a_forget_reach_the_server(upgraded, fake):
     memory = upgraded("hindsight", project="team")
     memory.deliver(retry=True)

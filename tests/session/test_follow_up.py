@@ -360,6 +360,7 @@ def test_a_call_that_names_nothing_gets_advice(memory, arguments):
 
 
 @pytest.mark.parametrize("text", ["word " * 5000, "a\n" * 12_000], ids=["long", "many lines"])
+@pytest.mark.slow
 def test_a_follow_up_is_bounded(opened, text):
     memory = opened()
     items = [Item(f"{n} {text}", "assistant", t.START + timedelta(minutes=n), "s") for n in range(25)]

@@ -137,6 +137,7 @@ def test_a_file_that_cannot_be_read_is_reported(opened, host, content):
     assert "not a transcript" in read(opened())[1][usual_path(host)]
 
 
+@pytest.mark.slow
 def test_a_session_of_a_subfolder_that_cannot_be_read_is_reported(opened):
     Path("Web App").mkdir()
     file = usual_path("claude-code", Path.cwd() / "Web App")

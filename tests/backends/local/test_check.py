@@ -87,6 +87,7 @@ UNSUPPORTED = [
 ]
 
 
+@pytest.mark.slow
 def test_a_note_that_its_source_does_not_support_is_dropped(kept):
     assert kept(UNSUPPORTED) == []
 

@@ -198,6 +198,7 @@ def test_a_line_of_another_branch_is_listed_as_left_out(opened, talk):
     assert "`try-redis`" in line.reason
 
 
+@pytest.mark.slow
 def test_a_model_s_line_leaves_the_record_with_the_message_that_it_came_from(opened, talk):
     try_redis(memory := opened(model=ScriptedModel(DECISION)), talk)
     git(".", "merge", "try-redis")
@@ -263,6 +264,7 @@ def test_the_last_words_of_merged_work_are_not_where_things_stand(opened, talk):
 
 
 @pytest.mark.parametrize("script", [None, "exit 128", "exec /bin/sleep 30"])
+@pytest.mark.slow
 def test_memory_goes_on_without_git(opened, talk, tmp_path, monkeypatch, script):
     try_redis(memory := opened(), talk)
     memory.retain("Update docs/api.md with each route.")

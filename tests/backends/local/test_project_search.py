@@ -281,6 +281,7 @@ def test_a_search_by_the_command_has_embedding_catch_up_and_calls_no_language_mo
     assert not called.exists()
 
 
+@pytest.mark.slow
 def test_a_range_of_no_time_is_refused_with_the_fix():
     done = cli("--backend", "local", "recall", "x", "--since", "2026-02-26", "--until", "2026-02-26", code=2)
     assert "for one day give the next day" in done.stderr
