@@ -36,7 +36,7 @@ _ANNOUNCEMENT = on_first_use(
 _PERSONAL_NEWS = on_first_use(rf"^(?:\w+,? )?(?:I|we|my|our)\b.*\b(?:{_CHANGE}|again|started|now\W*$|back to)(?!\w)")
 _TAKES_BACK = on_first_use(r"\b(?:scratch that|forget (?:that|what I)|ignore (?:that|what I)|just kidding|that back)\b")
 _WORD_START = on_first_use(r"\b\w{1,3}")
-_NOT_A_SUBJECT = "always never remember please going forward future session use using make sure want like every keep"
+_NOT_A_SUBJECT = "always never remember please going forward future session use using make sure want like every"
 
 
 class Revision(NamedTuple):
