@@ -240,7 +240,7 @@ _LOCAL_002_DATA = """
 
 
 def local_003_lines_and_locks(connection: sqlite3.Connection) -> None:
-    run_script(connection, _LOCAL_003 + _REPLACED_LINES + _COMMITS + _INDEX_PAGES + _FAILURES + _SESSION_INDEXES)
+    run_script(connection, _LOCAL_003 + _NEW_IN_FORMAT_3)
     if database := connection.execute("PRAGMA database_list").fetchone()[2]:
         home = Path(database).parent
         for path in (*home.glob("memories/*/MEMORY.md"), *home.glob("users/*/memories/*/MEMORY.md")):
@@ -490,9 +490,9 @@ _SCHEMA = """
     END;
 """
 
+_NEW_IN_FORMAT_3 = _REPLACED_LINES + _COMMITS + _INDEX_PAGES + _FAILURES + _SESSION_INDEXES
+
 LOCAL_SCHEMA = Schema(
-    lambda connection: run_script(
-        connection, _SCHEMA + _REPLACED_LINES + _COMMITS + _INDEX_PAGES + _FAILURES + _SESSION_INDEXES
-    ),
+    lambda connection: run_script(connection, _SCHEMA + _NEW_IN_FORMAT_3),
     [local_001_initial, local_002_notes_and_evidence, local_003_lines_and_locks],
 )

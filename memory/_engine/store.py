@@ -207,7 +207,7 @@ class Store:
         if olds := replaced_by(note):
             self.cues.drop_ids(olds)
             self.reviews.reject(scope, self.reviews.shared_from(scope, olds))
-        for old, new in *((id, note.id) for id in replaced_by(note)), (note.id, note.details.get("superseded_by")):
+        for old, new in *((id, note.id) for id in olds), (note.id, note.details.get("superseded_by")):
             if old and new and old != new:
                 self.db.rows("REPLACE INTO replaced VALUES (?, ?, ?)", scope.id, old, new)
 

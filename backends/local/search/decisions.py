@@ -137,7 +137,11 @@ class Task:
         """A commit must say why, and a reply must not be what the user has just pasted."""
         if outcome.role == Role.COMMIT:
             return _has_a_reason(outcome)
-        return overlap(frozenset(terms(self._excerpt(outcome))), frozenset(terms(self.query.text))) < _PASTED_BACK
+        return overlap(frozenset(terms(self._excerpt(outcome))), self._prompt_terms) < _PASTED_BACK
+
+    @cached_property
+    def _prompt_terms(self) -> frozenset[str]:
+        return frozenset(terms(self.query.text))
 
     def _shared_terms(self, outcome: Outcome) -> int:
         return len(self._rarities.keys() & {*outcome.terms, *terms(self._past.request_for(outcome))})

@@ -259,6 +259,7 @@ class Briefing:
         if not line.sources and self._is_removed(readme):
             return []
         copies = [copy for id in line.sources for copy in self._copies.get(id, ())]
+        sessions = len({copy.session for copy in copies})
         if line.kind == "rule":  # The model has judged that it is about how to work, and that holds on every branch.
             copies = [replace(copy, session=None) for copy in copies]
         if self._checkout.is_loaded(line.known_from):
@@ -270,7 +271,6 @@ class Briefing:
             return []
         if not line.sources:
             return self._own_line(readme, line.text + remarks, "A model wrote it from the README.")
-        sessions = len({copy.session for id in line.sources for copy in self._copies.get(id, ())})
         origin = f"its notes on {plural(sessions, 'session')}" if sessions else "commands that worked"
         return [self._line(line.text + remarks, f"A model wrote it from {origin}.", *line.sources)]
 
