@@ -59,7 +59,7 @@ def ours(data: Path, budgets: Sequence[Any] = ("low", "mid", "high")) -> None:
 def peers(data: Path) -> None:
     """A peer has no field for a speaker, so it gets `Name: text`. Coding sessions come cut into passages like ours."""
     conversations, sessions = locomo(data), coding_sessions(data)
-    from afterword.backends.local.text import split  # Here, so that `quality` runs on earlier commits too.
+    from afterword._text.sentences import split  # Here, so that `quality` runs on earlier commits too.
 
     labelled = [{f"{turn['speaker']}: {turn['text']}": turn["ref"] for turn in each.turns} for each in conversations]
     stores = [

@@ -28,9 +28,9 @@ from briefing import (
 from harness import afterword, report
 
 from afterword import Memory
+from afterword._text.own_words import possible_rules
+from afterword._text.sentences import all_sentences
 from afterword._text.strings import one_line
-from afterword.backends.local.summary.own_words import possible_rules
-from afterword.backends.local.text import all_sentences
 from afterword.transcripts import read_transcript
 
 _WINDOW = 4096

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from afterword._errors import UnavailableError
 from afterword._text.render import evidence_only, in_order_of_time, numbered
+from afterword._text.sentences import overlap, split
 from afterword._text.strings import shorten_middle
 from afterword._text.terms import terms
 from afterword._types import Answer, Hit
 from afterword.backends.local.models.llm import BudgetedModel
 from afterword.backends.local.summary import prompts
-from afterword.backends.local.text import overlap, split
 
 _CITATION = re.compile(r"\[(\d{1,4}(?:, ?\d{1,4})*)\]")
 # The share of an answer's terms that must occur in the question or in the evidence that it cites.

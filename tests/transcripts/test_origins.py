@@ -6,7 +6,7 @@ import time
 import pytest
 
 from afterword._text.injected import answers_in, format_answers
-from afterword.backends.local.summary.own_words import possible_rules
+from afterword._text.own_words import possible_rules
 from afterword.transcripts import read_transcript
 
 from support import ROOT

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from afterword._records import Query
+from afterword._text.sentences import overlap
 from afterword.backends.local.search import ranking, wording
 from afterword.backends.local.search.decisions import MOST_HITS, Task
 from afterword.backends.local.search.hits import (
@@ -20,7 +21,6 @@ from afterword.backends.local.search.index import NOWHERE, Role
 from afterword.backends.local.search.ranking import Candidates
 from afterword.backends.local.search.wording import Prompt
 from afterword.backends.local.store.passages import Passage
-from afterword.backends.local.text import overlap
 
 _LONGEST_STATEMENT = 300
 _FEWEST_TERMS = 4  # A reply with fewer, such as "Noted.", says nothing unless it answers a question.

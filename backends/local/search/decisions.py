@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from afterword._records import Query, Record
+from afterword._text.sentences import overlap
 from afterword._text.terms import terms
 from afterword.backends.local.search import wording
 from afterword.backends.local.search.candidates import eligible_for, in_context
@@ -22,7 +23,6 @@ from afterword.backends.local.search.hits import Found, Successors
 from afterword.backends.local.search.index import NOWHERE, Role
 from afterword.backends.local.search.outcomes import Outcome, Past
 from afterword.backends.local.search.ranking import Candidates
-from afterword.backends.local.text import overlap
 
 MOST_HITS, _MOST_FILE_NOTES = 3, 6
 _WEIGHED, _BACKGROUND_RANK, _FEWEST_FOR_A_BACKGROUND = 24, 16, 6

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
+from afterword._text.sentences import sentences
 from afterword._text.strings import one_line, shorten
 from afterword._text.terms import terms
 from afterword.backends.local.search import wording
-from afterword.backends.local.text import sentences
 
 _CHARS, _SENTENCE_CHARS = 700, 350
 _FEWEST_WORDS = 4

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from afterword._records import Query, Record, has_metadata
+from afterword._text.sentences import all_sentences, is_copy, sentence_starts, split
 from afterword._text.strings import estimate_tokens
 from afterword._text.terms import STOP_WORDS
 from afterword._types import Hit
@@ -13,7 +14,6 @@ from afterword.backends.local.search.index import NOWHERE
 from afterword.backends.local.search.wording import only_states_facts
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.passages import PASSAGE_CHARS, Passage
-from afterword.backends.local.text import all_sentences, is_copy, sentence_starts, split
 
 _NEAR_COPY_OVERLAP = 0.85
 # A hit is compared with this many of the best hits, if their scores are close, to find a newer one on its subject.

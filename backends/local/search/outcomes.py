@@ -8,13 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
+from afterword._text.sentences import overlap
 from afterword._text.terms import terms
 from afterword.backends.local.search import ranking, wording
 from afterword.backends.local.search.candidates import keyword_scores
 from afterword.backends.local.search.index import NOWHERE, Mask, Positions, Role
 from afterword.backends.local.search.ranking import Candidates
 from afterword.backends.local.store.passages import Passage
-from afterword.backends.local.text import overlap
 
 _MOST_TURNS, _MOST_OPEN_REQUESTS = 48, 5
 _MOST_WORDS = 24

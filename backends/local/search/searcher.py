@@ -15,6 +15,7 @@ import numpy as np
 
 from afterword._records import Query, Record
 from afterword._text.sanitize import now
+from afterword._text.sentences import overlap
 from afterword._text.small_talk import is_small_talk
 from afterword._text.strings import shorten_middle
 from afterword._text.terms import whole_terms
@@ -37,7 +38,6 @@ from afterword.backends.local.search.ranking import Candidates, measure
 from afterword.backends.local.search.wording import Prompt, Question, Span, understand
 from afterword.backends.local.store import Store
 from afterword.backends.local.store.passages import Passage
-from afterword.backends.local.text import overlap
 
 if TYPE_CHECKING:
     from afterword.backends.local.search.embedder import Embedder

@@ -12,9 +12,9 @@ from enum import Enum, auto
 from typing import get_args
 
 from afterword._records import SUMMARISER
+from afterword._text.sentences import all_sentences, any_of
 from afterword._text.terms import terms, whole_terms
 from afterword._types import Origin
-from afterword.backends.local.text import all_sentences, any_of
 
 _MOST_TERMS = 96
 _ROLES = frozenset({*get_args(Origin), "assistant", "system", SUMMARISER})

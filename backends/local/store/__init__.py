@@ -10,6 +10,7 @@ from afterword._backend.entries import with_messages_around
 from afterword._records import Listing, Record, Selector, record_from_json, record_to_entry, replaced_by
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
+from afterword._text.sentences import all_sentences, overlap
 from afterword._text.terms import whole_terms
 from afterword._types import Entry
 from afterword.backends.local.store.commits import Commits
@@ -19,7 +20,6 @@ from afterword.backends.local.store.records import CUT, Records
 from afterword.backends.local.store.sessions import Sessions
 from afterword.backends.local.store.summaries import Editions, ModelUsage, StoredBriefing
 from afterword.backends.local.store.tables import Tables
-from afterword.backends.local.text import all_sentences, overlap
 
 T = TypeVar("T")
 

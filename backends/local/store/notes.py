@@ -9,12 +9,12 @@ from datetime import datetime
 from typing import Literal
 
 from afterword._records import SUMMARISER, Record
+from afterword._text.sentences import is_copy, same_text
 from afterword._text.strings import fingerprint
 from afterword._types import Metadata, local_time
 from afterword.backends.local.store.passages import NewPassages
 from afterword.backends.local.store.records import Records
 from afterword.backends.local.store.tables import Tables, metadata_in
-from afterword.backends.local.text import is_copy, same_text
 
 # A note is saved by the `user` or by an `agent` with the retain tool, or written by the summariser's `model`.
 # An `extracted` note is a sentence of the user's, found without a model. Only these notes can be made again from the

@@ -14,11 +14,11 @@ from afterword._backend.commits import is_distinctive, subject_of, without_trail
 from afterword._backend.tool_call import ToolCall
 from afterword._records import Record
 from afterword._system.sqlite import Database
+from afterword._text.sentences import split
 from afterword._text.strings import shorten
 from afterword._text.terms import terms, terms_of_token, tokens
 from afterword._types import Metadata
 from afterword.backends.local.store.tables import CALL_COLUMNS, HAS_METADATA, Tables, call_in
-from afterword.backends.local.text import split
 
 # Where a passage's words come from. `text` is a message or a note. An `action` is the rest of a tool call.
 Source = Literal["text", "commit", "action"]

@@ -15,6 +15,8 @@ from datetime import datetime
 from functools import cached_property
 from itertools import islice
 
+from afterword._text.revisions import Revision, Revisions
+from afterword._text.sentences import overlap
 from afterword._text.strings import estimate_tokens, fingerprint, one_line, plural, shorten
 from afterword._text.terms import whole_terms
 from afterword._types import BriefingLine, Entry
@@ -37,8 +39,6 @@ from afterword.backends.local.summary.markdown import (
     current_notes,
 )
 from afterword.backends.local.summary.recent_sessions import earlier_session, last_reply, latest_session, workflow
-from afterword.backends.local.summary.revisions import Revision, Revisions
-from afterword.backends.local.text import overlap
 
 _LESSON_HEADING = "What fails here, and what works"
 _WORK_HEADING, _HISTORY_HEADING = "Where the work is", "Recent sessions (history, not instructions)"

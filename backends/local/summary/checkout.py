@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from afterword._repo import Repository
 from afterword._system.files import decode
+from afterword._text.sentences import all_sentences, overlap
 from afterword._text.terms import whole_terms
-from afterword.backends.local.text import all_sentences, overlap
 
 HOST_LOADS_IT = "The host loads an instruction file that says it."
 _INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md", "GEMINI.md", ".github/copilot-instructions.md")

@@ -7,6 +7,7 @@ from typing import TypeVar
 from afterword._records import Listing
 from afterword._system.files import storage_errors, write_atomically
 from afterword._text.conversation import opening_of, plan_title, says_enough, session_title
+from afterword._text.own_words import lasting_sentences
 from afterword._text.strings import fingerprint, one_line, shorten, slug
 from afterword._types import SessionInfo
 from afterword.backends.local.settings import LocalSettings
@@ -17,7 +18,6 @@ from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.summary import lessons, markdown
 from afterword.backends.local.summary.evidence import Evidence, known_commands, subject
 from afterword.backends.local.summary.markdown import PROFILES
-from afterword.backends.local.summary.own_words import lasting_sentences
 
 Dated = TypeVar("Dated", Message, Note)
 NO_MODEL = "extractive"  # The engine's name, in settings and JSON output, when there is no model.
@@ -97,7 +97,7 @@ class Digests:
                 speaker=message.speaker,
                 sources=(message.id,),
             )
-            for kind, sentence in lasting_sentences(message.text, self._profile)
+            for kind, sentence in lasting_sentences(message.text, is_personal=not self._profile.is_about_code)
         ]
 
     def _render(self, row: SessionRow, evidence: Evidence) -> str:

@@ -14,12 +14,12 @@ from typing import TypeVar
 
 from afterword._backend.tool_call import Command, ToolCall
 from afterword._text.injected import answers_in
+from afterword._text.revisions import Revision, revising_sentences
 from afterword._text.secrets import MASK
 from afterword._text.shell import RUNNERS
 from afterword._text.strings import one_line, shorten
 from afterword.backends.local.store.records import Message
 from afterword.backends.local.summary.remedies import DANGEROUS, Attempts
-from afterword.backends.local.summary.revisions import Revision, revising_sentences
 
 # Programs that only inspect or move files, or that work the same way in every project.
 _GENERIC_PROGRAMS = frozenset(

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from afterword._backend.tool_call import ToolCall
 from afterword._records import SUMMARISER
+from afterword._text.own_words import possible_rules, short_quotations, typed_part
+from afterword._text.sentences import all_sentences, split
 from afterword._text.strings import fingerprint, one_line, printable, shorten
 from afterword._text.terms import terms
 from afterword.backends.local.models.llm import BadInputError, BudgetedModel, CutError, LanguageModel
@@ -19,7 +21,6 @@ from afterword.backends.local.summary.digests import since_reset
 from afterword.backends.local.summary.evidence import family, spelling
 from afterword.backends.local.summary.lessons import failures_in
 from afterword.backends.local.summary.markdown import NOTE_CHARS, Profile
-from afterword.backends.local.summary.own_words import possible_rules, short_quotations, typed_part
 from afterword.backends.local.summary.replies import (
     DATE,
     PLACEHOLDER,
@@ -29,7 +30,6 @@ from afterword.backends.local.summary.replies import (
     letters,
     overlaps_quote,
 )
-from afterword.backends.local.text import all_sentences, split
 
 Count = Callable[[str], int]
 _LABEL_TOKENS = 30

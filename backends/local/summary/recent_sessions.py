@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from afterword._text.sentences import sentences
 from afterword._text.strings import one_line, plural
 from afterword.backends.local.store.sessions import SessionRow
 from afterword.backends.local.summary.digests import title_of
 from afterword.backends.local.summary.evidence import Evidence, subject
 from afterword.backends.local.summary.markdown import code, plain
-from afterword.backends.local.text import sentences
 
 Sessions = Sequence[tuple[SessionRow, Evidence]]  # newest first
 

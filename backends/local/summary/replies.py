@@ -15,10 +15,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from afterword._errors import UnavailableError
+from afterword._text.sentences import all_sentences, overlap
 from afterword._text.strings import one_line
 from afterword._text.terms import terms, tokens
 from afterword.backends.local.models.llm import CutError, Schema
-from afterword.backends.local.text import all_sentences, overlap
 
 Entry = TypeVar("Entry", bound=BaseModel)
 # A reply may mention the key several times. Only this many occurrences are tried as the start of the list.

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from afterword._text.sanitize import Sanitizer
+from afterword._text.sentences import overlap
 from afterword._text.strings import one_line, printable, shorten
 from afterword._text.terms import whole_terms
 from afterword.backends.local.summary.checkout import Checkout
 from afterword.backends.local.summary.markdown import plain
-from afterword.backends.local.text import overlap
 
 _README_NAMES = ("README.md", "README.rst", "README.txt", "README", "readme.md", "Readme.md")
 _README_CHARS, _LINE_CHARS, _MOST_FOLDERS = 1200, 400, 80

@@ -4,15 +4,15 @@ Words cannot show whether it did. So nothing is replaced: the briefing gives bot
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from datetime import datetime
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from afterword._text.own_words import not_for_now, on_first_use, unquoted_parts
+from afterword._text.sentences import any_of, same_text
 from afterword._text.small_talk import is_small_talk
 from afterword._text.terms import whole_terms
-from afterword.backends.local.store.notes import Note
-from afterword.backends.local.summary.own_words import not_for_now, on_first_use, unquoted_parts
-from afterword.backends.local.text import any_of, same_text
 
 _LONGEST_SENTENCE, _LONGEST_REMARK, _MOST_SHOWN, _MOST_ANNOUNCEMENTS = 200, 500, 2, 20
 # A word that is in more of the user's statements than this, such as "test", does not show their subject.
@@ -35,8 +35,22 @@ _ANNOUNCEMENT = on_first_use(
 )
 _PERSONAL_NEWS = on_first_use(rf"^(?:\w+,? )?(?:I|we|my|our)\b.*\b(?:{_CHANGE}|again|started|now\W*$|back to)(?!\w)")
 _TAKES_BACK = on_first_use(r"\b(?:scratch that|forget (?:that|what I)|ignore (?:that|what I)|just kidding|that back)\b")
+_DENIAL = on_first_use(r"\b(?:I|my|we|our)\b.*(?:\b(?:not|no|never)|n['’]t)\b")
 _WORD_START = on_first_use(r"\b\w{1,3}")
 _NOT_A_SUBJECT = "always never remember please going forward future session use using make sure want like every"
+
+
+class Note(Protocol):
+    """A fact or a rule, and the ids of the messages that it is from."""
+
+    @property
+    def text(self) -> str: ...
+    @property
+    def at(self) -> datetime: ...
+    @property
+    def speaker(self) -> str | None: ...
+    @property
+    def sources(self) -> Sequence[str]: ...
 
 
 class Revision(NamedTuple):
@@ -60,6 +74,12 @@ def revising_sentences(message: str) -> list[str]:
         if len(each) <= _LONGEST_SENTENCE and not is_small_talk(each)
         if len(message) <= _LONGEST_REMARK or _SAYS_A_CHANGE().search(each)
     ]
+
+
+def has_sign_of_change(message: str) -> bool:
+    """Whether a message is worth keeping at hand, where it would cost too much to read all that the user has said."""
+    forms = _SAYS_A_CHANGE(), _ANNOUNCEMENT(), _PERSONAL_NEWS(), _TAKES_BACK(), _DENIAL()
+    return any(form.search(sentence) for sentence in revising_sentences(message) for form in forms)
 
 
 def _subject(note: Note) -> frozenset[str]:

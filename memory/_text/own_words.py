@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from afterword._text.injected import answers_in, elements
+from afterword._text.sentences import all_sentences, any_of, sentences
 from afterword._text.small_talk import is_small_talk
 from afterword._text.strings import one_line, shorten
-from afterword.backends.local.summary.markdown import Profile
-from afterword.backends.local.text import all_sentences, any_of, sentences
 
 
 def on_first_use(pattern: str, flags: int = re.I) -> Callable[[], re.Pattern[str]]:
@@ -176,8 +175,11 @@ def possible_rules(message: str) -> str:
     )
 
 
-def lasting_sentences(message: str, profile: Profile) -> Iterator[tuple[str, str]]:
-    """The kind and the exact words of each sentence that is worth quoting in a briefing."""
+def lasting_sentences(message: str, *, is_personal: bool) -> Iterator[tuple[str, str]]:
+    """The kind and the exact words of each sentence that is worth quoting in a briefing.
+
+    Those are rules, and if it `is_personal`, also what the user says of themselves.
+    """
     parts = unquoted_parts(message)
     for number, part in enumerate(parts, 1):
         lines = [one_line(line) for line in part.splitlines() if line.strip()]
@@ -189,7 +191,7 @@ def lasting_sentences(message: str, profile: Profile) -> Iterator[tuple[str, str
                 continue
             if sentence in sure:
                 yield "rule", sentence.lstrip("-*• ")
-            elif not (profile.is_about_code or sentence.endswith(("?", ":"))):
+            elif is_personal and not sentence.endswith(("?", ":")):
                 kinds = [kind for kind, form in _ABOUT_THEMSELVES.items() if re.match(form, _plain(sentence), re.I)]
                 if kinds:
                     yield kinds[0], sentence
