@@ -117,6 +117,7 @@ class AsyncMemory(_Closing):
     reflect = _threaded(Memory.reflect)
     forget = _threaded(Memory.forget)
     erase = _threaded(Memory.erase)
+    users = _threaded(Memory.users)
     projects = _threaded(Memory.projects)
     forget_project = _threaded(Memory.forget_project)
     attach_project = _threaded(Memory.attach_project)

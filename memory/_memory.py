@@ -17,17 +17,19 @@ from uuid import UUID
 
 from afterword._backend.contract import HostView
 from afterword._engine import audit, filters, health, pending, projects, recall, share
+from afterword._engine.all_users import AllUsers
+from afterword._engine.carry import carry_and_switch, list_users
 from afterword._engine.consolidate import consolidate
 from afterword._engine.engine import Engine, Options
 from afterword._engine.forget import erase, forget
 from afterword._engine.handle import Handle, log
 from afterword._engine.recall import AutoRecall
 from afterword._engine.team import Team
-from afterword._engine.transfer import apply_forgets, carry_to, export, read_export, with_free_ids
+from afterword._engine.transfer import apply_forgets, export, read_export, with_free_ids
 from afterword._errors import AfterwordError, BackendError, InputError
 from afterword._hosts import load_host
 from afterword._projects import set_excluded
-from afterword._records import Listing, Query, Selector
+from afterword._records import Filter, Listing, Query, Selector
 from afterword._scope import Scope, named_scope, scope_of
 from afterword._session.session import Session
 from afterword._settings.load import ConfigFile, StrPath, flattened
@@ -119,7 +121,12 @@ class Memory:
         engine = Engine(options, scope, backend)
         for warning in engine.settings.warnings:
             log.warning("%s", warning)
-        return cls(engine, engine.scope)
+        memory = cls(engine, engine.scope)
+        if observe := getattr(
+            on_event, "_observe", None
+        ):  # `OpenTelemetryEvents` reports the queue between events too.
+            observe(memory)
+        return memory
 
     def for_user(self, user: str) -> Memory:
         """That user's memory in this project. It is cheap, so ask for it on each request. It need not be closed.
@@ -130,6 +137,13 @@ class Memory:
         root._handle()
         self._engine.serves_users = True
         return root._memory_of(scope)
+
+    def users(self) -> builtins.list[str]:
+        """The ids of the users who have memory in this project, on any machine, in sorted order."""
+        if self._scope.user:
+            raise InputError("One user's memory does not know the others. Ask the memory that has no user.")
+        with self._engine.managing(self._scope) as handle:
+            return list_users(self._engine, handle)
 
     @property
     def backend(self) -> str:
@@ -163,15 +177,30 @@ class Memory:
     # Writing
 
     def retain(
-        self, text: str, *, everywhere: bool = False, replaces: str | None = None, metadata: Metadata | None = None
+        self,
+        text: str,
+        *,
+        everywhere: bool = False,
+        replaces: str | None = None,
+        metadata: Metadata | None = None,
+        all_users: bool = False,
     ) -> str:
         """Keep a note, for this project or `everywhere`, and return its id. It is on disk when this returns.
 
         `replaces` is the id, whole or short, of a memory that this note makes outdated. That one is kept, and marked
         superseded. `metadata` is for `where` to filter by. While memory is off nothing is kept, and the id is "".
+        With `all_users`, every user of the project is given it. Only the memory that has no user can do that.
         """
+        if not isinstance(all_users, bool):
+            raise InputError("all_users must be True or False.")
         return recall.save_note(
-            self._engine, self._scope, text, everywhere=everywhere, replaces=replaces, metadata=metadata
+            self._engine,
+            self._scope,
+            text,
+            everywhere=everywhere,
+            all_users=all_users,
+            replaces=replaces,
+            metadata=metadata,
         )
 
     def retain_many(self, items: Iterable[Item]) -> builtins.list[str]:
@@ -197,8 +226,19 @@ class Memory:
             self._engine, self._scope, paths, one_project=one_project or self.scope.is_named, approve=approve
         )
 
-    def forget(self, id: str | None = None, *, session: str | None = None, project: bool = False) -> int:
+    def forget(
+        self,
+        id: str | None = None,
+        *,
+        session: str | None = None,
+        project: bool = False,
+        before: datetime | None = None,
+        where: Metadata | None = None,
+    ) -> int:
         """Remove one memory, one session or this whole project, for good. Returns how many items went.
+
+        Or remove the messages and notes from `before` a time, those `where` the metadata matches, or with both, those
+        that meet both. Like every forget, that is for this memory alone, and not for its users'.
 
         A prompt takes the replies to it along. Ids must be whole here, so that a program never destroys another by
         mistake. `full_id` expands a short one. If a server is down, its part is queued. It works while memory is off.
@@ -206,25 +246,34 @@ class Memory:
         label = self._handle().sanitizer.label
         if project not in (True, False, None):
             raise InputError("project must be True or False. To forget another project, open a Memory in its folder.")
-        given = [value for value in (id, session, project or None) if value is not None]
+        given = [
+            value for value in (id, session, project or None, where if before is None else before) if value is not None
+        ]
         if len(given) != 1 or not str(given[0]).strip():
-            raise InputError("Say what to forget: exactly one of an id, a session or the project.")
+            raise InputError("Say what to forget: exactly one of an id, a session, the project, or before and where.")
         selector = Selector(id=label(id, "The id"), session=label(session, "The session"), project=bool(project))
         with self._engine.managing(self._scope) as handle, handle.timed("forget") as outcome:
+            if not (before is None and where is None):
+                selector = _checked_selection(handle, before, where)
             outcome.count = forget(self._engine, handle, selector)
         return outcome.count
 
-    def erase(self) -> bool:
+    def erase(self, *, everywhere: bool | None = None) -> bool:
         """Remove all of this user, for good: every project, global notes, queued writes, and their id.
 
         It covers every backend that they have used, and works while memory is off. If one cannot be reached, the rest
-        is erased, that part is queued, and `UnavailableError` is raised. Returns whether this agent dir knew them.
+        is erased, that part is queued, and `UnavailableError` is raised. Returns whether they were known.
+
+        On a server, the same id in a project that this agent dir has not used may be another app's user. That is kept,
+        and `RejectedError` names it. `everywhere=True` erases it too, and `everywhere=False` keeps it without an error.
         """
+        if not (everywhere is None or isinstance(everywhere, bool)):
+            raise InputError("everywhere must be True, False or None.")
         if not self.scope.user:
             raise InputError(
                 "erase needs a user, as in for_user(id).erase(). To clear a project, forget(project=True)."
             )
-        return erase(self._engine, self._scope)
+        return erase(self._engine, self._scope, everywhere)
 
     # Reading
 
@@ -276,6 +325,7 @@ class Memory:
             with self._engine.reading(handle) as backend:
                 answer = handle.cleaned(backend.reflect(request))
             answer = Team(self._engine.store, handle).with_answer(request, answer)
+            answer = AllUsers(self._engine, handle).with_answer(request, answer)
             outcome.count = len(answer.sources)
         recall.note_index_backlog(self._engine, handle, request)
         return answer
@@ -288,8 +338,9 @@ class Memory:
         """For each line of the briefing, the ids of the memories or the session that it was made from, where known."""
         handle = self._handle()
         with self._engine.reading(handle) as backend:
-            own = backend.briefing_sources()
-            return own | Team(self._engine.store, handle).sources(backend, None, "\n".join(own), own)
+            own = handle.cleaned(dict(backend.briefing_sources()))
+            own |= Team(self._engine.store, handle).sources(backend, None, "\n".join(own), own)
+        return own | AllUsers(self._engine, handle).sources()
 
     def briefing_lines(self, host: str | None = None) -> builtins.list[BriefingLine]:
         """Each line that a new session is told, in order, and then those that were left out, each with the reason.
@@ -360,7 +411,7 @@ class Memory:
         if kind == "commit" and kind not in handle.backend_class.record_kinds:  # A server need not be asked.
             return []
         with self._engine.reading_everything(handle) as backend:
-            return recall.finish(self._engine, handle, backend.list_entries(listing))
+            return self._engine.finish(handle, backend.list_entries(listing))
 
     def get(self, id: str, context: int = 2) -> Entry | None:
         """One message, note, tool call or commit, with up to `context` messages before it and after it.
@@ -466,15 +517,17 @@ class Memory:
     def switch(self, backend: str, *, carry: bool = False, save: bool = False) -> int:
         """Change the backend for every session and user of this `Memory`. If that fails, the old backend stays.
 
-        `carry` copies the project's memories over, and their number is returned. `save` also writes the choice to
-        config.yml, which other processes follow.
+        `carry` first copies the memories of the project and of all its users, and their number is returned. If that is
+        interrupted, call it again. `save` also writes the choice to config.yml, which other processes and projects
+        follow, so then the users of every project are carried.
         """
         if not isinstance(backend, str) or not backend.strip():
             raise InputError('Name a backend, such as "local".')
         self._require_opened("switch")
-        carried = carry_to(self._engine, backend) if carry else 0
+        if carry:
+            return carry_and_switch(self._engine, backend, save=save)
         self._engine.switch(backend, save=save)
-        return carried
+        return 0
 
     def subscribe(self, listener: Callable[[str], None]) -> Callable[[], None]:
         """Call `listener` with the backend's name after each swap or change of bank. Returns a function to stop."""
@@ -551,12 +604,15 @@ class Memory:
     @property
     def has_pending_work(self) -> bool:
         """Whether some process should call `maintain`, if this one was opened with `background=False`."""
-        return pending.has_work(self._engine, self._scope)
+        return pending.has_work(self._engine, self._scope, held_too=not self._engine.options.background)
 
     def maintain(self) -> None:
-        """Do now what background threads would: deliver, update the briefing, and embed. Faults go to `status`."""
+        """Do now what background threads would: deliver, update the briefing, and embed. Faults go to `status`.
+
+        With `background=False` it also sends the turns that open sessions hold, since no timer will.
+        """
         if self._handle().is_on:
-            pending.maintain(self._engine, self._scope)
+            pending.maintain(self._engine, self._scope, held_too=not self._engine.options.background)
 
     def status(self) -> Status:
         """The state of the backend and of the queue, and the last fault. This never raises."""
@@ -569,6 +625,7 @@ class Memory:
     def close(self) -> None:
         """Close every session, and deliver for up to `memory.closeDeadlineMs`. The next process does the rest.
 
+        If a server has not confirmed every write by then, a warning is logged. To be sure, `flush` first.
         A call to a language model that is under way goes on, and the process waits for it before it exits.
         With `background=False` it does none of this, so that another process can go on with the same sessions.
         On a memory from `for_user`, it only closes that user's sessions.
@@ -587,6 +644,13 @@ class Memory:
 
     def _handle(self) -> Handle:
         return self._engine.open_or_raise(self._scope)
+
+    def _queue_sizes(self) -> dict[str, int]:
+        """For its users too. Unlike `status`, this asks no server."""
+        if self._engine.closed or not self.is_on:
+            return {}
+        jobs = self._engine.store.jobs
+        return {"waiting": jobs.counts(self._scope)[0], "set_aside": len(jobs.refusals(self._scope))}
 
     def _require_opened(self, call: str) -> None:
         if self._scope is not self._engine.scope:
@@ -659,6 +723,13 @@ def _checked_budget(handle: Handle, budget: Budget | None) -> Budget:
     if budget is not None and budget not in get_args(Budget):
         raise InputError("budget must be low, mid or high.")
     return budget or handle.settings.memory.recall_budget
+
+
+def _checked_selection(handle: Handle, before: datetime | None, where: Metadata | None) -> Filter:
+    time, metadata = aware_datetime(before, "before"), _checked_filter(handle, where)
+    if where is not None and not metadata:
+        raise InputError("where is empty, which would match everything. Name a key, or pass project=True.")
+    return Filter(before=time.timestamp() if time else None, where=metadata)
 
 
 def _checked_filter(handle: Handle, where: Metadata | None) -> Metadata:

@@ -126,6 +126,27 @@ class Selector:
         return record.id == self.id if self.id else record.session == self.session
 
 
+@dataclass(frozen=True, kw_only=True)
+class Filter(Selector):
+    """Selects by age and by metadata, within the id or the session if it has one. No plug-in is given one."""
+
+    before: float | None = None
+    where: Metadata = field(default_factory=dict, hash=False)
+
+    def matches(self, record: Record | Entry) -> bool:
+        return (
+            self.id in (None, record.id)
+            and self.session in (None, record.session)
+            and (self.before is None or record.at.timestamp() < self.before)
+            and has_metadata(record.metadata, self.where)
+        )
+
+
+def selector_from_json(fields: Mapping[str, Any]) -> Selector:
+    common = {name: fields[name] for name in ("id", "session", "project")}
+    return Filter(**common, before=fields["before"], where=fields["where"]) if "where" in fields else Selector(**common)
+
+
 def record_to_json(record: Record) -> dict[str, Any]:
     fields = vars(record) | {"at": record.at.isoformat()}
     if not record.details:

@@ -223,8 +223,9 @@ class Turn:
 class Status:
     """The state of memory. `str()` of it is a report for people.
 
-    `queued` counts the writes that are on disk but not yet delivered. `held` counts those of them that wait for
-    their session to have more turns. `details` is the backend's own report, and its keys may change.
+    `queued` counts the writes that are on disk but not yet delivered, with those of the project's users. `held` counts
+    those of them that wait for their session to have more turns.
+    `details` is the backend's own report, and its keys may change.
     """
 
     backend: str

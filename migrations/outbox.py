@@ -30,6 +30,7 @@ _SCHEMA = """
         kind TEXT NOT NULL, id TEXT NOT NULL, session TEXT, payload TEXT NOT NULL,
         due REAL NOT NULL,                         -- the time until which it is held, or 0
         refusal TEXT,
+        asked_at REAL NOT NULL DEFAULT 0,          -- what a shared backend orders writes and removals by
         UNIQUE (destination, kind, id)
     );
     CREATE INDEX jobs_due ON jobs (destination, kind, due) WHERE refusal IS NULL;
@@ -87,9 +88,9 @@ _SCHEMA = """
     );
     CREATE INDEX injections_session ON injections (scope, session, is_in_history);
     CREATE INDEX injections_at ON injections (scope, at);
-    -- What `retain(replaces=...)` was told, for backends that cannot record it.
+    -- What `retain(replaces=...)` was told, for backends that cannot record it or do not have it yet.
     CREATE TABLE replaced (
-        scope TEXT NOT NULL, old TEXT NOT NULL, new TEXT NOT NULL, PRIMARY KEY (scope, old)
+        scope TEXT NOT NULL, old TEXT NOT NULL, new TEXT NOT NULL, at REAL NOT NULL DEFAULT 0, PRIMARY KEY (scope, old)
     ) WITHOUT ROWID;
     -- A hash of the text of each imported record that came with an id of someone's own choosing.
     CREATE TABLE imported (
@@ -116,13 +117,17 @@ _SCHEMA = """
 """
 
 
-_LINES_AND_REVIEWS = """
+_NEW_IN_FORMAT_3 = """
     -- See `_engine/injections.py`. `key` is a hash of the columns after `given_at`. A `seq` is never used again.
     CREATE TABLE injected_lines (
         seq INTEGER PRIMARY KEY AUTOINCREMENT, scope TEXT NOT NULL, key TEXT NOT NULL, given_at REAL NOT NULL,
         text TEXT NOT NULL, ids TEXT NOT NULL, heading TEXT NOT NULL, session TEXT, reason TEXT NOT NULL
     );
     CREATE INDEX injected_lines_key ON injected_lines (scope, key);
+    -- The forgets and erasures of a shared backend that have been applied here. See `_engine/follower.py`.
+    CREATE TABLE removals (
+        destination TEXT NOT NULL, id TEXT NOT NULL, at REAL NOT NULL, PRIMARY KEY (destination, id)
+    ) WITHOUT ROWID;
     -- See `_engine/reviews.py`.
     CREATE TABLE reviews (
         scope TEXT NOT NULL, content TEXT NOT NULL, is_accepted INTEGER NOT NULL, source TEXT,
@@ -133,9 +138,10 @@ _LINES_AND_REVIEWS = """
 
 def _create(connection: sqlite3.Connection) -> None:
     """An older agent dir may have had the other two files without this one."""
-    run_script(connection, _SCHEMA + _LINES_AND_REVIEWS)
-    _add_excluded_times(connection, _home(connection) / "excluded.json")
-    _add_messages_of_local(connection, _home(connection) / "local.db")
+    run_script(connection, _SCHEMA + _NEW_IN_FORMAT_3)
+    if (home := _home(connection)).is_absolute():  # A database in memory has no folder.
+        _add_excluded_times(connection, home / "excluded.json")
+        _add_messages_of_local(connection, home / "local.db")
 
 
 def outbox_001_initial(connection: sqlite3.Connection) -> None:
@@ -255,10 +261,12 @@ def outbox_002_forgets_and_pauses(connection: sqlite3.Connection) -> None:
 
 def outbox_003_rules_and_jobs(connection: sqlite3.Connection) -> None:
     home = _home(connection)
-    run_script(connection, _OUTBOX_003 + _LINES_AND_REVIEWS)
+    run_script(connection, _OUTBOX_003 + _NEW_IN_FORMAT_3)
     # Format 1 did not record which file a pause was for.
     connection.execute("UPDATE rules SET scope = ? WHERE scope = 'config:'", (f"config:{home / 'config.yml'}",))
     _add_erased_sessions(connection)
+    if not home.is_absolute():
+        return
     _add_excluded_times(connection, home / "excluded.json")
     _add_messages_of_local(connection, home / "local.db")
     # These asked the hooks' worker for the tool calls in a transcript, which its next reading brings.
@@ -271,18 +279,25 @@ _OUTBOX_003 = """
     ALTER TABLE destinations RENAME COLUMN rest_until TO recall_retry_at;
     ALTER TABLE destinations ADD COLUMN settings TEXT;
     ALTER TABLE destinations ADD COLUMN error_shown_until TEXT;
+    ALTER TABLE replaced ADD COLUMN at REAL NOT NULL DEFAULT 0;
+    UPDATE replaced SET at = strftime('%s');
+    DELETE FROM carried;
     ALTER TABLE injections ADD COLUMN cause TEXT NOT NULL DEFAULT '';
     ALTER TABLE injections ADD COLUMN lines TEXT NOT NULL DEFAULT '[]';
 
     CREATE TABLE jobs (
         seq INTEGER PRIMARY KEY AUTOINCREMENT, destination TEXT NOT NULL REFERENCES destinations,
         kind TEXT NOT NULL, id TEXT NOT NULL, session TEXT, payload TEXT NOT NULL, due REAL NOT NULL, refusal TEXT,
-        UNIQUE (destination, kind, id)
+        asked_at REAL NOT NULL DEFAULT 0, UNIQUE (destination, kind, id)
     );
     CREATE INDEX jobs_due ON jobs (destination, kind, due) WHERE refusal IS NULL;
-    INSERT INTO jobs SELECT seq, destination, 'write', id, session, record, due, refusal FROM outbox;
-    INSERT INTO jobs (destination, kind, id, payload, due)
-    SELECT destination, iif(scope = '', 'erase', 'forget'), seq,
+    -- A forget took the writes before it out of the queue, so those that are left came after it.
+    INSERT INTO jobs SELECT seq, destination, 'write', id, session, record, due, refusal, max(
+        min(coalesce(strftime('%s', json_extract(record, '$.at')), 0) + 1, strftime('%s') + 0),
+        (SELECT coalesce(max(at), 0) + 0.001 FROM forgets)
+    ) FROM outbox;
+    INSERT INTO jobs (destination, kind, id, asked_at, payload, due)
+    SELECT destination, iif(scope = '', 'erase', 'forget'), seq, at,
         json_object('request', seq, 'id', id, 'session', session, 'project', json(iif(project, 'true', 'false'))), 0
     FROM pending_forgets JOIN forgets ON seq = forget ORDER BY seq;
 

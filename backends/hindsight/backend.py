@@ -1,27 +1,31 @@
 """The backend contract, against one Hindsight bank. docs/hindsight.md describes what is stored there."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
 from datetime import datetime
 
-from afterword._backend.contract import Backend, BackendContext
+from afterword._backend.contract import BackendContext
+from afterword._backend.shared import Removal, SharedBackend
 from afterword._errors import ConfigError
-from afterword._records import Listing, Query, Record, Selector
+from afterword._records import Listing, Query, Record
 from afterword._text.strings import plural
 from afterword._types import Answer, Check, CostEstimate, Entry, Hit, SessionInfo
-from afterword.backends.hindsight import health, store
-from afterword.backends.hindsight.client import Client, Operations
-from afterword.backends.hindsight.documents import Tagging
+from afterword.backends.hindsight import briefing, health, store, users
+from afterword.backends.hindsight.client import Client
+from afterword.backends.hindsight.documents import Tagging, project_keys
+from afterword.backends.hindsight.forgetting import Forgetter, removals_in
+from afterword.backends.hindsight.marks import Ledger
+from afterword.backends.hindsight.operations import Operations
 from afterword.backends.hindsight.search import Search
 from afterword.backends.hindsight.settings import Bank, HindsightSettings, bank_for, naming_for
-from afterword.backends.hindsight.writer import Forgetter, Writer, erase_user, estimate_cost
+from afterword.backends.hindsight.writer import Writer, estimate_cost
 
 _STATUS_TIMEOUT_MS = 2000
 
 
-class HindsightBackend(Backend):
+class HindsightBackend(SharedBackend):
     """One project of one user, kept as documents in a bank. Making one stays off the network."""
 
     settings_class = HindsightSettings
@@ -44,15 +48,46 @@ class HindsightBackend(Backend):
             shares_with=settings.share_with if self._naming else None,
             tags_sessions=settings.retain_mode == "full-session",
         )
-        self._client = Client(bank, token, timeout_ms=settings.request_timeout_ms, debug=settings.debug)
-        self._store = store.Store(self._client, self._tagging)
-        self._operations = Operations(self._client, context, self._interrupted)
-        self._search = Search(self._client, self._tagging, settings, missions)
-        self._writer = Writer(self._client, self._store, self._operations, self._tagging, settings, missions)
-        self._forgetter = Forgetter(self._client, self._store, self._writer, self._tagging)
+        self._client = client = Client(bank, token, timeout_ms=settings.request_timeout_ms, debug=settings.debug)
+        self._ledger = ledger = Ledger(client, context.scope)
+        self._store = store.Store(client, self._tagging, ledger)
+        operations = Operations(client, context, self._interrupted)
+        self._search = Search(client, self._store, ledger, settings, missions)
+        self._writer = Writer(client, self._store, operations, ledger, settings, missions)
+        self._forgetter = Forgetter(client, self._store, operations, ledger, self._writer)
+        self._eraser = users.Eraser(client, self._store, operations, ledger, self._forgetter)
 
-    def retain(self, records: Sequence[Record]) -> None:
-        self._writer.retain(records)
+    def retain_as_of(self, records: Sequence[Record], asked_at: Mapping[str, float]) -> None:
+        # If a removal came while these were on their way, they may have left more than their documents.
+        overtaking = self._writer.retain(records, asked_at)
+        if erase := next((mark for mark in overtaking if mark.kind == "erase"), None):
+            self._eraser.finish(erase)
+        elif overtaking:
+            self._forgetter.sweep()
+
+    def remove(self, removal: Removal) -> list[str]:
+        if removal.selectors:
+            return self._forgetter.forget(removal)
+        if not removal.everywhere:
+            return self._eraser.erase(removal)
+        ids = []
+        for bank in self._user_s_banks():
+            untagged = asdict(replace(self._bank, id=bank, tagged=False))  # So it sees every project.
+            with closing(HindsightBackend(replace(self.context, address=untagged))) as whole:
+                ids += whole._eraser.erase(removal)
+        return ids
+
+    def removals(self) -> list[Removal]:
+        return list(removals_in(self._ledger.read(), project_keys(self.context.scope)))
+
+    def users_with_removals(self, since: float) -> set[str]:
+        return set(self._ledger.users_with_removals(since))
+
+    def _users(self) -> list[str]:
+        return users.list_users(self._client, self._tagging)
+
+    def other_holders(self, keys: Collection[str]) -> list[str]:
+        return sorted(set(users.other_holders(self._client, self._store, self._user_s_banks(), keys)))
 
     def recall(self, query: Query) -> list[Hit]:
         return self._search.recall(query)
@@ -61,15 +96,15 @@ class HindsightBackend(Backend):
         return self._search.reflect(query)
 
     def briefing(self) -> str:
-        return self._search.briefing()
+        return self._briefing_with_sources()[0]
 
-    def forget(self, selector: Selector) -> list[str]:
-        return self._forget_many([selector])
+    def briefing_sources(self) -> dict[str, list[str]]:
+        return self._briefing_with_sources()[1]
 
-    def _forget_many(self, selectors: Sequence[Selector]) -> list[str]:
-        # A write that a killed process left running could otherwise bring back what is being forgotten.
-        self._operations.wait_for_own()
-        return self._forgetter.forget(selectors)
+    def _briefing_with_sources(self) -> tuple[str, dict[str, list[str]]]:
+        own, sources = briefing.of_user(self._store) if self.context.scope.user else ("", {})
+        models = briefing.mental_models(self._client, self._tagging, self.context.settings)
+        return "\n\n".join(filter(None, [own, models])), sources
 
     def export(self) -> Iterator[Record]:
         return self._store.export()
@@ -78,9 +113,7 @@ class HindsightBackend(Backend):
         return store.list_entries(self._store, listing)
 
     def get_entry(self, id: str, context: int) -> Entry | None:
-        return store.get_entry(self._store, id, context) or store.get_observation(
-            self._client, self._store, self._tagging, id
-        )
+        return store.get_entry(self._store, id, context) or store.get_observation(self._client, self._store, id)
 
     def list_sessions(self, listing: Listing) -> list[SessionInfo]:
         return store.list_sessions(self._store, listing)
@@ -90,9 +123,6 @@ class HindsightBackend(Backend):
 
     def find_session_ids(self, start: str) -> dict[str, datetime]:
         return store.find_session_ids(self._store, start)
-
-    def erase_user(self) -> None:
-        erase_user(self._client, self._operations, self.context.scope, self._naming)
 
     def estimate_cost(self, records: Sequence[Record]) -> CostEstimate | None:
         return estimate_cost(records, self._client, self._store) if records else None
@@ -122,6 +152,9 @@ class HindsightBackend(Backend):
 
     def close(self) -> None:
         self._client.close()
+
+    def _user_s_banks(self) -> list[str]:
+        return [self._bank.id, *users.sibling_banks(self._client, self.context.scope, self._naming)]
 
 
 def _is_configured(bank: Bank, context: BackendContext) -> bool:

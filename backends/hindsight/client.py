@@ -1,4 +1,4 @@
-"""The HTTP API of one bank: requests, its settings, and the operations that carry out writes.
+"""The HTTP API of one bank: requests, and the bank's settings.
 
 Failures are raised as typed errors that hold neither the token nor the request.
 """
@@ -7,23 +7,21 @@ import json
 import logging
 import os
 import sys
-import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from pathlib import Path
+from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from afterword._backend.contract import BackendContext
-from afterword._errors import BackendError, RejectedError, StorageError, UnavailableError
-from afterword._system.files import file_lock, write_atomically
+from afterword._errors import RejectedError, UnavailableError
+from afterword._system import limits
 from afterword._text.sanitize import Sanitizer
 from afterword._text.server_errors import Cause, cause_of, retry_after_seconds
-from afterword._text.strings import fingerprint, one_line, shorten
+from afterword._text.strings import one_line, shorten
 from afterword.backends.hindsight.settings import Bank
 
 log = logging.getLogger("afterword.hindsight")
@@ -32,15 +30,11 @@ _CONNECTIONS = 32
 _PAGE = 200
 _OPERATIONS_PAGE = 100  # The server refuses more.
 _LONGEST_PAUSE_SECONDS = 3600
+_LONGEST_TRANSACTION = timedelta(minutes=1)  # A document is dated when its transaction begins.
 
 VERBATIM_STRATEGY = "afterword-verbatim"
 _DEFAULT_CHUNK_CHARS = 3000
 
-_WRITER_DIGITS = 12
-_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.03, 1.0
-_PAUSE_PER_REPLY_TIME, _LONGEST_POLL_UNDER_LOAD_SECONDS = 8, 5.0
-_RUNNING = ("pending", "processing")
-_HARMLESS_TEXT = "The weather is fine today."
 _NO_TOKEN = (
     "No token was sent, since one goes only to the URL that it is set with. "
     "Set HINDSIGHT_API_TOKEN with HINDSIGHT_API_URL, or hindsight.apiToken beside hindsight.apiUrl."
@@ -99,9 +93,21 @@ class Client:
         """Every item of a listing. A bank that does not exist has none."""
         return _all_items(lambda page: self.request("GET", *path, params={**(params or {}), **page}, **options), key)
 
+    def documents(self, params: Mapping[str, Any], **options: Any) -> list[dict[str, Any]]:
+        """Every document that the `params` select, without its text, though others write and delete meanwhile."""
+        found = list(self.newest_documents(params, **options))
+        if len(found) >= _PAGE:  # One may have been replaced by a new one, after the page of the newest was read.
+            recent = datetime.fromisoformat(found[0]["created_at"]) - _LONGEST_TRANSACTION
+            found += self.newest_documents({**params, "start_date": recent.isoformat()}, **options)
+        return list({each["id"]: each for each in found}.values())
+
     def banks(self, containing: str) -> list[str]:
-        listed = _all_items(lambda page: self._send("GET", "", params={"q": containing, **page}), "banks")
-        return [bank["bank_id"] for bank in listed]
+        """One request, since every write moves a bank to another page."""
+        listing = self._send("GET", "", params={"q": containing, "limit": limits.BANKS})
+        banks = _items(listing, "banks")
+        if listing.get("total", 0) > len(banks):
+            raise RejectedError(f"{self._peer} has over {limits.BANKS:,} banks of that name, which is the limit.")
+        return [bank["bank_id"] for bank in banks]
 
     def connect(self) -> _Pool:
         key = self.bank.url, self._token, os.getpid()
@@ -110,6 +116,20 @@ class Client:
 
     def close(self) -> None:
         self._pool = None
+
+    def newest_documents(self, params: Mapping[str, Any], **options: Any) -> Iterator[dict[str, Any]]:
+        """Each page starts at the time where the last ended. With an offset, a deletion would hide a document."""
+        size, end, seen = _PAGE, dict[str, str](), set[str]()
+        while page := self.request_if_found(
+            "GET", "documents", params={**params, "time_field": "created_at", "limit": size, **end}, **options
+        ):
+            items = _items(page, "items")
+            yield from (new := [each for each in items if each["id"] not in seen])
+            if len(items) < size or len(items) == page.get("total"):
+                return
+            seen.update(each["id"] for each in new)
+            size = size if new else 2 * size  # A whole page was written at one time.
+            end = {"end_date": (datetime.fromisoformat(items[-1]["created_at"]) + timedelta.resolution).isoformat()}
 
     def _send(self, method: str, route: str, *, timeout_ms: float | None = None, **options: Any) -> dict[str, Any]:
         pool, started = self.connect(), time.perf_counter()
@@ -121,6 +141,8 @@ class Client:
             body = json.loads(content)
         if not response.is_success:
             raise self._error(response.status_code, body, response.headers.get("Retry-After"))
+        if isinstance(body, list) and route.endswith("/history"):  # the one listing that comes bare
+            return {"items": body}
         if not isinstance(body, dict):
             raise UnavailableError(f"{self._peer} sent a reply that is not a JSON object. Check hindsight.apiUrl.")
         return body
@@ -134,7 +156,7 @@ class Client:
         detail = body.get("detail") if isinstance(body, dict) else None
         if isinstance(detail, list):  # Each validation error also repeats the input, which must not be shown.
             detail = "; ".join(str(fault.get("msg")) for fault in detail if isinstance(fault, dict))
-        detail = _shown(str(detail or "")[:2000], self._token).rstrip(".")
+        detail = shown(str(detail or "")[:2000], self._token).rstrip(".")
         answered = f"{self._peer} answered {status}" + (f" ({detail})." if detail else ".")
         if status == 403 and cause_of(detail, status) is Cause.CONTENT:
             return RejectedError(answered)
@@ -155,9 +177,15 @@ class Client:
         )
 
 
-def _shown(message: str, token: str | None = None) -> str:
+def shown(message: str, token: str | None = None) -> str:
     """Prepare the server's words for an error. They are cleaned first, since half a secret would not be found."""
     return shorten(one_line(Sanitizer((token,) if token else ()).redacted(message)), 200)
+
+
+def _items(listing: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
+    if not isinstance(items := listing.get(key), list):
+        raise UnavailableError(f"Hindsight sent a listing that has no `{key}`. Check hindsight.apiUrl.")
+    return items
 
 
 def _all_items(get_page: Callable[[dict[str, int]], dict[str, Any]], key: str) -> Iterator[dict[str, Any]]:
@@ -166,9 +194,7 @@ def _all_items(get_page: Callable[[dict[str, int]], dict[str, Any]], key: str) -
     with suppress(NotFoundError):
         while True:
             page = get_page({"limit": size, "offset": offset})
-            if key not in page:
-                raise UnavailableError(f"Hindsight sent a listing that has no `{key}`. Check hindsight.apiUrl.")
-            if not (items := page[key]) or items == previous:
+            if not (items := _items(page, key)) or items == previous:
                 return
             yield from items
             offset, previous = offset + len(items), items
@@ -259,150 +285,3 @@ def _put(client: Client, missions: Mapping[str, str]) -> None:
         client.request("PUT", json=dict(missions))
     except RejectedError as error:  # The settings are at fault, so the queued writes must not be rejected.
         raise UnavailableError(f"{error} Check hindsight.bankId and hindsight.bankMission.", needs_fix=True) from error
-
-
-class ServerFaultError(UnavailableError):
-    """An operation failed for a reason that has nothing to do with what it was to store."""
-
-
-class Operations:
-    """Sends writes to the server, and waits for the operations that carry them out.
-
-    An operation's id starts with the name of its writer, which is one project in one agent dir. So any process can tell
-    which running operations are its own, and none needs to keep a list. The rest of the id is random, because the
-    server ignores a write whose id it has seen before.
-    """
-
-    def __init__(self, client: Client, context: BackendContext, interrupted: threading.Event) -> None:
-        self._client, self._context, self._interrupted = client, context, interrupted
-        self._timeout_ms: int = context.settings.retain_timeout_ms
-        self._unfinished: dict[str, str] = {}  # by a hash of its items, the operation that was last given up on
-
-    @cached_property
-    def writer(self) -> str:
-        return fingerprint(_client_id(self._context.home), self._context.scope.key, length=_WRITER_DIGITS)
-
-    def write(self, items: Sequence[dict[str, Any]]) -> None:
-        """Return once the server has stored the items. They must all have the same strategy."""
-        if not self._context.is_on():
-            raise UnavailableError("Memory was turned off, so nothing more was sent to Hindsight.")
-        key = fingerprint(items)
-        # The server may take minutes to give up on an item. Its verdict counts even if it came after ours.
-        if (earlier := self._unfinished.pop(key, None)) and (outcome := self._status(earlier))["status"] == "failed":
-            raise self._failure(outcome)
-        digits = self.writer + os.urandom(16).hex()[_WRITER_DIGITS:]
-        id = f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"  # `uuid` is slow to import.
-        marked = [item | {"metadata": item["metadata"] | {"write": id}} for item in items]
-        body = {"items": marked, "async": True, "operation_id": id}
-        reply = self._client.request("POST", "memories", json=body, timeout_ms=self._timeout_ms)
-        if reply.get("success") is not True:
-            raise UnavailableError("Hindsight did not confirm a write, so it is kept. Check hindsight.apiUrl.")
-        if operation := reply.get("operation_id"):
-            self._unfinished = {key: operation}
-            outcome = self._outcome(operation, self._polls())
-            self._unfinished = {}
-            if outcome["status"] != "completed":
-                raise self._failure(outcome)
-
-    def wait_for_own(self) -> None:
-        self.wait_for([self.writer])
-
-    def wait_for(self, writers: Collection[str]) -> bool:
-        """Wait for the writes that these writers have running. Returns whether there were any."""
-        return bool(writers) and self._wait(lambda id: writer_of(id) in writers, self._client.bank.id)
-
-    def wait_for_all(self, bank: str) -> None:
-        self._wait(lambda id: True, bank)
-
-    def has_failed(self, operation: str) -> bool:
-        """Tell whether an operation failed, and so may have stored a document with only some of its facts."""
-        return bool(operation) and self._status(operation)["status"] in ("failed", "cancelled")
-
-    def _failure(self, outcome: dict[str, Any]) -> BackendError:
-        """The server reports only the text of a failure, which may be its model's, its database's or the content's."""
-        if outcome["status"] != "failed":
-            return UnavailableError(
-                f"Hindsight's operation ended as {outcome['status']}, so the writes will be sent again."
-            )
-        cause, shown = cause_of(_messages(outcome)), _cause(outcome)
-        if cause is Cause.BUSY:
-            return ServerFaultError(f"Hindsight could not process the writes for now ({shown}).")
-        if cause in (Cause.ACCOUNT, Cause.USAGE_LIMIT, Cause.NOT_FOUND) or (
-            cause is Cause.FORBIDDEN and not self._model_works()
-        ):
-            advice = "Check the server's HINDSIGHT_API_LLM_API_KEY and its model."
-            return ServerFaultError(f"Hindsight cannot use its language model. {advice} ({shown})", needs_fix=True)
-        return RejectedError(f"Hindsight failed to process it ({shown}). `afterword sync` sends it again.")
-
-    def _model_works(self) -> bool:
-        """Have the server extract from a harmless text, and store nothing."""
-        with suppress(BackendError):
-            route, body = ("memories", "dry-run-extract"), {"content": _HARMLESS_TEXT}
-            return "facts" in self._client.request("POST", *route, json=body, timeout_ms=self._timeout_ms)
-        return False
-
-    def _wait(self, is_awaited: Callable[[str], bool], bank: str) -> bool:
-        running, polls = [], self._polls()
-        with suppress(ForbiddenError):  # A key that is limited to some tags may not list operations.
-            # The operation that a client is told of stays `pending` until all of its sub-operations have ended.
-            params = {"status": "pending", "type": "batch_retain"}
-            listed = self._client.pages("operations", key="operations", params=params, bank=bank)
-            running = [each["id"] for each in listed if is_awaited(each["id"])]
-        for operation in running:
-            self._outcome(operation, polls, bank)
-        return bool(running)
-
-    def _status(self, operation: str, bank: str | None = None) -> dict[str, Any]:
-        reply = self._client.request_if_found("GET", "operations", operation, bank=bank)
-        return {"status": "not_found", **(reply or {})}
-
-    def _outcome(self, operation: str, polls: Iterator[bool], bank: str | None = None) -> dict[str, Any]:
-        while (outcome := self._status(operation, bank))["status"] in _RUNNING:
-            if not next(polls, False):
-                problem = f", and is retrying after an error ({cause})" if (cause := _cause(outcome)) else ""
-                raise UnavailableError(
-                    f"Hindsight is still processing our write {operation}{problem}. "
-                    "hindsight.retainTimeoutMs sets how long it is waited for."
-                )
-        return outcome
-
-    def _polls(self) -> Iterator[bool]:
-        """Pauses before each value, and ends when the time is up.
-
-        A server that is slow to answer is asked less often, or many users' polls would crowd out their recalls.
-        """
-        deadline, pause = time.monotonic() + self._timeout_ms / 1000, _FIRST_POLL_SECONDS
-        while (time_left := deadline - time.monotonic()) > 0 and not self._interrupted.wait(min(pause, time_left)):
-            asked_at = time.monotonic()
-            yield True
-            pause_for_load = min(
-                _PAUSE_PER_REPLY_TIME * (time.monotonic() - asked_at), _LONGEST_POLL_UNDER_LOAD_SECONDS
-            )
-            pause = max(min(pause * 1.3, _LONGEST_POLL_SECONDS), pause_for_load)
-
-
-def writer_of(operation: str) -> str:
-    return operation.replace("-", "")[:_WRITER_DIGITS]
-
-
-def _client_id(home: Path) -> str:
-    """A random name for the agent dir. Its path would not do, since every container of a service has the same one."""
-    path = home / "hindsight-client-id"
-    try:
-        if not path.exists():
-            with file_lock(home / "run" / "hindsight-client-id.lock", wait=5):
-                if not path.exists():
-                    write_atomically(path, os.urandom(16).hex())
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise StorageError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-
-
-def _messages(outcome: dict[str, Any]) -> str:
-    """What the server's model said, without the server's own guess at it, which takes every 403 for a bad key."""
-    errors = (each.get("error_message") for each in (*(outcome.get("child_operations") or ()), outcome))
-    return str(next(filter(None, errors), ""))[:4000].split("First failures: ", 1)[-1]
-
-
-def _cause(outcome: dict[str, Any]) -> str:
-    return _shown(_messages(outcome).partition("flagged_input")[0])  # The rest would quote the refused text.

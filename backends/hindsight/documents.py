@@ -2,10 +2,14 @@
 
 There are three kinds. A *part* holds some messages of one session, with an index of them in its metadata. A *single*
 holds one note or one message. All other documents were written by other clients.
+
+The server has no conditional write, so no machine changes another's document. It stores a new revision under a new id,
+and deletes the old one once it sees that a document of higher `rank` has all that is to stay.
 """
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +26,7 @@ from afterword._types import Metadata
 
 # Every project sees an untagged memory. One that needs tags for `where` gets this tag, to the same effect.
 _EVERY_PROJECT = "afterword:all"
+BRIEFING_TAG = "afterword:briefing"  # on a user's messages that the briefing may quote
 _PROJECT_TAG = re.compile(r"project:[a-z0-9-]+-[0-9a-f]{10}")
 
 ID_PREFIX = "afterword:"
@@ -61,7 +66,7 @@ class Tagging:
 
         Every clone shares the remote's tag. The path's tag lets older memories be found if a remote is added later.
         """
-        return [f"project:{key}" for key in (self.scope.remote, self.scope.key) if key]
+        return [f"project:{key}" for key in project_keys(self.scope)]
 
     @property
     def omp(self) -> str:
@@ -72,7 +77,7 @@ class Tagging:
         return [*self.own, self.omp] if self.shares_with == "omp" else self.own
 
     def for_record(self, record: Record) -> Tags:
-        filters = _metadata_tags(record.metadata)
+        filters = metadata_tags(record.metadata)
         if record.everywhere or not self.is_tagged:
             return Tags((_EVERY_PROJECT, *self.written, *filters), "shared") if filters else Tags()
         names = [*self.written, *filters]
@@ -97,7 +102,7 @@ class Tagging:
         """The filter of a recall or a reflect. It keeps out the other projects that `tags_in_bank` name."""
         basic, groups = self.listing_filter(), list[dict[str, Any]]()
         if where:
-            groups.append({"tags": _metadata_tags(where), "match": "all_strict"})
+            groups.append({"tags": metadata_tags(where), "match": "all_strict"})
         if others := self._of_other_projects(tags_in_bank):
             ours = {"tags": [*self.own, _EVERY_PROJECT], "match": "any_strict"}
             groups.append({"or": [ours, {"not": {"tags": others, "match": "any_strict"}}]})
@@ -115,7 +120,7 @@ class Tagging:
         return [tag for tag in tags if _PROJECT_TAG.fullmatch(tag) and tag not in (*self.own, self.omp)]
 
 
-def _metadata_tags(metadata: Metadata) -> list[str]:
+def metadata_tags(metadata: Metadata) -> list[str]:
     """A hash keeps a tag short whatever the value. As JSON, 1, "1" and true are all different."""
     return [f"meta:{fingerprint(json.dumps([key, value]))}" for key, value in metadata.items()]
 
@@ -130,6 +135,10 @@ class Document:
     id: str
     records: tuple[Record, ...]
     digests: tuple[str, ...] = ()
+    #: When each record was asked to be kept, which is what a mark's time is compared with.
+    asked_at: tuple[float, ...] = ()
+    #: One more than the highest that its writer saw in its session. It is 0 before format 3.
+    generation: int = 0
     #: A part's place in its session, counted from 1. It is 0 for any other document.
     number: int = 0
     #: The digest of each quotation in a part's context, by the id of the earlier message that it is from.
@@ -137,6 +146,8 @@ class Document:
     #: The id of the server's operation that wrote it.
     operation: str = ""
     user_mark: str = ""
+    #: The project that saved a user's global note, and the user's id if the bank's name has only a hash of it.
+    origin: Mapping[str, str] = field(default_factory=dict)
     tags: Tags = field(default_factory=Tags)
     has_facts: bool = True
     created_at: str = ""
@@ -156,6 +167,19 @@ class Document:
         return self.id.removeprefix(ID_PREFIX).partition(":")[0]
 
     @property
+    def projects(self) -> set[str]:
+        """The keys by which its project is known."""
+        if self.is_global:
+            return {self.origin["project"]} if "project" in self.origin else set()
+        return {self.owner, *(tag.removeprefix("project:") for tag in self.tags.names if _PROJECT_TAG.fullmatch(tag))}
+
+    @property
+    def rank(self) -> tuple[bool, float, int, str, str]:
+        """Of two copies of a record, the one of higher rank counts. It never changes, so all machines agree on it."""
+        saved_at = 0 if self.number else self.asked_at[0]
+        return not self.number, saved_at, self.generation, "" if self.generation else self.updated_at, self.id
+
+    @property
     def session(self) -> str | None:
         return self.records[0].session
 
@@ -165,9 +189,8 @@ class Document:
 
     @property
     def stem(self) -> str:
-        """A part's id without its revision."""
-        match = _PART_ID.fullmatch(self.id)
-        return match["stem"] if match else self.id
+        """Its id without its revision."""
+        return re.sub(r"(:[gr][0-9a-f]+)-[0-9a-f]+$", r"\1", self.id)
 
     @property
     def group_id(self) -> str | None:
@@ -186,25 +209,36 @@ class Document:
         return stored == replace(record, text="") and stored.at.utcoffset() == record.at.utcoffset()
 
 
-def owners(scope: Scope) -> tuple[str, ...]:
-    """The prefixes of this project's document ids. New documents use the first one."""
-    return tuple(f"{ID_PREFIX}{key}:" for key in (scope.remote, scope.key) if key)
+def project_keys(scope: Scope) -> tuple[str, ...]:
+    """New documents have the first one in their ids."""
+    return tuple(key for key in (scope.remote, scope.key) if key)
 
 
 def session_segment(session: str | None) -> str:
     return f":s{fingerprint(session, length=12)}:"
 
 
-def single_ids(record: Record, scope: Scope) -> list[str]:
-    """The ids that the record's own document may have. A note's leave out its session, where it was only last said."""
-    session = session_segment(record.session if record.kind == "turn" else None)
-    prefixes = [_GLOBAL_OWNER] if record.everywhere else owners(scope)
-    return [f"{prefix[:-1]}{session}r{fingerprint(record.id)}" for prefix in prefixes]
+def filed_under(record: Record) -> str | None:
+    """The session in the id of its document. A note's is left out, since it was only last said there."""
+    return record.session if record.kind == "turn" else None
 
 
-def part_id(first: Record, number: int, scope: Scope) -> str:
-    key = fingerprint(owners(scope)[0], first.id, number, length=12)
-    return f"{owners(scope)[0][:-1]}{session_segment(first.session)}g{key}"
+def record_segment(record: Record) -> str:
+    return f"{session_segment(filed_under(record))}r{fingerprint(record.id)}"
+
+
+def single_stem(record: Record, scope: Scope) -> str:
+    return f"{ID_PREFIX}{'all' if record.everywhere else project_keys(scope)[0]}{record_segment(record)}"
+
+
+def part_stem(first: Record, number: int, scope: Scope) -> str:
+    owner = f"{ID_PREFIX}{project_keys(scope)[0]}"
+    return f"{owner}{session_segment(first.session)}g{fingerprint(f'{owner}:', first.id, number, length=12)}"
+
+
+def new_revision(stem: str) -> str:
+    """An id is never used twice, so a late deletion cannot hit a newer document."""
+    return f"{stem}-{os.urandom(6).hex()}"
 
 
 def user_mark(scope: Scope) -> str:
@@ -227,7 +261,9 @@ def from_listing(listed: Mapping[str, Any]) -> Document:
     return replace(
         document,
         digests=document.digests or (str(listed.get("content_hash"))[:10],),
-        tags=Tags(tuple(listed.get("tags") or ()), retained.get("observation_scopes")),
+        tags=Tags(
+            tuple(tag for tag in listed.get("tags") or () if tag != BRIEFING_TAG), retained.get("observation_scopes")
+        ),
         has_facts=listed.get("memory_unit_count") != 0,
         created_at=listed.get("created_at") or "",
         updated_at=listed.get("updated_at") or "",
@@ -237,7 +273,13 @@ def from_listing(listed: Mapping[str, Any]) -> Document:
 def from_fact(fact: Mapping[str, Any]) -> Document:
     """The server copies a document's metadata to its facts. An observation has no document, and stands for itself."""
     name = str(fact.get("document_id") or fact["id"])
-    return _parse(name, fact.get("metadata") or {}, (fact.get("mentioned_at"), fact.get("occurred_start")))
+    document = _parse(name, fact.get("metadata") or {}, (fact.get("mentioned_at"), fact.get("occurred_start")))
+    return replace(document, tags=Tags(tuple(fact.get("tags") or ())))
+
+
+def from_item(item: Mapping[str, Any]) -> Document:
+    """The document that an item of a retain request would be."""
+    return from_fact({**item, "id": ""})
 
 
 def first_time(*candidates: object) -> datetime | None:
@@ -258,21 +300,29 @@ def _parse(name: str, metadata: Mapping[str, Any], times: tuple[object, ...]) ->
         details=_details(metadata) if is_ours else {},
     )
     if not is_ours:
-        return Document(id=name, records=(record,))
-    single = Document(
-        id=name, records=(record,), operation=str(metadata.get("write", "")), user_mark=str(metadata.get("user", ""))
+        return Document(id=name, records=(record,), asked_at=(record.at.timestamp(),))
+    document = Document(
+        id=name,
+        records=(record,),
+        digests=(str(metadata["digest"]),) if "digest" in metadata else (),
+        operation=str(metadata.get("write", "")),
+        user_mark=str(metadata.get("user", "")),
+        origin={name: str(metadata[name]) for name in ("project", "user_id") if name in metadata},
     )
     # A part whose index someone has damaged is still read, as one text.
     with suppress(ValueError, TypeError, LookupError, RecursionError):
         if _PART_ID.fullmatch(name) and (rows := json.loads(metadata["messages"])):
-            return replace(
-                single,
+            document = replace(
+                document,
                 records=tuple(_indexed_message(record, *row) for row in rows),
                 digests=tuple(row[1] for row in rows),
                 number=int(metadata["part"]),
                 quoted=dict(json.loads(metadata.get("quotes", "{}"))),
             )
-    return single
+    with suppress(ValueError, KeyError):
+        if len(asked_at := tuple(map(float, str(metadata["asked_at"]).split()))) == len(document.records):
+            return replace(document, asked_at=asked_at, generation=int(metadata["generation"]))
+    return replace(document, asked_at=tuple(each.at.timestamp() for each in document.records))
 
 
 def _indexed_message(
@@ -305,6 +355,9 @@ class Draft:
     records: tuple[Record, ...]
     tags: Tags
     user_mark: str
+    origin: Mapping[str, str]
+    asked_at: Mapping[str, float]  # by id
+    generation: int
     number: int = 0
     quoted: tuple[Record, ...] = ()
 
@@ -324,10 +377,12 @@ def storable(record: Record) -> Record:
     return replace(record, details=details)
 
 
-def to_item(draft: Draft, source: str) -> dict[str, Any]:
+def to_item(draft: Draft, source: str, *, is_briefed: bool) -> dict[str, Any]:
     """Turn a draft into an item of the server's retain request. `source` is `hindsight.retainContext`."""
     first = draft.records[0]
     metadata = {"kind": first.kind, "at": first.at.isoformat(), "session_id": first.session, "user": draft.user_mark}
+    times = " ".join(repr(draft.asked_at[record.id]) for record in draft.records)
+    metadata |= {"asked_at": times, "generation": str(draft.generation), **draft.origin}
     if draft.number:
         metadata |= {
             "part": str(draft.number),
@@ -337,15 +392,19 @@ def to_item(draft: Draft, source: str) -> dict[str, Any]:
         }
     else:
         metadata |= {"id": first.id, "speaker": first.speaker, "ref": first.ref, "details": _json(dict(first.details))}
+        metadata["digest"] = digest(first.text)  # The server's own hash is of what its policy has left of the text.
+    tags = draft.tags
+    if is_briefed:
+        tags = Tags((*(tags.names or [_EVERY_PROJECT]), BRIEFING_TAG), tags.observation_scopes or "shared")
     item = {
         "content": draft.content,
         "document_id": draft.id,
         "timestamp": first.at.isoformat(),
         "context": _context(draft, source),
         "metadata": {key: value for key, value in metadata.items() if value},
-        "tags": list(draft.tags.names),
+        "tags": list(tags.names),
     }
-    return item | {"observation_scopes": draft.tags.observation_scopes} if draft.tags.observation_scopes else item
+    return item | {"observation_scopes": tags.observation_scopes} if tags.observation_scopes else item
 
 
 def _index_row(message: Record) -> list[Any]:

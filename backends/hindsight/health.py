@@ -7,10 +7,11 @@ from typing import Any
 
 from afterword._backend.contract import BackendContext
 from afterword._errors import ConfigError
+from afterword._records import replaced_by
 from afterword._text.strings import plural
 from afterword._types import Check
 from afterword.backends.hindsight.client import VERBATIM_STRATEGY, Client, ForbiddenError, read_config
-from afterword.backends.hindsight.documents import ID_PREFIX, Tagging, session_segment, single_ids
+from afterword.backends.hindsight.documents import ID_PREFIX, Tagging, session_segment
 from afterword.backends.hindsight.settings import bank_for, naming_for
 from afterword.backends.hindsight.store import Store
 from afterword.backends.hindsight.writer import Writer
@@ -20,22 +21,23 @@ _FIXED_BANKS = {"claude-code": "claude_code", "codex": "codex", "opencode": "ope
 
 
 def repair(store: Store, writer: Writer, context: BackendContext) -> Check:
-    """Store again each record in which today's rules find a secret, and each note that has no facts."""
+    """Store again each record in which today's rules find a secret, and each note that has no facts.
+
+    A correction from before format 3 gets its mark.
+    """
     sanitizer = context._sanitizer
     altered = 0
     for document in store.visible():
-        draft = store.load(document) if store.is_own(document) or document.is_global else None
+        draft = store.load(document) if document.is_ours and not store.project_of(document) else None
         if not draft:
             continue
         changed = [new for old in draft.records if (new := sanitizer.redacted(old)) != old]
         altered += len(changed)
         first = draft.records[0]
         if changed:
-            writer.retain(changed)
-        elif first.kind == "note" and not document.has_facts:
-            writer.retain([replace(first, text=first.text.strip())])
-        if changed and first.kind == "note" and document.id not in single_ids(first, context.scope):
-            store.delete(document)  # The project's remote has changed, so the note has a new document.
+            writer.retain(changed, draft.asked_at)
+        elif first.kind == "note" and (replaced_by(first) or not document.has_facts):
+            writer.retain([replace(first, text=first.text.strip())], draft.asked_at)
     return Check("redaction", "ok", f"Removed secrets from {plural(altered, 'item')}.")
 
 

@@ -5,17 +5,18 @@ Each message is looked up by its id, so it does not matter how messages were bat
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
 from afterword._records import Record
-from afterword._text.strings import fingerprint, plural
+from afterword._text.strings import plural
 from afterword.backends.hindsight import documents
-from afterword.backends.hindsight.client import BankConfig, Operations, writer_of
-from afterword.backends.hindsight.documents import Document, Draft, Tagging, frame
-from afterword.backends.hindsight.settings import HindsightSettings
+from afterword.backends.hindsight.client import BankConfig
+from afterword.backends.hindsight.documents import Document, Draft, frame
+from afterword.backends.hindsight.marks import Marks
+from afterword.backends.hindsight.operations import Operations, writer_of
+from afterword.backends.hindsight.settings import HindsightSettings, user_suffix
 from afterword.backends.hindsight.store import Store, Stored, in_order
 
 log = logging.getLogger("afterword.hindsight")
@@ -27,144 +28,140 @@ _QUOTED_CHARS = 500
 
 @dataclass(frozen=True)
 class Change:
-    """What is to happen to the messages of one session: some are stored or replaced, and some forgotten.
-
-    `records` are by id. `forgotten` may also name records of other sessions.
-    """
+    """The records that are to be stored in one session, or in none, and when each was asked for. Both are by id."""
 
     session: str | None
     records: Mapping[str, Record] = field(default_factory=dict)
-    forgotten: Collection[str] = frozenset()
-    #: True if one of this session's messages is forgotten, and so its title must go too.
-    hides_title: bool = False
-
-    def applied_to(self, record: Record) -> Record:
-        """The stored record as it should be from now on."""
-        if new := self.records.get(record.id):
-            return new
-        if not (self.forgotten and record.details.get("attached")):
-            return record
-        kept = [self._without_title(each) for each in record.details["attached"] if not self._is_forgotten(each)]
-        details = {name: value for name, value in {**record.details, "attached": kept}.items() if value}
-        return replace(record, details=details)
-
-    def removes_from(self, document: Document) -> bool:
-        has_forgotten = any(id in self.forgotten for id in (*document.ids, *document.quoted))
-        return has_forgotten or any(self.applied_to(each) != each for each in document.records)
-
-    def _is_forgotten(self, attached: Mapping[str, Any]) -> bool:
-        sources = (attached.get("details") or {}).get("sources", ())
-        return attached["kind"] == "note" and any(id in self.forgotten for id in (attached["id"], *sources))
-
-    def _without_title(self, attached: Mapping[str, Any]) -> Mapping[str, Any]:
-        facts = attached.get("details") or {}
-        if not (self.hides_title and attached["kind"] == "session" and facts.keys() & {"title", "branch"}):
-            return attached
-        kept = {name: value for name, value in facts.items() if name not in ("title", "branch")}
-        return {**attached, "details": kept | {"hide_title": True}}
+    asked_at: Mapping[str, float] = field(default_factory=dict)
+    #: Empty for this project. With `scoping: global` others are seen too, and may have a session of the same name.
+    project: str = ""
+    #: The records have been sent, so all that matters now is that each is there.
+    is_sent: bool = False
 
 
 @dataclass
 class Plan:
-    """The documents to write, and the `obsolete` ones, which may be deleted only once those are stored."""
+    """The `obsolete` documents may be deleted only if there are no `drafts`, which may have some of their records."""
 
     drafts: list[Draft] = field(default_factory=list)
     obsolete: list[Document] = field(default_factory=list)
 
 
 class Planner:
-    """Makes plans from one look at the server. It keeps what it has read, so each look needs a new one."""
+    """Makes the plan for one session from one look at the server, for which the marks were read first."""
 
     def __init__(
-        self, store: Store, operations: Operations, tagging: Tagging, settings: HindsightSettings, config: BankConfig
+        self,
+        store: Store,
+        operations: Operations,
+        settings: HindsightSettings,
+        config: Callable[[], BankConfig],
+        marks: Marks,
+        change: Change,
     ) -> None:
-        self._operations, self._tagging, self._settings, self._config = operations, tagging, settings, config
-        self._store = store
+        self._operations, self._tagging, self._settings, self._config = operations, store.tagging, settings, config
         self._load: Callable[[Document], Draft | None] = cache(store.load)
         self._has_failed = cache(operations.has_failed)
+        self._stored = store.of_session(change.session, change.project, change.records.values())
+        self._live = {document: marks.live(document) for document in self._stored}
+        self._known = {each.record.id: each for each in in_order(self._stored, marks)}
+        self._generation = max((document.generation for document in self._stored), default=0) + 1
+        keys, self._asked_at = documents.project_keys(self._tagging.scope), change.asked_at
+        records = (each for each in change.records.values() if not marks.removing(each, change.asked_at[each.id], keys))
+        due = {each.id: each for each in records if self._is_due(each, change)}
+        self._records = _with_stored_details(due, self._stored)
 
-    def for_single(self, record: Record) -> Plan:
-        """Plan the document of a note, or of a message that belongs to no session."""
-        ids = documents.single_ids(record, self._tagging.scope)
-        stored = next(filter(None, map(self._store.find, ids)), None)
-        if not stored:
-            return Plan([self._single(record)])
-        draft = replace(self._single(record), id=stored.id)
-        is_unchanged = stored.holds(record) and set(draft.tags.names) == set(stored.tags.names)
-        if record.kind == "note" and not stored.has_facts:
-            # The server does not look again at a text that it has, so this one must differ. Readers strip it.
-            text = f"{record.text}\n" if stored.has_text_of(record) else record.text
-            return Plan([replace(draft, records=(replace(record, text=text),))])
-        if is_unchanged and not self._has_failed(stored.operation):
-            return Plan()
-        return Plan([draft])
-
-    def for_session(self, stored: Sequence[Document], change: Change) -> Plan:
-        change = replace(change, records=_with_stored_details(change.records, stored))
+    def plan(self) -> Plan:
         plan, placed = Plan(), set[str]()
-        copies = Counter(id for document in stored for id in document.ids)
-        # If a message is in two documents, it stays in a single, or else in the newer part.
-        for document in sorted(stored, key=lambda each: (not each.number, each.updated_at), reverse=True):
-            kept = [each for each in document.records if each.id not in placed and _stays(each, document, change)]
-            is_involved = any(id in change.records or copies[id] > 1 for id in document.ids)
+        copies = Counter(record.id for records in self._live.values() for record in records)
+        for document, live in self._live.items():
+            kept = [each for each in live if each.id not in placed and self._stays(each, document)]
+            is_involved = any(id in self._records or copies[id] > 1 for id in document.ids)
+            has_failed = bool(kept) and is_involved and self._has_failed(document.operation)
+            if has_failed or (kept and (tuple(kept) != document.records or self._is_outdated(document))):
+                kept = self._revise(document, kept, plan, has_failed=has_failed)
             if not kept:
                 plan.obsolete.append(document)
-            elif (
-                len(kept) < len(document.records)
-                or _is_outdated(document, change)
-                or (is_involved and self._has_failed(document.operation))
-            ):
-                kept = self._revise(document, kept, change, plan)
             placed.update(each.id for each in kept)
-        # What holds a forgotten message goes last, so that an interrupted forget still finds it.
-        plan.obsolete.sort(key=lambda document: any(id in change.forgotten for id in document.ids))
-        if new := [record for record in change.records.values() if record.id not in placed]:
-            plan.drafts += self._add(new, stored, change, may_extend=not (plan.drafts or plan.obsolete))
+        new = [record for record in self._records.values() if record.id not in placed]
+        messages = [each for each in new if is_in_a_part(each)]
+        # A message could not be taken out of a part that cannot be read back.
+        if messages and self._config().keeps_text:
+            plan.drafts += self._add(messages, may_extend=not (plan.drafts or plan.obsolete))
+            new = [each for each in new if not is_in_a_part(each)]
+        plan.drafts += map(self._single, new)
         return plan
 
-    def _revise(self, document: Document, kept: list[Record], change: Change, plan: Plan) -> list[Record]:
+    def _is_due(self, record: Record, change: Change) -> bool:
+        if not (stored := self._known.get(record.id)):
+            return True
+        if not stored.document.number and stored.document.asked_at[0] > change.asked_at[record.id]:
+            return False  # Another machine has saved it again since.
+        return not (change.is_sent and stored.document.has_text_of(record))
+
+    def _stays(self, record: Record, document: Document) -> bool:
+        """A message whose metadata has changed needs other tags than its part has."""
+        return not document.number or same_metadata(record, self._records.get(record.id, record))
+
+    def _is_outdated(self, document: Document) -> bool:
+        for id, digest in document.quoted.items():
+            new = self._records.get(id)
+            if documents.digest(excerpt(new).text) != digest if new else id not in self._known:
+                return True
+        resent = [self._records[id] for id in document.ids if id in self._records]
+        if resent and not document.number:
+            has_tags = set(self._tagging.for_record(resent[0]).names) == set(document.tags.names)
+            if resent[0].kind == "note" and not (document.has_facts and has_tags):
+                return True
+        return not all(map(document.holds, resent))
+
+    def _revise(self, document: Document, kept: list[Record], plan: Plan, *, has_failed: bool) -> list[Record]:
         """Add the document's new form to the plan, and return the records that are in it."""
-        if not document.number and (record := change.records.get(document.ids[0])):
-            plan.drafts.append(replace(self._single(record), id=document.id))
+        if not document.number and (record := self._records.get(document.ids[0])):
+            plan.drafts.append(self._single(record))
             return kept
-        old, ids = self._load(document), {each.id for each in kept}
-        if not old:
-            is_reworded = any(not document.has_text_of(change.records[id]) for id in ids & change.records.keys())
-            if len(kept) == len(document.records) and not (change.forgotten or is_reworded):
+        if not (old := self._load(document)):
+            is_reworded = any(not document.has_text_of(self._records[id]) for id in document.ids if id in self._records)
+            if tuple(kept) == document.records and not is_reworded and document.quoted.keys() <= self._known.keys():
                 return kept
             count = plural(len(kept), "message")
             log.warning("Hindsight kept no text of %s, so it goes whole, with the facts of %s.", document.id, count)
-            plan.obsolete.append(document)
             return []
-        records = tuple(change.applied_to(each) for each in old.records if each.id in ids)
-        quoted = (change.records.get(each.id, each) for each in old.quoted if each.id not in change.forgotten)
+        texts = {each.id: each.text for each in old.records}
+        records = tuple(self._records.get(each.id) or replace(each, text=texts[each.id]) for each in kept)
+        quoted = (self._records.get(each.id, each) for each in old.quoted if each.id in {*self._known, *self._records})
         new = replace(old, records=records, quoted=tuple(map(excerpt, quoted)))
-        # Under the old id, the server would keep the facts of any text that is unchanged, whatever else they came from.
-        if document.number and _shown_to_extractor(new) != _shown_to_extractor(old):
-            new = replace(new, id=f"{document.stem}-{fingerprint(old.id, _shown_to_extractor(new), length=8)}")
-            plan.obsolete.append(document)
+        # Under the old id the server keeps the facts of unchanged text, which spares a model call.
+        is_own = document.number and writer_of(document.operation) == self._operations.writer
+        if has_failed or not is_own or _shown_to_extractor(new) != _shown_to_extractor(old):
+            new = self._next_revision(new, document)
         plan.drafts.append(new)
         return kept
 
-    def _add(self, new: list[Record], stored: Sequence[Document], change: Change, *, may_extend: bool) -> list[Draft]:
-        if not self._config.keeps_text:  # A message could not be taken out of a part that cannot be read back.
-            return [self._single(record) for record in new]
-        parts = split_into_parts(new, self._config.chunk_chars)
-        last = max(stored, key=lambda document: document.number, default=None)
+    def _next_revision(self, draft: Draft, old: Document) -> Draft:
+        times = {
+            each.id: max(times.get(each.id, 0) for times in (draft.asked_at, self._asked_at)) for each in draft.records
+        }
+        return replace(draft, id=documents.new_revision(old.stem), generation=self._generation, asked_at=times)
+
+    def _add(self, new: list[Record], *, may_extend: bool) -> list[Draft]:
+        parts = split_into_parts(new, self._config().chunk_chars)
+        last = max(self._stored, key=lambda document: document.number, default=None)
         drafts = []
         if may_extend and last and (extended := self._extended(last, parts[0])):
             drafts.append(extended)
             del parts[0]
-        known = {each.record.id: each for each in in_order(stored)}
-        timeline = sorted({**{id: each.record for id, each in known.items()}, **change.records}.values(), key=_time)
+        timeline = sorted(
+            {**{id: each.record for id, each in self._known.items()}, **self._records}.values(), key=_time
+        )
         places = {record.id: place for place, record in enumerate(timeline)}
         for number, part in enumerate(parts, last.number + 1 if last else 1):
             earlier = self._to_quote(timeline[: places[part[0].id]])
-            with_text = (each if each.text else self._with_text(known[each.id]) for each in earlier)
+            with_text = (each if each.text else self._with_text(self._known[each.id]) for each in earlier)
             drafts.append(
                 replace(
                     self._single(part[0]),
-                    id=documents.part_id(part[0], number, self._tagging.scope),
+                    id=documents.new_revision(documents.part_stem(part[0], number, self._tagging.scope)),
                     records=tuple(part),
                     number=number,
                     quoted=tuple(excerpt(each) for each in with_text if each),
@@ -173,7 +170,7 @@ class Planner:
         return drafts
 
     def _extended(self, last: Document, messages: Sequence[Record]) -> Draft | None:
-        """Only a part's writer extends it. The server has no conditional write, so two could overwrite each other."""
+        """Only a part's writer extends it. Two that did so at once would each pay for the same messages."""
         may_extend = (
             self._settings.retain_mode == "full-session"
             and last.number
@@ -182,8 +179,8 @@ class Planner:
             and set(last.tags.names) == set(self._tagging.for_record(messages[0]).names)
         )
         old = self._load(last) if may_extend else None
-        if old and can_be_one_part([*old.records, *messages], self._config.chunk_chars):
-            return replace(old, records=(*old.records, *messages))
+        if old and can_be_one_part([*old.records, *messages], self._config().chunk_chars):
+            return self._next_revision(replace(old, records=(*old.records, *messages)), last)
         return None
 
     def _to_quote(self, earlier: Sequence[Record]) -> Sequence[Record]:
@@ -197,12 +194,22 @@ class Planner:
 
     def _single(self, record: Record) -> Draft:
         scope = self._tagging.scope
+        origin = {"project": documents.project_keys(scope)[0]} if scope.user and record.everywhere else {}
+        if scope.user and user_suffix(scope) != f"::{scope.user}":
+            origin["user_id"] = scope.user
         return Draft(
-            id=documents.single_ids(record, scope)[0],
+            id=documents.new_revision(documents.single_stem(record, scope)),
             records=(record,),
             tags=self._tagging.for_record(record),
             user_mark=documents.user_mark(scope),
+            origin=origin,
+            asked_at=self._asked_at,
+            generation=self._generation,
         )
+
+
+def is_in_a_part(record: Record) -> bool:
+    return record.kind == "turn" and bool(record.session) and not record.everywhere
 
 
 def _with_stored_details(records: Mapping[str, Record], stored: Sequence[Document]) -> dict[str, Record]:
@@ -214,22 +221,6 @@ def _with_stored_details(records: Mapping[str, Record], stored: Sequence[Documen
             if new and not new.details and document.has_text_of(new):
                 merged[old.id] = replace(new, details=old.details)
     return merged
-
-
-def _stays(record: Record, document: Document, change: Change) -> bool:
-    """A message whose metadata has changed needs other tags than its part has."""
-    if record.id in change.forgotten:
-        return False
-    return not document.number or same_metadata(record, change.records.get(record.id, record))
-
-
-def _is_outdated(document: Document, change: Change) -> bool:
-    if change.forgotten:
-        return change.removes_from(document)
-    resent = (change.records[id] for id in document.ids if id in change.records)
-    quotations = {id: excerpt(change.records[id]).text for id in document.quoted if id in change.records}
-    is_misquoted = any(documents.digest(text) != document.quoted[id] for id, text in quotations.items())
-    return is_misquoted or not all(map(document.holds, resent))
 
 
 def _shown_to_extractor(draft: Draft) -> list[object]:

@@ -1,7 +1,8 @@
-"""Ask the server to recall and to reflect, and for its mental models, and turn its facts into hits."""
+"""Ask the server to recall and to reflect, and turn its facts into hits."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,29 +10,32 @@ from afterword._records import Query, Record, has_metadata
 from afterword._system import limits
 from afterword._text.render import NOTHING_FOUND
 from afterword._text.sanitize import Sanitizer, now
-from afterword._text.strings import estimate_tokens, one_line, shorten, shorten_middle
+from afterword._text.strings import estimate_tokens, shorten, shorten_middle
+from afterword._text.terms import terms
 from afterword._types import Answer, Hit
 from afterword.backends.hindsight import documents
 from afterword.backends.hindsight.client import Client, read_config, set_missions
-from afterword.backends.hindsight.documents import Tagging, unframe, without_labels
+from afterword.backends.hindsight.documents import Document, unframe, without_labels
+from afterword.backends.hindsight.marks import Ledger, Marks
 from afterword.backends.hindsight.settings import HindsightSettings
-from afterword.backends.hindsight.store import as_one_record
+from afterword.backends.hindsight.store import Store, as_one_record
 
 _QUERY_TOKENS = 500  # The server keeps only the start of a longer query, and older ones refuse it.
 
 _LONGEST_FACT_CHARS = 20_000
-_STEM_CHARS = 5
 
 
 class Search:
     def __init__(
-        self, client: Client, tagging: Tagging, settings: HindsightSettings, missions: Mapping[str, str]
+        self, client: Client, store: Store, ledger: Ledger, settings: HindsightSettings, missions: Mapping[str, str]
     ) -> None:
-        self._client, self._tagging, self._settings, self._missions = client, tagging, settings, missions
+        self._client, self._store, self._ledger, self._tagging = client, store, ledger, store.tagging
+        self._settings, self._missions = settings, missions
 
     def recall(self, query: Query) -> list[Hit]:
         if not re.search(r"[^\W_]", query.text):  # The server refuses a query without a word.
             return []
+        marks = self._ledger.latest
         body = {
             "query": _shortened_query(query.text),
             "budget": query.budget,
@@ -45,7 +49,10 @@ class Search:
             "POST", "memories", "recall", json=body, timeout_ms=self._settings.recall_timeout_ms
         )
         facts = reply["results"] if reply is not None else []
-        hits = to_hits((fact for fact in facts if self._tagging.is_visible(fact.get("tags"))), query.text)
+        visible = (fact for fact in facts if self._tagging.is_visible(fact.get("tags")))
+        hits = to_hits(
+            (each for each in visible if self._store.is_of_user(documents.from_fact(each))), query.text, marks
+        )
         return [hit for hit in hits if _is_wanted(hit, query)][: query.limit]
 
     def reflect(self, query: Query) -> Answer:
@@ -58,21 +65,11 @@ class Search:
         body = {"query": query.text, "budget": query.budget, "include": {"facts": {}}}
         body |= self._tagging.search_filter(query.where, tags)
         reply = self._client.request("POST", "reflect", json=body, timeout_ms=self._settings.reflect_timeout_ms)
-        return Answer(reply["text"], to_hits((reply.get("based_on") or {}).get("memories") or [], query.text))
-
-    def briefing(self) -> str:
-        """The bank's mental models that this project sees."""
-        if not self._settings.mental_models_enabled:
-            return ""
-        timeout_ms = self._settings.recall_timeout_ms
-        models = self._client.pages("mental-models", params={"detail": "content"}, timeout_ms=timeout_ms)
-        visible = (model for model in models if model.get("content") and self._tagging.is_visible(model.get("tags")))
-        shown = sorted((model["name"], model["content"]) for model in visible)
-        text = "\n\n".join(f"### {one_line(name)}\n{content.strip()}" for name, content in shown)
-        return _cut(text, self._settings.mental_model_max_render_chars)
+        facts = (reply.get("based_on") or {}).get("memories") or []
+        return Answer(reply["text"], to_hits(facts, query.text, self._ledger.latest))
 
 
-def _cut(text: str, length: int) -> str:
+def cut(text: str, length: int) -> str:
     """Other clients write to the bank too. The core would not recognise one of their secrets once it was cut in two."""
     return shorten(Sanitizer().redacted(text[: 2 * length]).strip(), length)
 
@@ -91,46 +88,48 @@ def _is_wanted(hit: Hit, query: Query) -> bool:
     return not (query.since and hit.at < query.since) and not (query.until and hit.at >= query.until)
 
 
-def to_hits(facts: Iterable[Mapping[str, Any]], query: str) -> list[Hit]:
+def to_hits(facts: Iterable[Mapping[str, Any]], query: str, marks: Marks) -> list[Hit]:
     """Turn the server's facts into hits.
 
     A bank that extracts nothing gives a whole part as one fact, which becomes a hit for each relevant message.
 
     The best message of every fact comes before the other messages of any, so that one part cannot fill the result.
     """
-    best, others = [], []
+    best, others = list[Hit](), list[Hit]()
     for fact in facts:
-        first, *rest = (_to_hit(record, fact) for record in _records_of(fact, query))
-        best.append(first)
-        others += rest
-    return best + others
+        document = documents.from_fact(fact)
+        records = _records_of(document, str(fact["text"]), query, {each.id for each in marks.live(document)})
+        hits = [_to_hit(marks.marked(record, document), fact) for record in records]
+        best += hits[:1]
+        others += hits[1:]
+    unique: dict[tuple[str, str], Hit] = {}  # While a document is being revised there are two copies.
+    return [hit for hit in best + others if unique.setdefault((hit.id, hit.text), hit) is hit]
 
 
-def _records_of(fact: Mapping[str, Any], query: str) -> list[Record]:
-    document, text = documents.from_fact(fact), str(fact["text"])
-    if not document.number:
-        return [replace(document.records[0], text=text)]
-    if len(document.records) == 1:
-        return [replace(document.records[0], text=without_labels(text))]
-    by_digest = {documents.digest(each): each for each in unframe(text)}
-    pairs = zip(document.records, document.digests, strict=True)
+def _records_of(document: Document, text: str, query: str, live: Collection[str]) -> list[Record]:
+    """A document that has lost a record is about to be replaced. Any fact that was extracted from it may hold that."""
+    by_digest = {documents.digest(each): each for each in unframe(text)} if document.number else {}
+    pairs = zip(document.records, document.digests, strict=False)
     if messages := [replace(record, text=by_digest[digest]) for record, digest in pairs if digest in by_digest]:
-        return _relevant(messages, query)
-    return [replace(as_one_record(document), text=without_labels(text))]
+        return [each for each in _relevant(messages, query) if each.id in live]
+    if len(live) < len(document.records):
+        return []
+    record = as_one_record(document) if len(document.records) > 1 else document.records[0]
+    return [replace(record, text=without_labels(text) if document.number else text)]
 
 
 def _relevant(messages: Sequence[Record], query: str) -> list[Record]:
-    """The messages that share words with the query, best first, and then the answers to them. All, if none does."""
-    wanted = _stems(query)
-    shared = [len(_stems(message.text) & wanted) for message in messages]
-    matching = sorted((place for place, count in enumerate(shared) if count), key=lambda place: -shared[place])
+    """The messages that share terms with the query, best first, and then the answers to them. All, if none does.
+
+    A term counts for less the more of the messages have it.
+    """
+    wanted = set(terms(query))
+    shared = [wanted.intersection(terms(message.text)) for message in messages]
+    uses = Counter(term for own in shared for term in own)
+    scores = {place: sum(1 / uses[term] for term in own) for place, own in enumerate(shared) if own}
+    matching = sorted(scores, key=lambda place: -scores[place])
     replies = [place + 1 for place in matching if place + 1 < len(messages) and "?" in messages[place].text]
     return [messages[place] for place in dict.fromkeys(matching + replies)] or list(messages)
-
-
-def _stems(text: str) -> set[str]:
-    """The starts of longer words, and pairs of characters in scripts that have no spaces."""
-    return {word[:_STEM_CHARS] for word in re.findall(r"[\u3000-\u9fff]{2}|[^\W\u3000-\u9fff]{4,}|\d+", text.lower())}
 
 
 def _to_hit(record: Record, fact: Mapping[str, Any]) -> Hit:
@@ -138,7 +137,7 @@ def _to_hit(record: Record, fact: Mapping[str, Any]) -> Hit:
     return replace(
         record.as_hit(float((fact.get("scores") or {}).get("final") or 0)),
         id=record.id[: limits.LABEL_CHARS],
-        text=_cut(record.text, _LONGEST_FACT_CHARS),
+        text=cut(record.text, _LONGEST_FACT_CHARS),
         at=record.at if documents.first_time(*times) else None,
         superseded="superseded_by" in record.details,
     )

@@ -306,7 +306,11 @@ class Backend(ABC):
         """Remove the project's records, and any file or row that is kept for it. Global notes stay."""
         self.forget(Selector(project=True))
 
-    # Optional: erasing a user
+    # Optional: users
+
+    def _users(self) -> list[str]:
+        """Those who have anything in this project. The core adds those that it has written for. This is not public."""
+        return []
 
     def erase_user(self) -> None:
         """Remove all that is kept of `context.scope.user`, in every project, and their id too.

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from itertools import groupby
 
 from afterword._backend.contract import Backend, HostView
+from afterword._engine.all_users import AllUsers
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
 from afterword._engine.injections import InjectedLine
@@ -31,6 +32,7 @@ def briefing_lines(
         shown = [line for line in own if line.is_shown]
         cited = {id for line in shown for id in line.ids}
         lines = own + Team(engine.store, handle).lines(backend, host, "\n".join(each.text for each in shown), cited)
+    lines += AllUsers(engine, handle).lines()
     given = (InjectedLine(f"- {line.text}", heading=f"### {line.heading}") for line in lines if line.is_shown)
     kept = set(fit_briefing(_joined(given), fits).splitlines())
     lines = [

@@ -1,21 +1,24 @@
 """The engine of an open memory. It follows the settings, holds the live backend of each scope, and swaps them."""
 
+import atexit
 import math
 import os
 import shlex
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
 from afterword._backend.contract import Backend, HostView
 from afterword._engine.capture import Capture, LiveTurn, Mode, Route
 from afterword._engine.faults import Faults
+from afterword._engine.follower import Follower
 from afterword._engine.handle import Handle, log
 from afterword._engine.jobs import HOLD_SECONDS, QUIET_SECONDS, Backlog, Destination
 from afterword._engine.policy import Source
@@ -23,16 +26,19 @@ from afterword._engine.runner import Runner
 from afterword._engine.store import Store
 from afterword._errors import AfterwordError, ConfigError, InputError, StorageError, UnavailableError
 from afterword._projects import Place, ProjectsFile, exclusion_of_project
-from afterword._records import Record
+from afterword._records import Record, is_note
 from afterword._scope import Scope
 from afterword._settings.exclude import Exclusion
 from afterword._settings.load import ConfigFile
 from afterword._settings.privacy import Privacy, PrivacyConfigError
 from afterword._settings.schema import BACKEND, BACKEND_VARIABLE, Settings
 from afterword._system import deadline
+from afterword._system.files import is_writable
 from afterword._system.threads import ForkAware, ModelFunction
-from afterword._text.strings import fingerprint, printable
-from afterword._types import Event, Progress
+from afterword._text.strings import fingerprint, plural, printable
+from afterword._types import Entry, Event, Hit, Progress
+
+Found = TypeVar("Found", Hit, Entry)
 
 WAIT_SECONDS = 60  # how long a direct call waits for queued writes, or for another process's delivery
 MOST_OPEN = 128  # users whose backends are open, which bounds what their caches hold
@@ -77,6 +83,7 @@ class Engine(ForkAware):
         self.options, self.config, self.home = options, options.config, options.config.home
         self.store = Store(self.home)
         self.capture, self.runner = Capture(self.store), Runner(self, background=options.background)
+        self.follower = Follower(self, self.runner)
         self._place = Place(self.home, options.cwd, scope)
         self.scope, self.closed = self._place.scope, False
         self.exclusion: Exclusion | None = None
@@ -145,7 +152,7 @@ class Engine(ForkAware):
 
     def live_handle(self, scope: Scope) -> Handle | None:
         """The scope's live handle, or None if memory is off or closed, or the scope is not one that this serves."""
-        if self.closed or not self._serves(scope):
+        if self.closed or not self.serves(scope):
             return None
         handle = self.handle(scope)
         return handle if handle.is_on else None
@@ -285,6 +292,7 @@ class Engine(ForkAware):
 
     def add_turn(self, turn: LiveTurn) -> None:
         if turn.route.mode in ("on", "manual"):
+            self._note_write(self._root.handle)
             self.take_waiting()
             self.runner.wake(turn.route.destination, _GATHER_SECONDS if self.capture.add(turn) else HOLD_SECONDS)
         elif not self.closed:
@@ -303,7 +311,10 @@ class Engine(ForkAware):
             outcome.count = len(records)
         if any(record.metadata for record in records):
             handle.warn_if_metadata_is_ignored()
+        self._note_write(handle)
         self.runner.wake(handle.destination)
+        if self.store.db.is_in_memory:
+            self.runner.drain(handle, WAIT_SECONDS)
         return [record.id for record in records]
 
     def mark_open(self, scope: Scope, session: str) -> None:
@@ -318,12 +329,15 @@ class Engine(ForkAware):
     def reading(self, handle: Handle, *, automatic: bool = False) -> Iterator[Backend]:
         """The backend, for a read that must be quick. Only an in-process backend is given the queued writes first.
 
-        If a turn is waiting, it is `automatic`. Then other sessions' turns that are under way are left to them.
+        If a turn is waiting, it is `automatic`. Then other sessions' turns that are under way are left to them, and
+        the caller has followed other machines' removals.
         """
         if handle.is_on:
             self.runner.run_removals(handle, WAIT_SECONDS)
+        if not automatic:
+            self.follower.follow(handle)
         if handle.is_in_process and self.may_deliver(handle):
-            still_open = list(self.tenant(handle.scope).open_sessions) if self._serves(handle.scope) else []
+            still_open = list(self.tenant(handle.scope).open_sessions) if self.serves(handle.scope) else []
             self.store.jobs.release(handle.scope, except_sessions=still_open, reads=not automatic)
             self.runner.run_due(handle, handle.settings.memory.recall_deadline_ms / 2000 if automatic else WAIT_SECONDS)
         with handle.use() as backend:
@@ -346,8 +360,15 @@ class Engine(ForkAware):
                     raise
         if handle.is_on:
             self.runner.run_removals(handle, WAIT_SECONDS)
+        self.follower.follow(handle)
         with handle.use() as backend:
             yield backend
+
+    def finish(self, handle: Handle, found: list[Found]) -> list[Found]:
+        """Clean what a backend found, and mark what `retain` was told to replace, which it may not know."""
+        unknown = [each for each in found if not (handle.backend_class.tracks_replacements and is_note(each))]
+        replaced = self.store.replaced(handle.scope, unknown) if unknown else set()
+        return handle.cleaned([replace(each, superseded=True) if each.id in replaced else each for each in found])
 
     def check_index(self, handle: Handle) -> None:
         """Once for each handle. This lets a process that only reads finish the work that an earlier process left."""
@@ -372,13 +393,22 @@ class Engine(ForkAware):
         handle, before = self.tenant(scope).handle, time.time() + QUIET_SECONDS
         if scope.user == self.scope.user and self.serves_users:
             waiting = self.store.jobs.awaiting_maintenance(handle.name, before=before)
-            return [each.scope for each in waiting if self._serves(each.scope)]
+            return [each.scope for each in waiting if self.serves(each.scope)]
         return [scope] if (self.store.jobs.maintenance_due(handle.destination) or math.inf) <= before else []
 
     def scopes_with_work(self, scope: Scope) -> list[Scope]:
         """The scope itself, and then those of the users that it serves."""
         others = [each.destination.scope for each in self.backlogs(scope)] + self.awaiting_maintenance(scope)
-        return list({each.id: each for each in [scope, *filter(self._serves, others), scope]}.values())
+        return list({each.id: each for each in [scope, *filter(self.serves, others), scope]}.values())
+
+    def start_deliveries(self, scope: Scope) -> list[Scope]:
+        """Send its users' queues side by side, with the turns that are held. Returns `scopes_with_work`."""
+        for backlog in self.backlogs(scope):
+            if (theirs := backlog.destination.scope) != scope and self.serves(theirs):
+                self.store.jobs.release(theirs)
+                if self.options.background or not self._root.handle.is_in_process:
+                    self.runner.start(backlog.destination)
+        return self.scopes_with_work(scope)
 
     def take_waiting(self) -> None:
         """Queue the turns that came while the database was locked."""
@@ -402,7 +432,7 @@ class Engine(ForkAware):
     def record_fault(self, scope: Scope, error: Exception, *, recall_retry_at: float | None = None) -> None:
         tenant = self._root
         with suppress(AfterwordError):
-            tenant = self.tenant(scope) if self._serves(scope) else tenant
+            tenant = self.tenant(scope) if self.serves(scope) else tenant
         is_shared = tenant.handle.is_on and not self.closed
         tenant.faults.record(tenant.handle, error, recall_retry_at=recall_retry_at, is_shared=is_shared)
 
@@ -452,6 +482,7 @@ class Engine(ForkAware):
                     if tenant is self._root or deadline.time_left():  # Turns that stay held are safe on disk.
                         end_sessions(tenant.handle.scope)
                 self._finish_work(until)
+            self._warn_of_undelivered()
             self.closed = True
             self._stop(self._root.handle, until)
 
@@ -459,6 +490,7 @@ class Engine(ForkAware):
         if in_child:
             self._swap_lock, self._users_lock, self._is_following = threading.RLock(), threading.RLock(), False
             self._users = _Tenants(MOST_OPEN)
+            _writers.discard(self)
             self._root.handle.restart()
 
     @property
@@ -477,7 +509,7 @@ class Engine(ForkAware):
         project = ProjectsFile(self.home).read().get(scope.key)
         return project.present_folder() if project else None
 
-    def _serves(self, scope: Scope) -> bool:
+    def serves(self, scope: Scope) -> bool:
         return scope.key == self.scope.key and (
             scope.user == self.scope.user or (self.serves_users and bool(scope.user))
         )
@@ -548,12 +580,14 @@ class Engine(ForkAware):
         """Record whether memory is on, and where. If it is, deliver what an earlier process left in the queue."""
         handle = self._root.handle
         with self.catch_faults(self.scope, _SECONDS_TO_RECORD_A_RULE):
+            if handle.is_shared and not is_writable(self.home):
+                self.store.db.keep_in_memory()
             self._record_config(handle.settings.in_file)
             if handle.is_on:
                 self._record_switched_off()
                 self._switched_off_at = 0
         with self.catch_faults(self.scope, _SECONDS_TO_RECORD_A_RULE):
-            if handle.settings.backend_class.stores_memories:
+            if handle.settings.backend_class.stores_memories and not self.store.db.is_in_memory:
                 self._place.save(is_excluded=bool(self.exclusion))
         if handle.is_on and self.store.exists:
             with self.catch_faults(self.scope, within=0):
@@ -588,7 +622,7 @@ class Engine(ForkAware):
             with self.catch_faults(self.scope):
                 for destination in (each.destination for each in self.backlogs(self.scope)):
                     self._former_settings.setdefault(destination.key, old.settings)
-                    if self._serves(destination.scope):  # No more turns will join those that are held.
+                    if self.serves(destination.scope):  # No more turns will join those that are held.
                         self.store.jobs.release(destination.scope)
         if has_moved and wait:  # The pool will go on delivering to the old backend, unless memory is going off.
             seconds = old.settings.memory.close_deadline_ms / 1000
@@ -612,12 +646,35 @@ class Engine(ForkAware):
         # A call on the program's event loop would be paid for, and then lost when that loop stops.
         use_model = self.options.background and not (model and model.needs_loop)
         with self.catch_faults(self.scope):
-            for scope in self.scopes_with_work(self.scope):
+            for scope in self.start_deliveries(self.scope):
                 if scope == self.scope or time.monotonic() < until:
                     handle = self.tenant(scope).handle
                     with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
                         self.runner.drain(handle, until - time.monotonic())
                     self.runner.summarise(handle, until - time.monotonic(), use_model=use_model)
+
+    def _note_write(self, handle: Handle) -> None:
+        if handle.is_shared:
+            _writers.add(self)
+            if self.serves_users:
+                self.follower.follow_users_soon(self.scope)
+
+    def _warn_of_undelivered(self) -> None:
+        """The disk may end with the process, as a container's does."""
+        if self not in _writers:
+            return
+        _writers.discard(self)
+        with suppress(StorageError):
+            queued, held = self.store.jobs.counts(self.scope)
+            # With background threads, those that are still held are another process's.
+            if self._root.handle.is_shared and (count := queued - held * self.options.background):
+                place = (
+                    "They are lost" if self.store.db.is_in_memory else f"They wait in {self.home} for the next process"
+                )
+                advice = "Call flush() before closing, which waits for them and raises if they cannot be sent."
+                log.warning(
+                    "%s has not confirmed %s. %s. %s", self._root.handle.name, plural(count, "write"), place, advice
+                )
 
     def _retire(self, old: Handle) -> None:
         with self._users_lock:
@@ -629,6 +686,19 @@ class Engine(ForkAware):
         self._retire(old)
         self.runner.stop(min(max(until - time.monotonic(), 0.1), 1))
         self.store.db.close()
+
+
+# Those that have queued writes for a server.
+_writers: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_writers() -> None:
+    for engine in list(_writers):
+        with engine.catch_faults(engine.scope):
+            if engine.options.background:
+                engine.store.jobs.release(engine.scope)
+            engine.close(lambda scope: None)
 
 
 def _kept_out(privacy: Privacy) -> tuple[set[str], bool]:

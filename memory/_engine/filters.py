@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from afterword._backend.contract import Backend
 from afterword._engine import recall
+from afterword._engine.all_users import AllUsers
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
 from afterword._engine.team import Team
@@ -29,7 +30,8 @@ def search(engine: Engine, handle: Handle, query: Query, **filters: object) -> l
             f"The {handle.name} backend cannot filter by {names[0]}. Leave it out, or put it in the query."
         )
     engine.runner.follow_history(handle, _HISTORY_SECONDS)
-    return Team(engine.store, handle).with_hits(query, _filtered(engine, handle, query, by_backend=not lacking))
+    hits = Team(engine.store, handle).with_hits(query, _filtered(engine, handle, query, by_backend=not lacking))
+    return AllUsers(engine, handle).with_hits(query, hits)
 
 
 def _filtered(engine: Engine, handle: Handle, query: Query, *, by_backend: bool) -> list[Hit]:
@@ -49,7 +51,7 @@ def _search(engine: Engine, handle: Handle, query: Query) -> list[Hit]:
     with handle.timed("recall") as outcome, engine.reading(handle) as backend:
         hits = backend.recall(query)[: query.limit] if has_filter(query) else _listed(backend, query)
         outcome.count = len(hits)
-    return recall.finish(engine, handle, hits)
+    return engine.finish(handle, hits)
 
 
 def _listed(backend: Backend, query: Query) -> list[Hit]:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
 from afterword._backend.registry import installed_backends, load_backends
+from afterword._backend.shared import SharedBackend
 from afterword._engine.engine import WAIT_SECONDS, Engine
 from afterword._engine.handle import Handle, log
 from afterword._engine.history import made_in_sessions_kept_out
@@ -16,10 +17,11 @@ from afterword._engine.jobs import Destination
 from afterword._engine.sessions import SavedPrompt, SessionState
 from afterword._engine.team import Team
 from afterword._errors import AfterwordError, RejectedError, UnavailableError
-from afterword._records import GROUP_PREFIX, Listing, Record, Selector
+from afterword._records import GROUP_PREFIX, Filter, Listing, Record, Selector
 from afterword._scope import Scope
 from afterword._text.ids import is_team_id
 from afterword._text.sanitize import with_metadata
+from afterword._text.strings import shorten
 from afterword._types import Entry
 from afterword.transcripts.discovery import ProjectFinder, discover
 
@@ -39,7 +41,11 @@ def forget(engine: Engine, handle: Handle, selector: Selector) -> int:
         return int(was_given or bool(paths))
     engine.capture.add_waiting()
     entry = _entry_if_quick(engine, handle, selector.id)
-    is_global = entry.kind == "global" if entry else not (handle.is_in_process or selector.project)
+    is_global = (
+        entry.kind == "global"
+        if entry
+        else isinstance(selector, Filter) or not (handle.is_in_process or selector.project)
+    )
     others = _other_destinations(engine, handle.destination, of_every_project=bool(entry) and is_global)
     if selector.project:  # On another backend it may be a team's, or the user's only other copy.
         for place in map(_place, others):
@@ -89,7 +95,7 @@ def forget_all(engine: Engine, handle: Handle, selectors: Sequence[Selector]) ->
     return sum(not id.startswith(GROUP_PREFIX) for id in store.policy.ids_removed_after(scope, earlier))
 
 
-def erase(engine: Engine, scope: Scope) -> bool:
+def erase(engine: Engine, scope: Scope, everywhere: bool | None) -> bool:
     """Erase a user from every backend that any of their projects has used. Returns whether they were known."""
     handle, store = engine.open_or_raise(scope), engine.store
     if not (handle.is_on or any(engine.home.glob("*.db"))):
@@ -102,7 +108,7 @@ def erase(engine: Engine, scope: Scope) -> bool:
             for destination in [*in_process, handle.destination] if handle.is_on else in_process:
                 store.jobs.mark_used(destination)
             destinations = store.jobs.used_destinations(scope)
-            store.begin_erase(scope, destinations)
+            store.begin_erase(scope, destinations, everywhere=bool(everywhere))
         names = {destination.backend for destination in in_process}
         failures = _erase_from(engine, handle, (each for each in destinations if each.backend in names))
         if servers := [each for each in destinations if each.backend not in names]:
@@ -112,10 +118,28 @@ def erase(engine: Engine, scope: Scope) -> bool:
         outcome.count = len(destinations) - len(failures)
         if failures:
             raise UnavailableError(f"{failures[0]} That part of the erase is queued. Call erase again to confirm it.")
+        was_known |= any(each.key in engine.runner.erased for each in servers)
+        engine.runner.erased.difference_update(each.key for each in servers)
+        if everywhere is None:
+            _refuse_if_partial(engine, servers)
     engine.tenant(scope).faults.last = None
     for copy in sorted(engine.home.glob("*.damaged-*")):
         log.warning("%s is a copy that `doctor --repair` kept, and may hold the erased user. Delete it.", copy)
     return was_known
+
+
+def _refuse_if_partial(engine: Engine, erased: Sequence[Destination]) -> None:
+    """A server cannot tell this app's other projects from another app's, whose user of that id is someone else."""
+    keys, holders = {key for each in erased for key in (each.scope.key, each.scope.remote) if key}, set[str]()
+    for destination in erased:
+        with engine.opened(destination) as handle, handle.use() as backend:
+            holders.update(backend.other_holders(keys) if isinstance(backend, SharedBackend) else ())
+    if names := shorten(", ".join(sorted(holders)), 300):
+        raise RejectedError(
+            f"The user was erased here, but the server also has memories under that id from {names}, "
+            "which were kept. If that is the same person, erase with everywhere=True (`--everywhere`). "
+            "If it is another app's user, pass everywhere=False (`--here`), and give each app its own hindsight.bankId."
+        )
 
 
 def _with_family(engine: Engine, handle: Handle, selector: Selector) -> list[Selector]:
@@ -246,7 +270,7 @@ class _Cuts:
             try:
                 with self._engine.reading(server) as backend:  # A message that it never had must not be sent to it.
                     held = [each for each in cut.values() if backend.get_entry(each.id, 0)]
-                jobs.add_writes(server.destination, map(_to_record, held))
+                jobs.add_writes(server.destination, list(map(_to_record, held)))
                 self._engine.runner.drain(server, WAIT_SECONDS)
             except AfterwordError as error:
                 warning = "The note's sentences may remain in %s, in these messages, which you can forget: %s. %s"

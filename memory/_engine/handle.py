@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from afterword._backend.contract import Backend, BackendContext, HostView
+from afterword._backend.shared import SharedBackend
 from afterword._engine.jobs import Destination
 from afterword._errors import AfterwordError, BackendError
 from afterword._scope import Scope
@@ -56,6 +57,7 @@ class Handle:
         self.name = "off" if is_kept_off else settings.memory.backend
         self.backend_class = settings.off_class if is_kept_off else settings.backend_class
         self.is_on, self.is_in_process = self.backend_class.stores_memories, self.backend_class.runs_in_process
+        self.is_shared = issubclass(self.backend_class, SharedBackend)
         self.takes_transcripts = self.backend_class.save_transcript is not Backend.save_transcript
         self.sanitizer = Sanitizer((*settings.secrets, *settings.patterns))
         self.generation = 0  # Counts the changes of destination. A session starts afresh when it sees a new number.
@@ -131,7 +133,7 @@ class Handle:
             )
 
     @contextmanager
-    def timed(self, name: EventName, *, automatic: bool = False) -> Iterator[Outcome]:
+    def timed(self, name: EventName, *, automatic: bool = False, only_if_failed: bool = False) -> Iterator[Outcome]:
         """Report the block as an `Event`, to the program's `on_event` function and to the log."""
         outcome, started_at, started = Outcome(), datetime.now(UTC), time.perf_counter()
         try:
@@ -151,7 +153,8 @@ class Handle:
                 automatic=automatic,
                 error=outcome.error,
             )
-            self._report(event)
+            if event.error or not only_if_failed:
+                self._report(event)
 
     def _report(self, event: Event) -> None:
         # The user is left out, because `erase` cannot reach a log.

@@ -20,6 +20,7 @@ from afterword._text.strings import plural
 from afterword._types import Check, Status
 
 _SHAPES_SHOWN, _INJECTIONS_SHOWN = 8, 12
+_NO_DISK = "{} cannot be written, so writes wait only in this process. Set AFTERWORD_HOME to keep them safe."
 _SHOWN_UNTIL = {
     None: "",
     "call": " This is shown until a later call works.",
@@ -40,7 +41,12 @@ def status(engine: Engine, scope: Scope) -> Status:
             queued, held = jobs.counts(scope)
             refusals = jobs.refusals(scope)
             last_success, saved = jobs.history(handle.destination)
-            faults += [saved, *(jobs.history(backlog.destination)[1] for backlog in jobs.backlogs(scope))]
+            backlogs = jobs.backlogs(scope) if scope.user else jobs.backlogs()
+            failing = (each for each in backlogs if each.destination.scope.key == scope.key and each.last_error)
+            latest = max(failing, key=lambda each: each.last_error_at or 0, default=None)
+            faults += [saved, jobs.history(latest.destination)[1] if latest else None]
+            if engine.store.db.is_in_memory:
+                warnings.append(_NO_DISK.format(engine.home))
             with handle.use() as backend:
                 details = {label: handle.sanitizer.clean(str(value)) for label, value in backend.status().items()}
             team = Team(engine.store, handle)

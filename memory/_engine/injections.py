@@ -55,9 +55,10 @@ class InjectedLines:
         self._db.rows(query, json.dumps(list(numbers)))
 
     def citing(self, scope: Scope, ids: Iterable[str]) -> list[int]:
-        """In all of the user's projects, since a global note may be among the ids."""
+        """In all of the user's projects, since a global note may be among the ids, and for all of a project's users."""
+        theirs = of_user(scope) if scope.user else f"({of_user(scope)} OR scope GLOB '*/{scope.key}')"
         cites = "EXISTS (SELECT 1 FROM json_each(ids) WHERE value IN (SELECT value FROM json_each(?)))"
-        return list(self._select(f"{of_user(scope)} AND {cites}", json.dumps(list(ids))))
+        return list(self._select(f"{theirs} AND {cites}", json.dumps(list(ids))))
 
     def drop_unused(self, scope: Scope) -> None:
         """Delete the lines that no session of the project is on record as having been given."""

@@ -7,12 +7,14 @@ import json
 import random
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple, Self
 
+from afterword._backend.shared import Removal
 from afterword._engine.briefings import versions_of
 from afterword._engine.messages import repeating_replies
-from afterword._records import Record, Selector, record_from_json, record_to_json
+from afterword._records import Filter, Record, Selector, record_from_json, record_to_json
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 from afterword._text.strings import fingerprint
@@ -34,6 +36,10 @@ _QUEUED = "kind IN ('write', 'read', 'forget', 'erase')"
 _REMOVAL = "kind IN ('forget', 'erase')"
 _MAINTENANCE = "kind IN ('summarise', 'index')"
 _IN_SCOPE = "destination IN (SELECT key FROM destinations WHERE scope = ?)"
+_OF_PROJECT = "(scope = ?1 OR scope GLOB '*/' || ?1)"  # with its users
+_IS_USED = f"(last_success IS NOT NULL OR EXISTS (SELECT 1 FROM jobs WHERE destination = key AND {_QUEUED}))"
+_USER, _BACKEND = "json_extract(description, '$.scope.user')", "json_extract(description, '$.backend')"
+_MOMENT = 1e-6  # seconds
 
 
 class Destination(NamedTuple):
@@ -61,6 +67,7 @@ class Job(NamedTuple):
     seq: int
     kind: Kind
     payload: dict[str, Any]
+    asked_at: float
 
 
 class Fault(NamedTuple):
@@ -105,25 +112,52 @@ class Jobs:
         payloads: Mapping[str, Mapping[str, Any]],
         *,
         settings: str | None = None,
-        hold: bool = False,
+        hold: float = 0,
+        asked_at: Mapping[str, float] = {},
     ) -> None:
-        """Queue a job for each payload, by id. It takes the place of a waiting job with the same id."""
-        due = time.time() + HOLD_SECONDS if hold else 0
-        rows = [
-            (destination.key, kind, id, each.get("session"), json.dumps(each), due) for id, each in payloads.items()
-        ]
+        """Queue a job for each payload, by id, to be held for `hold` seconds. It replaces one that has the same id.
+
+        It is dated now, or by `asked_at`, but after every removal that is known here, whatever clock dated that.
+        """
+        now = time.time()
         with self._db.transaction() as db:
-            self._register(destination, settings)
+            self.register(destination, settings)
+            known = "SELECT at FROM removals WHERE destination = ?1"
+            queued = f"SELECT asked_at FROM jobs WHERE destination = ?1 AND {_REMOVAL}"
+            earliest = (
+                self._db.value(f"SELECT max(at) FROM ({known} UNION ALL {queued})", destination.key) or 0
+            ) + _MOMENT
+            due = now + hold if hold else 0
             db.executemany(
-                "REPLACE INTO jobs (destination, kind, id, session, payload, due) VALUES (?, ?, ?, ?, ?, ?)", rows
+                "REPLACE INTO jobs (destination, kind, id, session, payload, due, asked_at)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?)",
+                [
+                    (
+                        destination.key,
+                        kind,
+                        id,
+                        each.get("session"),
+                        json.dumps(each),
+                        due,
+                        max(min(asked_at.get(id, now), now), earliest),
+                    )
+                    for id, each in payloads.items()
+                ],
             )
 
     def add_writes(
-        self, destination: Destination, records: Iterable[Record], settings: str | None = None, *, hold: bool = False
+        self,
+        destination: Destination,
+        records: Sequence[Record],
+        settings: str | None = None,
+        *,
+        hold: float = 0,
+        asked_at: float = 0,
     ) -> None:
-        self.add(
-            destination, "write", {each.id: record_to_json(each) for each in records}, settings=settings, hold=hold
-        )
+        """Without `asked_at`, each counts as asked for when it was said."""
+        times = {each.id: asked_at or each.at.timestamp() for each in records}
+        payloads = {each.id: record_to_json(each) for each in records}
+        self.add(destination, "write", payloads, settings=settings, hold=hold, asked_at=times)
 
     def add_summarise(self, destination: Destination) -> None:
         """Each write puts this job off a little, up to a limit that is counted from the first."""
@@ -183,9 +217,9 @@ class Jobs:
         if self._db.value(f"SELECT 1 FROM jobs WHERE {held_too_long}", destination.key, time.time()):
             self._db.rows(f"UPDATE jobs SET due = 0 WHERE {held_too_long}", destination.key, time.time())
         batch, characters = [], 0
-        query = f"SELECT seq, payload FROM jobs WHERE {waiting} AND due = 0 ORDER BY seq LIMIT ?"
-        for seq, payload in self._db.rows(query, destination.key, size):
-            batch.append(Job(seq, "write", json.loads(payload)))
+        query = f"SELECT seq, payload, asked_at FROM jobs WHERE {waiting} AND due = 0 ORDER BY seq LIMIT ?"
+        for seq, payload, asked_at in self._db.rows(query, destination.key, size):
+            batch.append(Job(seq, "write", json.loads(payload), asked_at))
             characters += len(payload)
             if characters > _BATCH_CHARS:
                 break
@@ -236,7 +270,7 @@ class Jobs:
 
     def record_success(self, destination: Destination) -> None:
         with self._db.transaction() as db:
-            self._register(destination)
+            self.register(destination)
             db.execute(
                 "UPDATE destinations SET failures = 0, retry_at = 0, server_retry_at = 0, needs_fix = 0,"
                 " recall_retry_at = 0, last_success = ? WHERE key = ?",
@@ -263,7 +297,7 @@ class Jobs:
 
     def record_fault(self, destination: Destination, fault: Fault, *, recall_retry_at: float = 0) -> None:
         with self._db.transaction() as db:
-            self._register(destination)
+            self.register(destination)
             db.execute(
                 "UPDATE destinations SET last_error_at = ?, last_error = ?, error_shown_until = ?,"
                 " recall_retry_at = max(recall_retry_at, ?) WHERE key = ?",
@@ -273,12 +307,12 @@ class Jobs:
     # Changing what is queued
 
     def retry_refused(self, scope: Scope) -> None:
-        self._db.rows(f"UPDATE jobs SET refusal = NULL WHERE refusal IS NOT NULL AND {_IN_SCOPE}", scope.id)
+        self._db.rows(f"UPDATE jobs SET refusal = NULL WHERE refusal IS NOT NULL AND {_with_users(scope)}", scope.id)
 
     def redirect(self, destination: Destination) -> None:
         """Readdress all that this project has queued, as is needed after a mistyped URL was corrected."""
         with self._db.transaction() as db:
-            self._register(destination)
+            self.register(destination)
             moved = f"kind IN ('write', 'read') AND {_IN_SCOPE}"
             parameters = destination.key, destination.scope.id
             db.execute(f"UPDATE OR REPLACE jobs SET destination = ?, refusal = NULL WHERE {moved}", parameters)
@@ -311,7 +345,7 @@ class Jobs:
             db.executemany("DELETE FROM jobs WHERE seq = ?", [(seq,) for seq in chosen + derived])
             db.executemany(
                 f"DELETE FROM jobs WHERE kind = 'read' AND {_IN_SCOPE} AND session = coalesce(?, session)",
-                [(scope.id, each.session) for each in selectors if not each.id],
+                [(scope.id, each.session) for each in selectors if not (each.id or isinstance(each, Filter))],
             )
         return [queued[seq].id for seq in chosen if queued[seq].kind in ("note", "turn", "tool")]
 
@@ -327,12 +361,39 @@ class Jobs:
     def withdraw_user(self, scope: Scope) -> None:
         self._db.rows(f"DELETE FROM jobs WHERE destination IN (SELECT key FROM destinations WHERE {of_user(scope)})")
 
+    def withdraw_until(self, destination: Destination, time: float) -> bool:
+        """Take out the writes and reads that were asked for by then, and return whether there were any."""
+        query = "DELETE FROM jobs WHERE destination = ? AND kind IN ('write', 'read') AND asked_at <= ? RETURNING 1"
+        return bool(self._db.rows(query, destination.key, time))
+
+    # The removals of a shared backend
+
+    def new_removals(self, destination: Destination, removals: Iterable[Removal]) -> list[Removal]:
+        applied = {id for (id,) in self._db.rows("SELECT id FROM removals WHERE destination = ?", destination.key)}
+        return [each for each in removals if each.id not in applied]
+
+    def mark_applied(self, destination: Destination, removal: Removal) -> None:
+        self._db.rows("INSERT OR IGNORE INTO removals VALUES (?, ?, ?)", destination.key, removal.id, removal.at)
+
+    def users_followed_at(self, project: Destination) -> float | None:
+        """When their removals were last looked for, or else when one was first served. None if none has been."""
+        first = "SELECT min(coalesce(last_success, ?3)) FROM destinations WHERE scope GLOB '*/' || ?2"
+        query = f"SELECT coalesce((SELECT at FROM removals WHERE destination = 'users' AND id = ?1), ({first}))"
+        at: float | None = self._db.value(query, project.key, project.scope.key, time.time())
+        return at
+
+    def save_users_followed_at(self, project: Destination, at: float) -> None:
+        self._db.rows("REPLACE INTO removals VALUES ('users', ?, ?)", project.key, at)
+
     # Destinations
+
+    def is_known(self, destination: Destination) -> bool:
+        return bool(self._db.value("SELECT 1 FROM destinations WHERE key = ?", destination.key))
 
     def mark_used(self, destination: Destination) -> None:
         """The destination holds memories that did not go through the queue, so a forget must reach it too."""
         with self._db.transaction() as db:
-            self._register(destination)
+            self.register(destination)
             query = "UPDATE destinations SET last_success = coalesce(last_success, ?) WHERE key = ?"
             db.execute(query, (time.time(), destination.key))
 
@@ -343,17 +404,33 @@ class Jobs:
 
     def used_destinations(self, scope: Scope) -> list[Destination]:
         """Those of any of this user's projects that have taken writes, or are about to. The last used comes first."""
-        query = (
-            f"SELECT description FROM destinations WHERE {of_user(scope)}"
-            f" AND (last_success IS NOT NULL OR EXISTS (SELECT 1 FROM jobs WHERE destination = key AND {_QUEUED}))"
-            " ORDER BY last_success DESC NULLS FIRST"
-        )
+        chosen = f"{of_user(scope)} AND {_IS_USED}"
+        query = f"SELECT description FROM destinations WHERE {chosen} ORDER BY last_success DESC NULLS FIRST"
         return [Destination.from_json(description) for (description,) in self._db.rows(query)]
 
     def destinations_of_project(self, key: str) -> list[Destination]:
         """Those of all its users."""
-        query = "SELECT description FROM destinations WHERE scope = ?1 OR substr(scope, instr(scope, '/') + 1) = ?1"
+        query = f"SELECT description FROM destinations WHERE {_OF_PROJECT}"
         return [Destination.from_json(description) for (description,) in self._db.rows(query, key)]
+
+    def users(self, key: str, backend: str, *, only_queued: bool = False) -> list[str]:
+        """Those of a project whose writes have gone to the backend, or are about to."""
+        queued = "EXISTS (SELECT 1 FROM jobs WHERE destination = key AND kind IN ('write', 'read'))"
+        chosen = f"scope GLOB '*/' || ?1 AND {_BACKEND} = ?2 AND (last_success IS NOT NULL AND NOT ?3 OR {queued})"
+        query = f"SELECT {_USER} FROM destinations WHERE {chosen}"
+        return [user for (user,) in self._db.rows(query, key, backend, only_queued)]
+
+    def projects_with_users(self) -> list[Scope]:
+        query = "SELECT description FROM destinations WHERE instr(scope, '/') GROUP BY substr(scope, instr(scope, '/'))"
+        return [replace(Destination.from_json(each).scope, user=None) for (each,) in self._db.rows(query)]
+
+    def written_since(self, backend: str, since: float) -> set[Scope]:
+        """The scopes that the backend has taken writes for since then, or has yet to."""
+        queued = "SELECT destination FROM jobs WHERE kind IN ('write', 'read') AND refusal IS NULL"
+        query = (
+            f"SELECT description FROM destinations WHERE (last_success >= ? OR key IN ({queued})) AND {_BACKEND} = ?"
+        )
+        return {Destination.from_json(each).scope for (each,) in self._db.rows(query, since, backend)}
 
     def drop_destinations(self, condition: str, *parameters: object) -> None:
         """Delete those that meet an SQL condition, unless they have a queue."""
@@ -379,7 +456,7 @@ class Jobs:
 
     def awaiting_maintenance(self, backend: str, *, before: float) -> list[Destination]:
         query = (
-            "SELECT description FROM destinations WHERE json_extract(description, '$.backend') = ?"
+            f"SELECT description FROM destinations WHERE {_BACKEND} = ?"
             f" AND key IN (SELECT destination FROM jobs WHERE {_MAINTENANCE} AND due <= ?)"
         )
         return [Destination.from_json(description) for (description,) in self._db.rows(query, backend, before)]
@@ -397,13 +474,15 @@ class Jobs:
         return users, int(waiting)
 
     def counts(self, scope: Scope) -> tuple[int, int]:
-        """How many jobs are queued, and how many of those are held."""
-        query = f"SELECT count(*), total(due > 0) FROM jobs WHERE refusal IS NULL AND {_QUEUED} AND {_IN_SCOPE}"
+        """How many jobs of the scope and of its users are queued, and how many of those are held."""
+        query = (
+            f"SELECT count(*), total(due > 0) FROM jobs WHERE refusal IS NULL AND {_QUEUED} AND {_with_users(scope)}"
+        )
         queued, held = self._db.rows(query, scope.id)[0]
         return queued, int(held)
 
     def refusals(self, scope: Scope) -> list[str]:
-        query = f"SELECT kind, id, refusal FROM jobs WHERE refusal IS NOT NULL AND {_IN_SCOPE} ORDER BY seq"
+        query = f"SELECT kind, id, refusal FROM jobs WHERE refusal IS NOT NULL AND {_with_users(scope)} ORDER BY seq"
         return [f"{id if kind == 'write' else f'a {kind}'}: {why}" for kind, id, why in self._db.rows(query, scope.id)]
 
     def is_recall_paused(self, destination: Destination) -> bool:
@@ -420,8 +499,10 @@ class Jobs:
         return float(self._db.value("SELECT max(last_success) FROM destinations WHERE scope = ?", scope.id) or 0)
 
     def _select(self, condition: str, *parameters: object) -> list[Job]:
-        rows = self._db.rows(f"SELECT seq, kind, payload FROM jobs WHERE {condition} ORDER BY seq", *parameters)
-        return [Job(seq, kind, json.loads(payload)) for seq, kind, payload in rows]
+        rows = self._db.rows(
+            f"SELECT seq, kind, payload, asked_at FROM jobs WHERE {condition} ORDER BY seq", *parameters
+        )
+        return [Job(seq, kind, json.loads(payload), asked_at) for seq, kind, payload, asked_at in rows]
 
     def _add_maintenance(self, destination: Destination, kind: Kind, payload: Mapping[str, float], due: float) -> None:
         """A destination that is not known has nothing to maintain. Adding it could put back an erased user's id."""
@@ -435,7 +516,7 @@ class Jobs:
             due,
         )
 
-    def _register(self, destination: Destination, settings: str | None = None) -> None:
+    def register(self, destination: Destination, settings: str | None = None) -> None:
         self._db.rows(
             "INSERT INTO destinations (key, scope, description, settings) VALUES (?1, ?2, ?3, ?4)"
             " ON CONFLICT DO UPDATE SET settings = ?4 WHERE ?4 IS NOT NULL AND settings IS NOT ?4",
@@ -444,6 +525,11 @@ class Jobs:
             destination.to_json(),
             settings,
         )
+
+
+def _with_users(scope: Scope) -> str:
+    """An SQL condition on jobs, whose one parameter is the scope's id."""
+    return _IN_SCOPE if scope.user else f"EXISTS (SELECT 1 FROM destinations WHERE key = destination AND {_OF_PROJECT})"
 
 
 def _derived_from(id: str, queued: Mapping[int, Record]) -> list[int]:

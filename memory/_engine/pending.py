@@ -9,23 +9,23 @@ from afterword._errors import UnavailableError
 from afterword._scope import Scope
 
 
-def has_work(engine: Engine, scope: Scope) -> bool:
+def has_work(engine: Engine, scope: Scope, *, held_too: bool) -> bool:
     if not (handle := engine.open_or_raise(scope)).is_on:
         return False
     if engine.store.jobs.has_new_history(handle.destination):
         return True
-    return any(each.is_due for each in engine.backlogs(scope)) or bool(engine.awaiting_maintenance(scope))
+    backlogs = engine.backlogs(scope)
+    is_held = held_too and any(
+        engine.serves(each.destination.scope) and each.retry_at <= time.time() for each in backlogs
+    )
+    return is_held or any(each.is_due for each in backlogs) or bool(engine.awaiting_maintenance(scope))
 
 
 def flush(engine: Engine, scope: Scope, timeout: float) -> None:
     """Wait until the writes of the scope, and of the users that it serves, are searchable and summarised."""
     until, runner = time.monotonic() + timeout, engine.runner
     engine.take_waiting()
-    scopes = engine.scopes_with_work(scope)
-    for each in scopes[1:]:  # First, so that they are delivered side by side.
-        engine.store.jobs.release(each)
-        runner.wake(engine.handle(each).destination)
-    for each in scopes:
+    for each in engine.start_deliveries(scope):
         if handle := engine.live_handle(each):
             seconds = timeout if each == scope else until - time.monotonic()
             runner.drain(handle, seconds, held_too=True, keep_trying=True)
@@ -46,20 +46,24 @@ def deliver(engine: Engine, handle: Handle, timeout: float, *, retry: bool, redi
         if backlog.is_due and backlog.destination.scope.id != handle.scope.id:
             runner.start(backlog.destination)
     runner.drain(handle, timeout, held_too=retry, all_forgets=retry)
+    for each in engine.start_deliveries(handle.scope)[1:] if retry else ():
+        runner.drain(engine.handle(each), until - time.monotonic(), held_too=True, all_forgets=True)
     runner.summarise(handle, until - time.monotonic(), use_model=False)
     return jobs.refusals(handle.scope)
 
 
-def maintain(engine: Engine, scope: Scope) -> None:
+def maintain(engine: Engine, scope: Scope, *, held_too: bool) -> None:
     """Do on this thread what the pool would. Faults go to `status`."""
     with engine.catch_faults(scope):
         engine.take_waiting()
-        scopes = engine.scopes_with_work(scope)
+        with engine.catch_faults(scope):
+            engine.follower.follow_users(scope)
+        scopes = engine.start_deliveries(scope) if held_too else engine.scopes_with_work(scope)
         for each in scopes:
             with engine.catch_faults(each):
                 if handle := engine.live_handle(each):
                     with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
-                        engine.runner.drain(handle, 2 * WAIT_SECONDS)
+                        engine.runner.drain(handle, 2 * WAIT_SECONDS, held_too=held_too)
                     engine.runner.maintain(handle)
         for backlog in engine.backlogs(scope):
             if backlog.is_due and backlog.destination.scope not in scopes:

@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from afterword._records import GROUP_PREFIX, Selector
+from afterword._records import GROUP_PREFIX, Filter, Selector
 from afterword._scope import Scope, of_user
 from afterword._settings.exclude import Exclusion, exclusion_of
 from afterword._system.sqlite import Database
@@ -203,10 +203,12 @@ class Policy:
 
     # Forget and erase
 
-    def forget(self, scope: Scope, selector: Selector) -> int:
-        """Cover a session or the project up to now. Returns the request's number, for `remove_ids`."""
+    def forget(self, scope: Scope, selector: Selector, at: float = math.inf) -> int:
+        """Cover a session or the project up to now, or up to `at`. Returns the request's number, for `remove_ids`."""
         kind: RuleKind = "clear" if selector.project else "forget"
-        until = 0 if selector.id else time.time()
+        until = 0 if selector.id else min(at, time.time())
+        if isinstance(selector, Filter):  # A transcript has no metadata.
+            until = 0 if selector.where else min(until, selector.before or 0)
         return self._add(kind, scope.id, 0, until, session=selector.session or "", user_hash=scope.user_hash)
 
     def remove_ids(self, scope: Scope, ids: Iterable[str], request: int, *, by_name: bool) -> None:
@@ -256,9 +258,19 @@ class Policy:
             for session in sessions:
                 self._add("erase", user, 0, now + _LONGEST_TURN_SECONDS, session=fingerprint(*session))
 
+    def erase_in_project(self, scope: Scope, at: float) -> None:
+        """Another machine has erased the user from this project, which may have seen more of them since."""
+        with self._db.transaction() as db:
+            db.execute("DELETE FROM rules WHERE scope = ? AND max(since, until) <= ?", (scope.id, at))
+            self._add("erase", _of_user_in_project(scope), 0, min(at, time.time()), user_hash=scope.user_hash)
+
     def latest_forget(self, scope: Scope) -> int:
-        """A number that goes up with every forget in any of this user's projects, by any process."""
-        return int(self._db.value("SELECT max(seq) FROM rules WHERE user_hash = ?", scope.user_hash) or 0)
+        """A number that goes up with every forget that may concern the scope, by any process.
+
+        That is one in any of the user's projects, or of no user, which may take a note that is for all users.
+        """
+        latest = "SELECT max(seq) AS seq FROM rules WHERE user_hash = "
+        return int(self._db.value(f"SELECT max(seq) FROM ({latest} ? UNION ALL {latest} '')", scope.user_hash) or 0)
 
     def hand_over(self, source: Scope, target: Scope, *, target_last_used: float) -> None:
         """The source's transcripts will be filed under the target from now on."""
@@ -286,11 +298,12 @@ class Policy:
             **{fingerprint(scope.id, name): name for name in sessions},
         }
         rows = self._db.rows(
-            "SELECT kind, scope, session, pattern, since, until FROM rules WHERE scope IN (?, ?, ?) AND id = ''"
+            "SELECT kind, scope, session, pattern, since, until FROM rules WHERE scope IN (?, ?, ?, ?) AND id = ''"
             " AND session IN (SELECT value FROM json_each(?)) AND since < until"
             " ORDER BY kind != 'erase', kind = 'manual'",
             scope.id,
             _of_user(scope),
+            _of_user_in_project(scope),
             _of_config(source.config),
             json.dumps(list(names)),
         )
@@ -361,3 +374,7 @@ def _of_config(config: Path | None) -> str:
 
 def _of_user(scope: Scope) -> str:
     return f"user:{scope.user_hash}"
+
+
+def _of_user_in_project(scope: Scope) -> str:
+    return f"user:{fingerprint(scope.id)}"

@@ -7,15 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Self
 
 from afterword._backend.contract import MaintenanceRun
+from afterword._engine.all_users import ALL_USERS, AllUsers, unless_forbidden
 from afterword._engine.briefings import Briefed
 from afterword._engine.engine import MOST_OPEN, Engine
 from afterword._engine.handle import Handle
 from afterword._engine.sessions import SessionState
 from afterword._engine.team import Team
-from afterword._errors import AfterwordError, InputError, StorageError, UnavailableError
+from afterword._errors import AfterwordError, BackendError, InputError, StorageError, UnavailableError
 from afterword._records import Listing, Query, is_note
 from afterword._scope import Scope
 from afterword._system import deadline
@@ -26,12 +27,10 @@ from afterword._text.render import within_size
 from afterword._text.strings import shorten_middle
 from afterword._types import Entry, Hit, IdKind, Metadata, SessionInfo, local_time
 
-Found = TypeVar("Found", Hit, Entry)
-
 TOKENS_PER_HIT = 400
 _COMPARED_CHARS = 2000
 _PAUSE_SECONDS, _MOST_STUCK = 60, 8
-_OPTIONAL_WRITE_SECONDS = 0.5
+_OPTIONAL_WRITE_SECONDS, _SECONDS_DURING_A_PAUSE = 0.5, 0.3
 _AUTOMATIC_HITS = 4
 _AUTOMATIC_CANDIDATES = 24  # More than are shown, for a backend that does not leave out the session's own turns.
 
@@ -41,7 +40,7 @@ def search(engine: Engine, handle: Handle, query: Query) -> list[Hit]:
         return []
     with handle.timed("recall") as outcome:
         with engine.reading(handle) as backend:
-            hits = finish(engine, handle, backend.recall(query)[: query.limit])
+            hits = engine.finish(handle, backend.recall(query)[: query.limit])
         outcome.count = len(hits)
     note_index_backlog(engine, handle, query)
     return hits
@@ -49,14 +48,8 @@ def search(engine: Engine, handle: Handle, query: Query) -> list[Hit]:
 
 def briefing(engine: Engine, handle: Handle, *, automatic: bool = False) -> Briefed:
     with engine.reading(handle, automatic=automatic) as backend:
-        return Team(engine.store, handle).briefing(backend, engine.host())
-
-
-def finish(engine: Engine, handle: Handle, found: list[Found]) -> list[Found]:
-    """Clean what a backend found, and mark what `retain` was told to replace, since it need not keep track of that."""
-    unknown = [each.id for each in found if not (handle.backend_class.tracks_replacements and is_note(each))]
-    replaced = engine.store.replaced(handle.scope, unknown) if unknown else set()
-    return handle.cleaned([replace(each, superseded=True) if each.id in replaced else each for each in found])
+        own = Team(engine.store, handle).briefing(backend, engine.host())
+    return AllUsers(engine, handle, automatic=automatic).with_briefing(own)
 
 
 def note_index_backlog(engine: Engine, handle: Handle, query: Query) -> None:
@@ -110,7 +103,7 @@ def find_entry(engine: Engine, handle: Handle, id: str, context: int) -> Entry |
         id = full_id(engine, handle, id, "entry")
     with engine.reading_everything(handle) as backend:
         entry = backend.get_entry(id, context)
-    return finish(engine, handle, [entry])[0] if entry else None
+    return engine.finish(handle, [entry])[0] if entry else AllUsers(engine, handle).entry(id)
 
 
 def list_sessions(engine: Engine, handle: Handle, listing: Listing) -> list[SessionInfo]:
@@ -130,12 +123,16 @@ def save_note(
     text: str,
     *,
     everywhere: bool = False,
+    all_users: bool = False,
     replaces: str | None = None,
     metadata: Metadata | None = None,
     session: str | None = None,
 ) -> str:
     """`session` is given when an agent saves the note with its `retain` tool."""
     handle = engine.open_or_raise(scope)
+    if all_users:
+        _check_for_all_users(handle, everywhere=everywhere)
+        metadata = {**handle.sanitizer.metadata(metadata), ALL_USERS: True}
     old = handle.sanitizer.label(replaces, "replaces")
     if old and is_team_id(old):
         raise InputError(f"{old} is the team's, so nothing was saved. It is changed by editing its file.")
@@ -144,7 +141,7 @@ def save_note(
     # Asking a server could fail, and saving a note must not. But it would take a short id for a whole one.
     if old and handle.is_on and (handle.is_in_process or may_be_short(old)):
         with engine.reading(handle) as backend:
-            _check_replaceable(backend.get_entry(old, 0), old, everywhere=everywhere)
+            _check_replaceable(backend.get_entry(old, 0), old, everywhere=everywhere, all_users=all_users)
     details = {"author": "agent" if session else None, "replaces": old, "metadata": metadata}
     (id,) = engine.enqueue(
         scope, lambda live: [live.sanitizer.note(text, session=session, everywhere=everywhere, **details)]
@@ -162,7 +159,7 @@ def similar_notes(engine: Engine, handle: Handle, text: str, count: int) -> list
     with suppress(TimeoutError, AfterwordError):
         if not engine.store.jobs.is_recall_paused(handle.destination):
             hits = BackgroundCall(search).result(handle.settings.memory.recall_deadline_ms / 1000)
-            return [hit for hit in finish(engine, handle, hits) if not hit.superseded]
+            return [hit for hit in engine.finish(handle, hits) if not hit.superseded]
     return []
 
 
@@ -178,16 +175,30 @@ class Recalled:
 class _Fetch:
     """The briefing and the search, each on a thread of its own. They go on after their caller has stopped waiting."""
 
-    def __init__(self, engine: Engine, handle: Handle, query: Query, briefing: bool, key: object) -> None:
+    def __init__(self, engine: Engine, handle: Handle, key: object = None) -> None:
         self._engine, self.handle, self.key = engine, handle, key
         self.recalled = Recalled()
+        self.calls: list[BackgroundCall[None]] = []
+
+    def start(self, query: Query, *, briefing: bool) -> Self:
         self.calls = [BackgroundCall(self._get_briefing)] if briefing else []
         if query.text:
             self.calls.append(BackgroundCall(lambda: self._search(query)))
+        return self
+
+    def start_following(self) -> Self:
+        self.calls = [BackgroundCall(self._follow)]
+        return self
 
     @property
     def is_running(self) -> bool:
         return any(call.is_running for call in self.calls)
+
+    def _follow(self) -> None:
+        self._engine.follower.follow(self.handle)
+        if root := AllUsers(self._engine, self.handle).root:
+            with unless_forbidden():
+                self._engine.follower.follow(root)
 
     def _get_briefing(self) -> None:
         self.recalled.briefing = briefing(self._engine, self.handle, automatic=True)
@@ -197,10 +208,11 @@ class _Fetch:
         budget, max_tokens = settings.recall_budget, settings.recall_max_tokens
         query = replace(query, limit=_AUTOMATIC_CANDIDATES, budget=budget, max_tokens=max_tokens, automatic=True)
         with self._engine.reading(self.handle, automatic=True) as backend:
-            hits = finish(self._engine, self.handle, backend.recall(query))
+            hits = self._engine.finish(self.handle, backend.recall(query))
         # A replaced message has nothing to say beside the note that replaced it, and the agent might obey it.
         hits = [hit for hit in hits if is_note(hit) or not hit.superseded]
-        self.recalled.hits = Team(self._engine.store, self.handle).with_hits(query, hits)
+        hits = Team(self._engine.store, self.handle).with_hits(query, hits)
+        self.recalled.hits = AllUsers(self._engine, self.handle, automatic=True).with_hits(query, hits)
         if query.session:
             with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS), self.handle.use() as backend:
                 self._engine.store.save_cues(self.handle.destination, query.session, lambda: backend._file_notes(query))
@@ -216,6 +228,23 @@ class AutoRecall:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._late: dict[Scope, _Fetch] = {}
+
+    def follow(self, handle: Handle, *, has_prompt: bool) -> bool:
+        """Learn what other machines have removed, and return whether that was done in time. If not, do not `fetch`.
+
+        A session that `has_prompt` goes on giving it meanwhile. So it asks even during a pause, but does not wait long.
+        """
+        if not handle.is_shared:
+            return True
+        late = self._late.get(handle.scope)
+        with handle.timed("recall", automatic=True, only_if_failed=True) as outcome:
+            outcome.error = "Skipped"
+            if deadline.time_left() and not (late and late.handle is handle and late.is_running):
+                if not self._is_server_failing(handle):
+                    outcome.error = self._wait_for(_Fetch(self._engine, handle).start_following())
+                elif has_prompt:
+                    outcome.error = self._wait_for(_Fetch(self._engine, handle).start_following(), is_paused=True)
+        return not outcome.error
 
     def fetch(
         self, handle: Handle, query: Query, *, briefing: bool, wanted: Callable[[Hit], bool], key: object = None
@@ -245,7 +274,7 @@ class AutoRecall:
             return None
         if not handle.is_in_process and self._is_server_failing(handle):
             return None
-        return _Fetch(self._engine, handle, query, briefing, key)
+        return _Fetch(self._engine, handle, key).start(query, briefing=briefing)
 
     def _is_server_failing(self, handle: Handle) -> bool:
         stuck = [
@@ -253,11 +282,11 @@ class AutoRecall:
         ]
         return len(stuck) >= _MOST_STUCK or self._engine.store.jobs.is_recall_paused(handle.destination)
 
-    def _wait_for(self, fetch: _Fetch) -> str | None:
-        """Returns the name of the error, if there was one."""
+    def _wait_for(self, fetch: _Fetch, *, is_paused: bool = False) -> str | None:
+        """Returns the name of the error, if there was one. During a pause, that does not make the pause longer."""
         handle, failure = fetch.handle, None
         seconds = handle.settings.memory.recall_deadline_ms / 1000
-        until = time.monotonic() + deadline.time_left(seconds)
+        until = time.monotonic() + deadline.time_left(min(seconds, _SECONDS_DURING_A_PAUSE) if is_paused else seconds)
         for call in fetch.calls:
             try:
                 call.result(until - time.monotonic())
@@ -266,10 +295,12 @@ class AutoRecall:
                 newest = list(self._late.copy().items())[1 - MOST_OPEN :]
                 self._late = dict([*newest, (handle.scope, fetch)])
                 cause = f"Recall from {handle.name} took over {seconds:g} s, so a turn went without it"
-                self._record_failure(handle, UnavailableError(f"{cause} (memory.recallDeadlineMs)."))
+                if not is_paused:
+                    self._record_failure(handle, UnavailableError(f"{cause} (memory.recallDeadlineMs)."))
             except AfterwordError as error:
                 failure = type(error).__name__
-                self._record_failure(handle, error)
+                if not is_paused:
+                    self._record_failure(handle, error)
         return failure
 
     def _record_failure(self, handle: Handle, error: AfterwordError) -> None:
@@ -286,9 +317,20 @@ def _with_transcript(session: SessionInfo, state: SessionState) -> SessionInfo:
     return replace(session, host=host, branch=session.branch or state.branch, transcript=transcript, resume=resume)
 
 
-def _check_replaceable(old: Entry | None, id: str, *, everywhere: bool) -> None:
+def _check_for_all_users(handle: Handle, *, everywhere: bool) -> None:
+    if handle.scope.user:
+        raise InputError("One user's memory cannot speak for all. Save the note on the memory that has no user.")
+    if everywhere:
+        raise InputError("A note for all users is for one project's users. Leave out `everywhere` (`--global`).")
+    if handle.is_on and not handle.backend_class.filters_by_metadata:
+        raise BackendError(f"The {handle.name} backend keeps no metadata, so it cannot tell a note for all users.")
+
+
+def _check_replaceable(old: Entry | None, id: str, *, everywhere: bool, all_users: bool) -> None:
     if not old:
         raise InputError(f"No memory has the id {id}, so nothing was saved. Recall shows ids.")
+    if old.metadata.get(ALL_USERS) and not all_users:
+        raise InputError(f"The note {id} is for all users, so nothing was saved. Set `all_users` (`--all-users`).")
     if old.kind == "global" and not everywhere:
         raise InputError(
             f"The note {id} holds in all projects, so nothing was saved. Set `everywhere` (`--global`) to replace it "

@@ -4,30 +4,31 @@ import atexit
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from afterword._backend.contract import MaintenanceRun
+from afterword._backend.contract import Backend, MaintenanceRun
+from afterword._backend.shared import Removal, SharedBackend
 from afterword._engine.capture import Capture, LiveTurn
 from afterword._engine.cues import ANY_SESSION
 from afterword._engine.handle import Handle, log
 from afterword._engine.history import HistoryReader, may_have_history
 from afterword._engine.ingest import Ingest, open_ingest, survey
-from afterword._engine.jobs import QUIET_SECONDS, Backlog, Destination, Job
+from afterword._engine.jobs import HOLD_SECONDS, QUIET_SECONDS, Backlog, Destination, Job
 from afterword._engine.messages import repeating_replies
 from afterword._engine.policy import Source
 from afterword._engine.store import Store
 from afterword._errors import AfterwordError, RejectedError, StorageError, UnavailableError
-from afterword._records import Selector, record_from_json
+from afterword._records import Filter, Listing, Selector, record_from_json, selector_from_json
 from afterword._scope import Scope, of_user
 from afterword._system.files import file_lock
-from afterword._system.threads import BackgroundCall, ForkAware, ThreadPool
+from afterword._system.threads import BackgroundCall, ForkAware, ThreadLocks, ThreadPool
 from afterword._text.ids import is_team_id
 from afterword._text.sanitize import session_record
-from afterword._text.strings import plural
+from afterword._text.strings import fingerprint, plural
 from afterword._types import ConsolidationReport, Progress
 
 _IN_PROCESS_BATCH, _REMOTE_BATCH = 1000, 50
@@ -62,12 +63,14 @@ class Runner(ForkAware):
 
     def __init__(self, owner: Owner, *, background: bool) -> None:
         self._owner, self._store, self._jobs, self._background = owner, owner.store, owner.store.jobs, background
+        self.erased: set[str] = set()  # the keys of the destinations whose erasure found anything, until `erase` asks
         self.after_fork(in_child=True)
         super().__init__()
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:
             self._maintenance_slots = threading.Semaphore(_MOST_MAINTAINED)
+            self._locks = ThreadLocks()
 
     def wake(self, destination: Destination, after: float = 0) -> None:
         if self._background:
@@ -77,12 +80,22 @@ class Runner(ForkAware):
         """Make one attempt on the pool, even without `background`."""
         _pool.schedule((self, "attempt", destination.key), partial(self.attempt, destination))
 
+    def run_later(self, name: str, task: Callable[[], None]) -> None:
+        if self._background:
+            _pool.schedule((self, name), task)
+
+    def run_soon(self, name: str, task: Callable[[], None]) -> None:
+        """On the pool, or without `background` on this thread."""
+        self.run_later(name, task) if self._background else task()
+
     def stop(self, timeout: float) -> None:
         """Drop what is planned, and wait for what is running. The jobs stay in the table."""
         _pool.cancel(lambda key: isinstance(key, tuple) and key[0] is self, timeout)
 
     def lock(self, destination: Destination, wait: float) -> AbstractContextManager[bool]:
         """Only its holder may change a destination. That keeps writes in order, and stops one from undoing a forget."""
+        if self._store.db.is_in_memory:
+            return self._locks.hold(destination.key, wait)
         return file_lock(self._store.home / "run" / f"{destination.key}.lock", wait=wait)
 
     # The queue
@@ -176,7 +189,9 @@ class Runner(ForkAware):
             if not (handle.takes_transcripts and ingest.is_whole):
                 facts = [session_record(ingest.session, admitted.parsed.facts)] if admitted.parsed.facts else []
                 records = [each for each in admitted.new + facts if each.kind in kinds]
-                self._jobs.add_writes(handle.destination, records, hold=hold and not handle.is_in_process)
+                self._jobs.add_writes(
+                    handle.destination, records, hold=HOLD_SECONDS * (hold and not handle.is_in_process)
+                )
                 return
         with handle.use() as backend:
             if not backend.save_transcript(admitted.parsed):
@@ -205,7 +220,10 @@ class Runner(ForkAware):
         jobs = self._jobs.removals(destination)
         if jobs and jobs[0].kind == "erase":  # It is never set aside, since it must not be given up unasked.
             with handle.use() as backend:
-                backend.erase_user()
+                if not isinstance(backend, SharedBackend):
+                    backend.erase_user()
+                elif backend.remove(self._removal(destination, jobs[0])) and "removal" not in jobs[0].payload:
+                    self.erased.add(destination.key)
             with store.db.transaction():
                 self._jobs.remove(jobs[:1])
                 self._jobs.drop_destinations(f"key = ? AND {of_user(destination.scope)}", destination.key)
@@ -214,17 +232,17 @@ class Runner(ForkAware):
         elif jobs:
             request = jobs[0].payload["request"]
             batch = [job for job in jobs if job.payload.get("request") == request]
-            selectors = [
-                Selector(id=job.payload["id"], session=job.payload["session"], project=job.payload["project"])
-                for job in batch
-            ]
+            selectors = [selector_from_json(job.payload) for job in batch]
             try:
                 with handle.use() as backend:
                     if jobs[0].payload.get("replies") and (
                         entry := backend.get_entry(selectors[0].id or "", _LONGEST_TURN)
                     ):
                         selectors += [Selector(id=id) for id in repeating_replies(entry, entry.after)]
-                    ids = backend._forget_many(selectors)
+                    if isinstance(backend, SharedBackend):
+                        ids = backend.remove(self._removal(destination, batch[0], selectors))
+                    else:
+                        ids = backend._forget_many(_without_filters(backend, selectors))
             except RejectedError as error:
                 for job in batch:
                     self._jobs.set_aside(destination, job, handle.sanitizer.error(error))
@@ -237,6 +255,19 @@ class Runner(ForkAware):
                     store.save_cues(destination, ANY_SESSION, backend._remedies)
             self._remove(handle)
         return bool(jobs)
+
+    def _removal(self, destination: Destination, job: Job, selectors: Sequence[Selector] = ()) -> Removal:
+        """It has the same id at each try, and is not taken for another machine's when it is read back."""
+        fault = self._jobs.history(destination)[1]
+        removal = Removal(
+            id=job.payload.get("removal") or fingerprint(destination.key, job.seq, job.asked_at),
+            at=job.asked_at,
+            selectors=selectors,
+            is_awaited=not (fault and fault.at > job.asked_at) and time.time() < job.asked_at + _LOCK_SECONDS,
+            everywhere=job.payload.get("everywhere", False),
+        )
+        self._jobs.mark_applied(destination, removal)
+        return removal
 
     def _drop_unsupported_lines(self, handle: Handle) -> None:
         """A forget also takes what was made from its records, and only the backend knows what that is."""
@@ -293,7 +324,10 @@ class Runner(ForkAware):
             if records := [record_from_json(job.payload) for job in batch if job.payload["kind"] in kinds]:
                 with handle.timed("delivery") as outcome, handle.use() as backend:
                     outcome.count = len(records)
-                    backend.retain(records)
+                    if isinstance(backend, SharedBackend):
+                        backend.retain_as_of(records, {job.payload["id"]: job.asked_at for job in batch})
+                    else:
+                        backend.retain(records)
         except RejectedError as error:
             if len(batch) == 1:
                 self._jobs.set_aside(destination, batch[0], handle.sanitizer.error(error))
@@ -325,7 +359,10 @@ class Runner(ForkAware):
         advice = "`afterword sync` tries again"
         if is_former:
             advice = "they are for an earlier backend or bank; `afterword sync --redirect` sends them to this one"
-        return UnavailableError(f"{cause} Still queued, and safe: {count}; {advice}.", needs_fix=backlog.needs_fix)
+        state = f"Still queued, and safe: {count}; {advice}."
+        if self._store.db.is_in_memory:
+            state = f"Queued only until this process ends, since {self._store.home} cannot be written: {count}."
+        return UnavailableError(f"{cause} {state}", needs_fix=backlog.needs_fix)
 
     # Maintenance
 
@@ -449,6 +486,19 @@ class Runner(ForkAware):
         if run.next_work_at and not run.is_cancelled():
             self._jobs.add_index(handle.destination, run.next_work_at)
             self._wake_maintenance(handle, min(run.next_work_at - time.time(), _LONGEST_SLEEP_SECONDS))
+
+
+def _without_filters(backend: Backend, selectors: Sequence[Selector]) -> list[Selector]:
+    """A session that is selected whole goes as a session, with its title and all else that is kept of it."""
+    filters = [each for each in selectors if isinstance(each, Filter)]
+    chosen, spared = [], set[str | None]([None])
+    for entry in backend.list_entries(Listing()) if filters else ():
+        if any(each.matches(entry) for each in filters):
+            chosen.append(entry)
+        else:
+            spared.add(entry.session)
+    resolved = (Selector(id=each.id) if each.session in spared else Selector(session=each.session) for each in chosen)
+    return [*(each for each in selectors if not isinstance(each, Filter)), *dict.fromkeys(resolved)]
 
 
 class _Unfinished(ForkAware):

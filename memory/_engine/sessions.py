@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from afterword._engine.injections import KEPT_SECONDS, InjectedLine, InjectedLines
-from afterword._records import Selector
+from afterword._records import Filter, Selector
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 from afterword._types import Trigger
@@ -45,7 +45,7 @@ class SessionState:
     reset_at: float = 0
     compacted_at: float = 0
 
-    has_recalled: bool = False  # `context_for` has had the one recall that `recallEveryTurn: false` allows.
+    has_recalled: bool = False  # It has had the one recall that `recallEveryTurn: false` allows.
     prompt: str | None = None  # the system prompt
     prompt_destination: str | None = None
     prompt_sources: str | None = None  # `PromptSources`, as JSON
@@ -135,6 +135,11 @@ class Sessions:
         with self._db.transaction() as db:
             # All of the user's hashes go, because any of them may be of a quotation of what is forgotten.
             db.execute(f"UPDATE injections SET hashes = '' WHERE hashes != '' AND {of_user(scope)}")
+            if isinstance(selector, Filter):
+                if not selector.where:
+                    db.execute("DELETE FROM injections WHERE scope = ? AND at < ?", (scope.id, selector.before))
+                    self._lines.drop_unused(scope)
+                return
             if selector.id:
                 # A branch is named after the work, so it may repeat what is forgotten. If only a server knows which
                 # session the id is from, every branch goes.
@@ -177,6 +182,10 @@ class Sessions:
         rows = self._db.rows(f"SELECT scope, id, prompt, prompt_sources FROM sessions WHERE {chosen}")
         self._db.rows(f"UPDATE sessions SET prompt = NULL, prompt_sources = NULL WHERE {chosen}")
         return [SavedPrompt(owner, id, text, PromptSources(*json.loads(sources))) for owner, id, text, sources in rows]
+
+    def drop_prompts_of_users(self, project: Scope) -> None:
+        chosen = "prompt IS NOT NULL AND scope GLOB '*/' || ?"
+        self._db.rows(f"UPDATE sessions SET prompt = NULL, prompt_sources = NULL WHERE {chosen}", project.key)
 
     def put_back_prompts(self, prompts: Iterable[SavedPrompt]) -> None:
         with self._db.transaction() as db:

@@ -1,9 +1,12 @@
 """outbox.db as a whole: its groups of tables, and the changes that span them."""
 
 import json
+import math
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from afterword._backend.shared import Removal
 from afterword._engine.briefings import Briefings
 from afterword._engine.cues import Cued, Cues
 from afterword._engine.injections import InjectedLines
@@ -12,11 +15,12 @@ from afterword._engine.messages import Messages
 from afterword._engine.policy import Policy
 from afterword._engine.reviews import Reviews
 from afterword._engine.sessions import SavedPrompt, Sessions
-from afterword._records import Record, Selector, replaced_by
+from afterword._records import Filter, Record, Selector, replaced_by
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 from afterword._text.ids import is_hash, is_team_id, team_id
 from afterword._text.strings import fingerprint
+from afterword._types import Entry, Hit
 from afterword.migrations.outbox import OUTBOX_SCHEMA
 
 _NO_REQUEST = 0
@@ -35,7 +39,7 @@ class Store:
     @property
     def exists(self) -> bool:
         """False until memory is first turned on. Until then nothing is recorded, so that no file is created."""
-        return self.db.path.exists()
+        return self.db.is_in_memory or self.db.path.exists()
 
     def add_given(self, destination: Destination, records: Sequence[Record], settings: str) -> None:
         """Queue what a caller asked to have kept, even if it was once forgotten."""
@@ -52,7 +56,7 @@ class Store:
                     self._record_replacements(destination.scope, record)
                 elif record.kind == "turn" and record.session:
                     self.messages.add_live(destination.scope, record, record.at.timestamp())
-            self.jobs.add_writes(destination, records, settings)
+            self.jobs.add_writes(destination, records, settings, asked_at=time.time())
 
     def begin_forget(
         self, scope: Scope, selectors: Sequence[Selector], destinations: Iterable[Destination], *, replies: bool = False
@@ -62,7 +66,7 @@ class Store:
         With `replies`, a prompt takes the replies to it along.
         Returns the request's number, and the user's saved system prompts, which have been taken out.
         """
-        with self.db.transaction() as db:
+        with self.db.transaction():
             request = self.policy.forget(scope, selectors[0])
             if replies:
                 selectors = [*selectors, *(Selector(id=id) for id in self.jobs.queued_replies(scope, selectors[0].id))]
@@ -75,19 +79,47 @@ class Store:
                 if destination.scope.id != scope.id:
                     self.jobs.withdraw(destination.scope, selectors)
                 self.jobs.add(destination, "forget", payloads)
-            for selector in selectors:
-                self.sessions.forget(scope, selector)
             if selectors[0].project:
                 self.reviews.clear(scope)
-            # What a server made by itself, such as a mental model, names no source and may quote anything.
-            self.injected_lines.drop(
-                number
-                for number, line in self.injected_lines.all(scope, in_all_projects=True).items()
-                if not any(is_hash(id) or is_team_id(id) for id in line.ids)
-            )
-            self.drop_copies(scope)
-            db.execute("DELETE FROM carried")  # An interrupted carry must start again, without what is forgotten now.
-            return request, self.sessions.take_prompts(scope)
+            return request, self._drop_what_was_given(scope, selectors)
+
+    def apply_removal(self, destination: Destination, removal: Removal) -> None:
+        """Do here what another machine's forget or erasure has done there. Call it in a transaction.
+
+        It may be long past, so it takes from a copy in another backend only what is older than itself.
+        """
+        scope, jobs, at = destination.scope, self.jobs, removal.at
+        used = jobs.used_destinations(scope)
+        copies = [each for each in used if each.scope.id == scope.id and each.backend != destination.backend]
+        # A project is cleared on one backend only.
+        filters = [
+            Filter(id=each.id, session=each.session, before=min(at, getattr(each, "before", at)))
+            for each in removal.selectors
+            if not each.project
+        ]
+        if removal.selectors:
+            named = [each for each in removal.selectors if each.id]
+            wide = [each for each in removal.selectors if not each.id]
+            request = max(self.policy.forget(scope, selector, at) for selector in wide or named[:1])
+            self.record_removed(scope, [each.id for each in named if each.id], request, removal.selectors[0])
+            self._drop_what_was_given(scope, wide or [Filter()])
+        else:
+            request, filters = _NO_REQUEST, [Filter(before=at)]
+            self.policy.erase_in_project(scope, at)
+            self.sessions.take_prompts(scope)
+            self._delete_rows("scope = ?", scope.id)
+            self._drop_carried(scope)
+            if jobs.withdraw_until(destination, at):  # A killed process may have sent them, so the erase is repeated.
+                jobs.add(destination, "erase", {removal.id: {"removal": removal.id}})
+            if all(each.scope.id == scope.id for each in used):  # Erasing a copy takes the user's other projects too.
+                for copy in [each for each in copies if (jobs.history(each)[0] or math.inf) <= at]:
+                    jobs.add(copy, "erase", {"": {}})
+                    copies.remove(copy)
+            jobs.drop_destinations("key = ?", destination.key)
+        for copy in copies if filters else ():
+            payloads = {f"{removal.id}.{n}": vars(each) | {"request": request} for n, each in enumerate(filters)}
+            jobs.add(copy, "forget", payloads)
+        jobs.mark_applied(destination, removal)
 
     def drop_duplicates(self, scope: Scope, ids: Iterable[str], destinations: Iterable[Destination]) -> None:
         """Remove second copies. This adds no rule, which would make the first copy count as forgotten too."""
@@ -124,17 +156,16 @@ class Store:
                 self.cues.drop_ids(list(ids))
         return bool(lines)
 
-    def begin_erase(self, scope: Scope, destinations: Iterable[Destination]) -> None:
+    def begin_erase(self, scope: Scope, destinations: Iterable[Destination], *, everywhere: bool) -> None:
         """Delete every row of the user's, except the destinations that have yet to erase them."""
         with self.db.transaction() as db:
             self.policy.erase(scope, self.sessions.with_prompts_of_user(scope))
             self.jobs.withdraw_user(scope)
             db.execute("DELETE FROM said WHERE user_hash = ?", (scope.user_hash,))
-            db.execute("DELETE FROM carried")
-            for table in self._tables_by_scope():
-                db.execute(f"DELETE FROM {table} WHERE {of_user(scope)}")
+            self._drop_carried(scope)
+            self._delete_rows(of_user(scope))
             for destination in destinations:
-                self.jobs.add(destination, "erase", {"": {}})
+                self.jobs.add(destination, "erase", {"": {"everywhere": everywhere}})
             self.jobs.drop_destinations(of_user(scope))
 
     def delete_project(self, cleared: Destination) -> None:
@@ -169,9 +200,12 @@ class Store:
         self.briefings.drop(scope, in_all_projects=True)
         self.cues.drop(scope)
 
-    def replaced(self, scope: Scope, ids: Iterable[str]) -> set[str]:
-        query = "SELECT old FROM replaced WHERE scope = ? AND old IN (SELECT value FROM json_each(?))"
-        return {id for (id,) in self.db.rows(query, scope.id, json.dumps(list(ids)))}
+    def replaced(self, scope: Scope, found: Sequence[Hit | Entry]) -> set[str]:
+        """The ids of those that were replaced here, but for a note that another machine has saved again since."""
+        query = "SELECT old, at FROM replaced WHERE scope = ? AND old IN (SELECT value FROM json_each(?))"
+        times = dict(self.db.rows(query, scope.id, json.dumps([each.id for each in found])))
+        newer = {each.id for each in found if each.at and times.get(each.id, 0) < each.at.timestamp() <= time.time()}
+        return times.keys() - newer
 
     def replacements(self, scope: Scope) -> dict[str, str]:
         return dict(self.db.rows("SELECT old, new FROM replaced WHERE scope = ?", scope.id))
@@ -182,8 +216,8 @@ class Store:
     def mark_carried(self, route: str, ids: Iterable[str]) -> None:
         self.db.rows("REPLACE INTO carried SELECT ?, value FROM json_each(?)", route, json.dumps(list(ids)))
 
-    def finish_carry(self, route: str) -> None:
-        self.db.rows("DELETE FROM carried WHERE route = ?", route)
+    def finish_carry(self, routes: Iterable[str]) -> None:
+        self.db.rows("DELETE FROM carried WHERE route IN (SELECT value FROM json_each(?))", json.dumps(list(routes)))
 
     def claim_import_id(self, scope: Scope, id: str, text: str) -> bool:
         """False if an earlier import used this id for another text."""
@@ -209,7 +243,31 @@ class Store:
             self.reviews.reject(scope, self.reviews.shared_from(scope, olds))
         for old, new in *((id, note.id) for id in olds), (note.id, note.details.get("superseded_by")):
             if old and new and old != new:
-                self.db.rows("REPLACE INTO replaced VALUES (?, ?, ?)", scope.id, old, new)
+                self.db.rows("REPLACE INTO replaced VALUES (?, ?, ?, ?)", scope.id, old, new, time.time())
+
+    def _drop_what_was_given(self, scope: Scope, selectors: Sequence[Selector]) -> list[SavedPrompt]:
+        """Returns the user's saved system prompts, which have been taken out."""
+        for selector in selectors:
+            self.sessions.forget(scope, selector)
+        # What a server made by itself, such as a mental model, names no source and may quote anything.
+        self.injected_lines.drop(
+            number
+            for number, line in self.injected_lines.all(scope, in_all_projects=True).items()
+            if not any(is_hash(id) or is_team_id(id) for id in line.ids)
+        )
+        self.drop_copies(scope)
+        self._drop_carried(scope)
+        if not scope.user:  # It may have been a note for all users.
+            self.sessions.drop_prompts_of_users(scope)
+        return self.sessions.take_prompts(scope)
+
+    def _drop_carried(self, scope: Scope) -> None:
+        """An interrupted carry of the user must start again, without what is forgotten now."""
+        self.db.rows("DELETE FROM carried WHERE route GLOB ?", f"{scope.user_hash}/*")
+
+    def _delete_rows(self, condition: str, *parameters: object) -> None:
+        for table in self._tables_by_scope():
+            self.db.rows(f"DELETE FROM {table} WHERE {condition}", *parameters)
 
     def _tables_by_scope(self) -> set[str]:
         return set(self.db.tables_with_column("scope")) - {"destinations", "rules"}

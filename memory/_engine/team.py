@@ -5,7 +5,7 @@ The files are read each time, and no backend is given a copy. So a note goes wit
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -177,21 +177,10 @@ class Team:
             if is_match and not is_repeat and _is_in_time(note, query):
                 found.append((share, note))
                 said.add(one_line(note.text))
-        found.sort(key=lambda each: -each[0])
-        first = sum(share >= _CLOSE for share, _ in found[: max(query.limit // 2, 1)])
-        best, worst = (pick((hit.score for hit in hits), default=0.0) for pick in (max, min))
-        team = [self._hit(note, best if place < first else worst) for place, (_, note) in enumerate(found)]
-        return [*team[:first], *hits, *team[first:]][: query.limit]
+        return among(hits, [(share, self._hit(note)) for share, note in found], query.limit)
 
     def with_answer(self, query: Query, answer: Answer) -> Answer:
-        """No backend has seen the team's notes, so those that bear on the question are put beside its answer."""
-        hits = self.with_hits(replace(query, limit=query.limit + len(answer.sources)), list(answer.sources))
-        if not (team := [hit for hit in hits if hit.id.startswith(TEAM_PREFIX)]):
-            return answer
-        if isinstance(answer, Evidence) or not answer.sources:
-            return evidence_only(hits, "No language model has read the team's notes")
-        listed = numbered([*answer.sources, *team]).splitlines()[-len(team) :]
-        return Answer("\n".join([answer.text, "", "The team's notes also say:", *listed]), [*answer.sources, *team])
+        return with_notes(answer, query, self.with_hits, "the team's notes")
 
     def entry(self, id: str) -> Entry | None:
         """Only an accepted note, since the agent may ask."""
@@ -227,13 +216,33 @@ class Team:
             raise InputError(f"{self._name(file.note)} cannot be reviewed. {file.note.problem}")
         return file
 
-    def _hit(self, note: TeamNote, score: float) -> Hit:
+    def _hit(self, note: TeamNote) -> Hit:
         text = shorten(note.text, _HIT_CHARS)
-        return Hit(id=note.id, text=text, ref=self._name(note), speaker=TEAM, at=note.at, score=score)
+        return Hit(id=note.id, text=text, ref=self._name(note), speaker=TEAM, at=note.at)
 
     def _name(self, note: TeamNote) -> str:
         assert self.top
         return self._handle.sanitizer.redacted(one_line(printable(note.path.relative_to(self.top).as_posix())))
+
+
+def among(hits: list[Hit], notes: list[tuple[float, Hit]], limit: int) -> list[Hit]:
+    """Notes from elsewhere go before the hits if they have a large share of the query's terms, and otherwise after."""
+    notes = sorted(notes, key=lambda each: -each[0])
+    first = sum(share >= _CLOSE for share, _ in notes[: max(limit // 2, 1)])
+    best, worst = (pick((hit.score for hit in hits), default=0.0) for pick in (max, min))
+    scored = [replace(note, score=best if place < first else worst) for place, (_, note) in enumerate(notes)]
+    return [*scored[:first], *hits, *scored[first:]][:limit]
+
+
+def with_notes(answer: Answer, query: Query, with_hits: Callable[[Query, list[Hit]], list[Hit]], name: str) -> Answer:
+    """The backend has not seen these notes, so those that bear on the question are put beside its answer."""
+    hits = with_hits(replace(query, limit=query.limit + len(answer.sources)), list(answer.sources))
+    if not (notes := [hit for hit in hits if hit not in answer.sources]):
+        return answer
+    if isinstance(answer, Evidence) or not answer.sources:
+        return evidence_only(hits, f"No language model has read {name}")
+    listed = numbered([*answer.sources, *notes]).splitlines()[-len(notes) :]
+    return Answer("\n".join([answer.text, "", f"{name.capitalize()} also say:", *listed]), [*answer.sources, *notes])
 
 
 def _statement(note: TeamNote) -> str:

@@ -1,4 +1,4 @@
-"""Move memories in bulk: through an export, or by a carry from one backend to another.
+"""Write and read exports.
 
 An export is JSON Lines: a header, then one record on each line. The header has the format's version,
 under `parents` the session that started each subagent, and under `forgotten` when each removed id was removed.
@@ -10,16 +10,15 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import IO, Any, BinaryIO, Literal, TypeVar, cast
 
 from afterword._backend.tool_call import ToolCall
 from afterword._engine.engine import Engine
 from afterword._engine.forget import forget_all
 from afterword._engine.handle import Handle, log
-from afterword._errors import AfterwordError, InputError, UnavailableError
+from afterword._errors import AfterwordError, InputError
 from afterword._records import SUMMARISER, Listing, Record, Selector, record_to_json, replaced_by
 from afterword._system.files import text_stream
 from afterword._text.sanitize import Sanitizer, now, with_metadata
@@ -31,7 +30,6 @@ T = TypeVar("T")
 
 EXPORT_FORMAT, EXPORT_VERSION = "afterword", 3
 _KEYS = ("id", "text", "at", "kind", "speaker", "session", "ref", "everywhere", "details")
-_CARRY_BATCH = 200
 _NOT_AS_EXPORTED = "`details` is not as `afterword export` writes it"
 _adapters: dict[type, Any] = {}  # They are slow to make.
 _OUR_ID = re.compile(r"[0-9a-f]{16}")  # a hash, so it cannot be another record's
@@ -316,44 +314,3 @@ def _validated(shape: type[T], given: object) -> T:
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{_NOT_AS_EXPORTED} (at `{where}`). Remove it.") from None
-
-
-def carry_to(engine: Engine, backend: str) -> int:
-    """Copy the project to another backend, and return the number of records. A second call resumes the first."""
-    source = engine.open_or_raise(engine.scope)
-    if not source.is_on:
-        return 0
-    with closing(engine.open_handle(engine.load_settings(backend), engine.scope)) as target:
-        if not target.is_on:
-            raise InputError(f"{target.name} keeps nothing, so nothing can be carried to it. Switch without carry.")
-        return 0 if target.destination.key == source.destination.key else _copy(engine, source, target)
-
-
-def _copy(engine: Engine, source: Handle, target: Handle) -> int:
-    """The records go into the queue, so this works even while the new backend is down."""
-    store, route = engine.store, fingerprint(source.destination.key, target.destination.key)
-    done, count = store.carried(route), 0
-    engine.keep_credentials(target.destination, target.settings)
-    try:
-        with engine.reading_everything(source) as backend:
-            store.jobs.mark_used(source.destination)
-            records = iter(backend.export())
-            while batch := list(islice(records, _CARRY_BATCH)):
-                new = [
-                    sanitized_record(record_to_json(each), target.sanitizer) for each in batch if each.id not in done
-                ]
-                with store.db.transaction():
-                    forgotten = store.policy.removed(source.scope, [each.id for each in batch], by_name_only=True)
-                    store.add_copied(
-                        target.destination, [each for each in new if each.id not in forgotten], engine.settings_hash
-                    )
-                    store.mark_carried(route, (record.id for record in new))
-                count += len(batch) - len(forgotten)
-                engine.options.progress("Carrying", count, 0)
-    except UnavailableError as error:
-        raise UnavailableError(
-            f"Carrying stopped after {plural(count, 'item')}, and memory is still {source.name}: {error} "
-            "Repeat to resume, or switch without carry."
-        ) from error
-    store.finish_carry(route)
-    return count

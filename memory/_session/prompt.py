@@ -39,6 +39,7 @@ class SessionPrompt:
         self.text: str | None = None
         self._sources: PromptSources | None = None
         self._is_saved = self._is_incomplete = False
+        self._is_behind = False  # The server could not be asked what other machines have forgotten.
         self._generation = engine.tenant(scope).handle.generation
         self._latest_forget: int | None = None
         self._turn_number = 0  # A reset counts too. A recall that ends after the number has changed is dropped.
@@ -47,17 +48,21 @@ class SessionPrompt:
 
     def for_turn(self, handle: Handle, prompt: str, *, keeps_context: bool) -> Turn:
         self._turn_number += 1
+        is_every_turn = handle.settings.memory.recall_every_turn
         state = self.refresh(handle)
         self._current_prompt = shorten_middle(prompt, limits.ITEM_CHARS)
         if self.text is None:
             return self._first_turn(handle, state)
-        query = self._query(handle, self._current_prompt) if handle.settings.memory.recall_every_turn else ""
+        # After a greeting, the one recall is still to come. If its context is not kept, it must come again.
+        query = self._query(handle, self._current_prompt) if is_every_turn or not state.has_recalled else ""
         text, context = self.text, self._context(handle, query, state, Delivery(is_kept=keeps_context))
+        if query and keeps_context and not (is_every_turn or context.is_degraded):
+            self._save_has_recalled()
         return Turn(text, context.text, degraded=context.is_degraded, hits=list(context.hits))
 
     def context_for(self, handle: Handle, prompt: str, how: Delivery, *, briefing: bool) -> Context:
         """Context alone. This recalls for each prompt, unless the user has said that only the first should."""
-        state = self.refresh(handle)
+        state = self.refresh(handle, follow=briefing or self._is_incomplete or bool(self._query(handle, prompt)))
         if briefing:
             self._make_briefing_due(handle)
         # `recallEveryTurn` is false by default too, so what counts is that the user wrote it.
@@ -65,11 +70,7 @@ class SessionPrompt:
         query = "" if only_once and state.has_recalled else self._query(handle, prompt)
         context = self._context(handle, query, state, how)
         if only_once and query and not context.is_degraded:
-            with (
-                self._engine.catch_faults(self._scope),
-                self._store.sessions.changing(self._scope, self._session) as saved,
-            ):
-                saved.has_recalled = True
+            self._save_has_recalled()
         return context
 
     def after_tool(self, handle: Handle, use: ToolUse) -> str:
@@ -99,8 +100,13 @@ class SessionPrompt:
         with self._store.sessions.changing(self._scope, self._session) as state:
             state.prompt = state.prompt_sources = None
 
-    def refresh(self, handle: Handle) -> SessionState:
-        """Catch up with swaps, and with forgets by any process. Returns the session's saved state."""
+    def refresh(self, handle: Handle, *, follow: bool = True) -> SessionState:
+        """Catch up with swaps, and with forgets by any process or machine. Returns the session's saved state."""
+        if follow and handle.is_shared:
+            has_prompt = bool(self.text or self._store.sessions.get(self._scope, self._session).prompt)
+            self._is_behind = not self._recall.follow(handle, has_prompt=has_prompt)
+        else:
+            self._is_behind = False
         state = self._store.sessions.get(self._scope, self._session)
         latest_forget = self._store.policy.latest_forget(self._scope)
         if self._latest_forget not in (None, latest_forget):
@@ -122,6 +128,10 @@ class SessionPrompt:
             self._sources, self._is_incomplete = None, False
         return state
 
+    def _save_has_recalled(self) -> None:
+        with self._engine.catch_faults(self._scope), self._store.sessions.changing(self._scope, self._session) as saved:
+            saved.has_recalled = True
+
     def _drop_earlier_turns(self) -> None:
         self._recent_turns.clear()
         self._first_prompt = self._current_prompt = ""
@@ -129,8 +139,8 @@ class SessionPrompt:
     def _context(self, handle: Handle, query: str, state: SessionState, how: Delivery) -> Context:
         """Recall for the query, and whatever the system prompt had to go without."""
         sources, turn_number, was_incomplete = self._sources, self._turn_number, self._is_incomplete
-        if not (query or was_incomplete):
-            return Context()
+        if self._is_behind or not (query or was_incomplete):
+            return Context(is_degraded=self._is_behind)
         late = Recalled(is_complete=True)
         if was_incomplete:
             late = self._fetch_first(handle, self._first_prompt or self._current_prompt, state)
@@ -172,7 +182,7 @@ class SessionPrompt:
             try:
                 given = [of_briefing(briefing, recalled.briefing.sources)] if briefing else []
                 given += [of_hit(hit, "prompt", self._first_prompt) for hit in hits]
-                self._is_saved = self._save(handle, given)
+                self._is_saved = self._save(handle, given, has_recalled=bool(self._query(handle, self._first_prompt)))
             except StorageError:
                 if deadline.time_left() or recalled.is_complete:  # A late recall left no time, and is the real fault.
                     raise
@@ -194,7 +204,7 @@ class SessionPrompt:
         with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS):  # A later turn can do this.
             self._store.sessions.drop_prompts(idle_for=_LIFETIME_SECONDS)
 
-    def _save(self, handle: Handle, injected: Sequence[InjectionRow]) -> bool:
+    def _save(self, handle: Handle, injected: Sequence[InjectionRow], *, has_recalled: bool = False) -> bool:
         """False if something was forgotten while the system prompt was being made."""
         sessions = self._store.sessions
         with self._store.db.transaction():
@@ -203,6 +213,9 @@ class SessionPrompt:
             with sessions.changing(self._scope, self._session) as saved:
                 saved.prompt, saved.prompt_sources = self.text, json.dumps(self._sources)
                 saved.prompt_destination, saved.is_prompt_incomplete = handle.destination.key, self._is_incomplete
+                saved.has_recalled |= has_recalled
+            if handle.is_shared:  # If another machine erases the user, this one must know that it holds their text.
+                self._store.jobs.register(handle.destination)
             if injected:
                 sessions.add_injections(self._scope, self._session, injected, in_history=False)
         return True
@@ -218,6 +231,8 @@ class SessionPrompt:
         return self._store.policy.latest_forget(self._scope) != self._latest_forget
 
     def _fetch_first(self, handle: Handle, prompt: str, state: SessionState) -> Recalled:
+        if self._is_behind:
+            return Recalled()
         return self._recall.fetch(
             handle,
             Query(text=self._query(handle, prompt), session=self._session),
@@ -233,6 +248,8 @@ class SessionPrompt:
             is_in_context = hit.session == self._session and hit.at and hit.at.timestamp() > state.compacted_at
             return not (is_in_context or self._is_from_before_reset(hit, state)) and seen.is_new(hit)
 
+        if self._is_behind:
+            return Recalled()
         in_context_since = datetime.fromtimestamp(state.compacted_at, UTC)
         request = Query(text=query, session=self._session, in_context_since=in_context_since)
         return self._recall.fetch(handle, request, briefing=False, wanted=is_new)

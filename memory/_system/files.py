@@ -88,6 +88,13 @@ def private_folder(path: Path) -> Path:
     return path
 
 
+def is_writable(folder: Path) -> bool:
+    """It is created if need be."""
+    with suppress(OSError):
+        return os.access(private_folder(folder), os.W_OK)
+    return False
+
+
 def private_file(path: Path) -> Path:
     if not path.exists():  # Closing any descriptor of a database would drop this process's locks on it.
         private_folder(path.parent)

@@ -20,4 +20,5 @@ LISTED_ENTRIES = 1_000_000_000
 JSON_RECORD_CHARS = 32_000_000  # one line of JSON Lines
 JSON_DOCUMENT_CHARS = 100_000_000
 REPLY_BYTES = 32_000_000
+BANKS = 50_000  # listed by one request, which must fit in a reply
 HOOK_EVENT_BYTES = 16_000_000

@@ -1,5 +1,6 @@
 """One SQLite file, shared safely by threads and processes."""
 
+import os
 import sqlite3
 import threading
 import time
@@ -35,6 +36,7 @@ class Database(ForkAware):
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._connections_made = 0
+        self.is_in_memory = False
         self._holders: weakref.WeakSet[object] = weakref.WeakSet()
         super().__init__()
 
@@ -42,6 +44,22 @@ class Database(ForkAware):
     def shared(cls, path: Path, schema: Schema, *, lock_timeout: float) -> "Database":
         """The one object, and so the one connection, that this process uses for the file."""
         return _shared.get(path) or _shared.setdefault(path, cls(path, schema, lock_timeout=lock_timeout))
+
+    def keep_in_memory(self) -> None:
+        """From now on, work on a copy of the file, if there is one, and write nothing to disk."""
+        with self._lock, storage_errors(self.path):
+            if self.is_in_memory:
+                return
+            self.close()
+            copy = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+            if os.path.exists(self.path):  # noqa: PTH110 - Path's own raises if the folder cannot be searched
+                # SQLite would want to create a log beside it. If there is none, nobody is writing.
+                mode = "mode=ro" if Path(f"{self.path}-wal").exists() else "immutable=1"
+                with closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?{mode}", uri=True)) as file:
+                    file.backup(copy)
+            copy.execute("PRAGMA temp_store = MEMORY")
+            self._prepare(copy)
+            self.is_in_memory = True
 
     def hold(self, holder: object) -> None:
         """Keep the connection open until every holder has called `release`."""
@@ -112,7 +130,7 @@ class Database(ForkAware):
         """Other faults show on first use, but a swap to a store that can never be opened must fail at once."""
         _require_recent_sqlite()
         is_open = self._connection and self._inode == _inode_of(self.path)
-        if self.path.exists() and not is_open:
+        if _inode_of(self.path) and not is_open:
             with suppress(sqlite3.Error), closing(sqlite3.connect(self.path, timeout=0.1)) as connection:
                 self._refuse_newer(connection)
 
@@ -135,7 +153,7 @@ class Database(ForkAware):
 
     def close(self) -> None:
         with self._lock:
-            if self._connection:
+            if self._connection and not self.is_in_memory:
                 self._connection.close()
                 self._connection = None
 
@@ -163,7 +181,9 @@ class Database(ForkAware):
             time.sleep(0.002)
 
     def _connect(self) -> sqlite3.Connection:
-        if self._connection and (self._connection.in_transaction or self._inode == _inode_of(self.path)):
+        if self._connection and (
+            self.is_in_memory or self._connection.in_transaction or self._inode == _inode_of(self.path)
+        ):
             return self._connection
         self.close()
         _require_recent_sqlite()
@@ -171,6 +191,9 @@ class Database(ForkAware):
             private_file(self.path), timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         self._inode = _inode_of(self.path)
+        return self._prepare(connection)
+
+    def _prepare(self, connection: sqlite3.Connection) -> sqlite3.Connection:
         try:
             self._refuse_newer(connection)
             connection.execute("PRAGMA journal_mode = WAL")

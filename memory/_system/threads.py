@@ -11,7 +11,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Hashable
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
@@ -62,6 +64,37 @@ class BackgroundCall(Generic[T]):
             self._outcome.append(call())
         except Exception as error:  # noqa: BLE001 - raised again by `result`
             self._error = error
+
+
+def in_parallel(calls: Iterable[Callable[[], T]], at_once: int = 8) -> Iterator[T]:
+    """The result of each call in order, while the next few run. A call that raises ends it."""
+    running: deque[BackgroundCall[T]] = deque()
+    for call in calls:
+        running.append(BackgroundCall(call))
+        if len(running) == at_once:
+            yield running.popleft().result(None)
+    while running:
+        yield running.popleft().result(None)
+
+
+class ThreadLocks:
+    """A lock for each name, which lasts as long as a thread holds it or waits for it."""
+
+    def __init__(self) -> None:
+        self._locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+        self._guard = threading.Lock()
+
+    @contextmanager
+    def hold(self, name: str, wait: float) -> Iterator[bool]:
+        """Yield whether it was acquired within `wait` seconds."""
+        with self._guard:
+            lock = self._locks.setdefault(name, threading.Lock())
+        is_acquired = lock.acquire(timeout=min(max(wait, 0), threading.TIMEOUT_MAX))
+        try:
+            yield is_acquired
+        finally:
+            if is_acquired:
+                lock.release()
 
 
 class ModelFunction:

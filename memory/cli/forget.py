@@ -1,10 +1,13 @@
 """The commands that remove memories: forget and erase."""
 
+import json
 import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
+from typing import Any
 
 import click
 
@@ -13,21 +16,32 @@ from afterword._system import limits
 from afterword._text.ids import SHOWN_CHARS, may_be_short, short_id
 from afterword._text.strings import one_line, plural, shorten_middle
 from afterword.cli import browse, output
-from afterword.cli.invocation import Invocation, command, confirm
+from afterword.cli.invocation import Invocation, before_option, command, confirm
 
 _MOST_MENTIONS, _QUERY_CHARS, _CHARS_BEFORE_MATCH = 5, 2000, 60
 # A mistyped id, or one that is already gone, must not turn into a search.
 _LIKE_AN_ID = r"\S*\d\S*|[a-f]+"
 
 
-@command("forget 3f2a9c1d", 'forget "door code"', "forget --session 5b613073", "forget --all --yes")
+@command(
+    "forget 3f2a9c1d", 'forget "door code"', "forget --session 5b613073", "forget --before 90d", "forget --all --yes"
+)
 @click.argument("ids", metavar="[ID|WORDS]...", nargs=-1)
 @click.option("--search", is_flag=True, help="Take the arguments for words to search for, even if they look like ids.")
 @click.option("--session", metavar="ID", help="Everything from one session; the start of its id will do.")
+@before_option
+@click.option("--where", metavar="KEY=VALUE", multiple=True, help="Everything with this metadata. VALUE may be JSON.")
 @click.option("--all", "everything", is_flag=True, help="Everything of this project.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def forget(
-    invocation: Invocation, ids: Sequence[str], search: bool, session: str | None, everything: bool, yes: bool
+    invocation: Invocation,
+    ids: Sequence[str],
+    search: bool,
+    session: str | None,
+    before: datetime | None,
+    where: Sequence[str],
+    everything: bool,
+    yes: bool,
 ) -> None:
     """Remove memories for good.
 
@@ -36,13 +50,18 @@ def forget(
 
     Given words, it shows every memory that has them all, and asks before it removes those.
     """
-    if len([choice for choice in (ids, session, everything) if choice]) != 1:
-        raise click.UsageError("Say what to forget: ids, words, --session or --all.")
+    if len([choice for choice in (ids, session, everything, before or where) if choice]) != 1:
+        raise click.UsageError("Say what to forget: ids, words, --session or --all, or else --before and --where.")
     missing: list[str] = []
     mentions: list[Hit] = []
     with invocation.open() as memory:
         session = _whole_session_id(memory, session) if session else None
-        if not ids:
+        if before or where:
+            which = [*([f"from before {before:%Y-%m-%d %H:%M}"] if before else []), *(f"with {each}" for each in where)]
+            metadata = dict(map(_key_and_value, where))
+            confirm(f"Forget all {' and '.join(which)} in {memory.scope}?", yes=yes)
+            total = memory.forget(before=before, where=metadata or None)
+        elif not ids:
             confirm(f"Forget all of session {session}?" if session else f"Forget all of {memory.scope}?", yes=yes)
             total = memory.forget(session=session, project=everything)
         elif search or (memory.is_on and _are_words(memory, ids)):
@@ -66,14 +85,18 @@ def forget(
 
 
 @command("--user ana erase")
+@click.option("--everywhere/--here", default=None, help="Whether the server's other projects lose the user too.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
-def erase(invocation: Invocation, yes: bool) -> None:
-    """Remove all of one user for good, in every project."""
+def erase(invocation: Invocation, everywhere: bool | None, yes: bool) -> None:
+    """Remove all of one user for good, in every project that has been used here.
+
+    If a server has the same id in other projects, it may be another app's user. Those are kept, and named.
+    """
     if invocation.user is None:
         raise click.UsageError("Say whom to erase, with --user ID. To clear a project, use `afterword forget --all`.")
     with invocation.open() as memory:
         confirm(f"Erase all of user {memory.scope.user}, in every project?", yes=yes)
-        was_known = memory.erase()
+        was_known = memory.erase(everywhere=everywhere)
     if invocation.json:
         output.as_json({"user": memory.scope.user, "was_known": was_known})
     elif was_known:
@@ -81,6 +104,15 @@ def erase(invocation: Invocation, yes: bool) -> None:
     else:
         home = invocation.config_file().home
         output.remark(f"Done, but {home} had no record of user {memory.scope.user}. Check the id and AFTERWORD_HOME.")
+
+
+def _key_and_value(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise click.UsageError("--where takes KEY=VALUE, as in --where topic=diet.")
+    with suppress(ValueError, RecursionError):
+        return key, json.loads(value)
+    return key, value
 
 
 def _are_words(memory: Memory, arguments: Sequence[str]) -> bool:

@@ -189,6 +189,9 @@ def _date(context: click.Context, option: click.Parameter, value: str | None) ->
     return date
 
 
+before_option = click.option(
+    "--before", metavar="DATE", callback=_date, help="Everything from before then: 2026-03-01, 90d, 2w."
+)
 since_option = click.option(
     "--since", metavar="DATE", callback=_date, help="Only from then on: 2026-03-01, 3d, 2w, yesterday."
 )

@@ -30,14 +30,17 @@ _DELIVERY_SECONDS = 60
 @click.argument("words", metavar="TEXT", nargs=-1, required=True)
 @click.option("--global", "everywhere", is_flag=True, help="Keep it for every project.")
 @click.option("--replaces", metavar="ID", help="The memory that this makes outdated. It is kept, as superseded.")
-def retain(invocation: Invocation, words: Sequence[str], everywhere: bool, replaces: str | None) -> None:
+@click.option("--all-users", is_flag=True, help="Give it to every user of this project.")
+def retain(
+    invocation: Invocation, words: Sequence[str], everywhere: bool, replaces: str | None, all_users: bool
+) -> None:
     """Keep a note, and print its id.
 
     With the local backend, every new session is told it. A dash reads the note from stdin.
     """
     text = decode(sys.stdin.buffer.read(4 * limits.ITEM_CHARS + 4)) if list(words) == ["-"] else _joined(words)
     with invocation.memory() as memory:
-        note = memory.retain(text, everywhere=everywhere, replaces=replaces)
+        note = memory.retain(text, everywhere=everywhere, replaces=replaces, all_users=all_users)
         if invocation.json:
             output.as_json({"id": note})
         elif output.is_terminal():

@@ -38,6 +38,19 @@ def projects(invocation: Invocation, forget: str | None, attach: str | None, yes
             _list(invocation, memory)
 
 
+@command("--project-name shop users")
+def users(invocation: Invocation) -> None:
+    """List the users who have memory in this project."""
+    with invocation.open() as memory:
+        ids = memory.users()
+    if invocation.json:
+        output.as_json(ids)
+    elif ids:
+        output.result("\n".join(ids))
+    else:
+        output.remark(f"Nobody has memory in {memory.scope}. For a service's project, add --project-name NAME.")
+
+
 def _forget(invocation: Invocation, memory: Memory, project: Project, yes: bool) -> None:
     confirm(printable(f"Forget all of {project.key} ({_size(project)}; {_place(project)})?"), yes=yes)
     count = memory.forget_project(project.key)

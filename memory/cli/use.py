@@ -30,7 +30,7 @@ def _backend_names(context: click.Context, parameter: click.Parameter, start: st
 
 @command("use local", "use local --model claude-code", "use hindsight --carry", "use off", "--project . use off")
 @click.argument("name", metavar="BACKEND", shell_complete=_backend_names)
-@click.option("--carry", is_flag=True, help="Copy this project's memories to the new backend.")
+@click.option("--carry", is_flag=True, help="Copy this project's memories, and every user's, to the new backend.")
 @model_option
 @click.option("--yes", "-y", is_flag=True, help="Replace a backend that omp chose in the file, without asking.")
 def use(invocation: Invocation, name: str, carry: bool, model: str | None, yes: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from afterword._backend.contract import HostView, MaintenanceRun
 from afterword._backend.registry import is_built_in
+from afterword._engine import pending
 from afterword._engine.capture import Mode, Route
 from afterword._engine.jobs import Destination
 from afterword._engine.team import Team
@@ -87,6 +88,16 @@ def open_memory(options: Mapping[str, str], cwd: Path, *, use_model: bool = True
     return memory
 
 
+def maintain(memory: Memory) -> None:
+    """Held turns stay held. The hooks of their sessions, or the time limit, will release them."""
+    if memory.is_on:
+        pending.maintain(memory._engine, memory.scope, held_too=False)
+
+
+def has_work(memory: Memory) -> bool:
+    return pending.has_work(memory._engine, memory.scope, held_too=False)
+
+
 def has_index_backlog(memory: Memory) -> bool:
     """Whether the backend has records that it has yet to index. `has_pending_work` is true for other work too."""
     with memory._engine.handle(memory.scope).use() as backend:
@@ -98,8 +109,13 @@ def prepare_briefing(memory: Memory, key: str) -> None:
     engine = memory._engine
     handle = engine.handle(memory.scope)
     with engine.catch_faults(memory.scope), handle.use() as backend:
-        # A project with no memory yet may need the hint that it has been moved.
-        if (files := backend._briefing_files()) and engine.store.jobs.last_write(memory.scope):
+        # A project with no memory yet may need the hint that it has been moved. A user's briefing also changes with
+        # the notes for all users.
+        if (
+            not memory.scope.user
+            and (files := backend._briefing_files())
+            and engine.store.jobs.last_write(memory.scope)
+        ):
             team = Team(engine.store, handle)
             files = [*files, *team.inputs()]
             engine.store.briefings.prepare(key, memory.scope, files, lambda: team.briefing(backend, engine.host()))

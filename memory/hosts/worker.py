@@ -46,11 +46,11 @@ def _serve(lock: Path, options: Mapping[str, str], use_model: bool, briefing_key
             from afterword.hosts import opened  # Every hook imports this module, for `start`.
 
             memory = memory or opened.open_memory(options, Path(options["project"]), use_model=use_model)
-            memory.maintain()
+            opened.maintain(memory)
             if briefing_key:
                 opened.prepare_briefing(memory, briefing_key)
         # This comes after the lock is released, because a worker that found it held has left its work to this one.
-        if not memory.has_pending_work:
+        if not opened.has_work(memory):
             return
 
 

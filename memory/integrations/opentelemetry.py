@@ -1,8 +1,12 @@
 """Report memory's work to OpenTelemetry: `Memory.open(on_event=OpenTelemetryEvents())`."""
 
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+
 from opentelemetry import metrics, trace
 
-from afterword import Event
+from afterword import AfterwordError, Event, Memory
 
 __all__ = ["OpenTelemetryEvents"]
 
@@ -13,6 +17,7 @@ _BUCKET_SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 class OpenTelemetryEvents:
     """Makes a span of each event, and adds it to the histogram `afterword.duration`. It leaves out the user's id.
 
+    The gauge `afterword.queue` has the undelivered writes of each memory that this was given to, with all its users'.
     Without arguments it uses the global providers. The span of a call that you made is a child of your current span.
     """
 
@@ -20,7 +25,10 @@ class OpenTelemetryEvents:
         self, tracer_provider: trace.TracerProvider | None = None, meter_provider: metrics.MeterProvider | None = None
     ) -> None:
         self._tracer = trace.get_tracer("afterword", tracer_provider=tracer_provider)
-        self._duration = metrics.get_meter("afterword", meter_provider=meter_provider).create_histogram(
+        self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+        meter = metrics.get_meter("afterword", meter_provider=meter_provider)
+        meter.create_observable_gauge("afterword.queue", [self._queues], "{write}", "Writes that are not delivered")
+        self._duration = meter.create_histogram(
             "afterword.duration",
             unit="s",
             description="How long each operation of memory took",
@@ -44,3 +52,13 @@ class OpenTelemetryEvents:
         if event.error:
             span.set_status(trace.StatusCode.ERROR)
         span.end(start + int(event.seconds * _NANOSECONDS))
+
+    def _observe(self, memory: Memory) -> None:
+        self._memories.add(memory)
+
+    def _queues(self, options: metrics.CallbackOptions) -> Iterator[metrics.Observation]:
+        for memory in list(self._memories):
+            with suppress(AfterwordError):
+                for state, size in memory._queue_sizes().items():
+                    attributes = {"afterword.backend": memory.backend, "afterword.project": memory.scope.key}
+                    yield metrics.Observation(size, attributes | {"afterword.state": state})

@@ -1,0 +1,247 @@
+"""Marks: the server's record of each forget, erasure and correction, by which every machine judges what it meets.
+
+A mark is an inactive directive. Those are written at once, never change, cost no model call, and reach no recall or
+reflect. A user's marks are in the bank without the user's name, under a hash of it, so they outlast the user's bank.
+They hold ids, hashes and times, and no text of a memory.
+"""
+
+import json
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from afterword._errors import UnavailableError
+from afterword._records import Record
+from afterword._scope import Scope
+from afterword._text.strings import parse_time
+from afterword.backends.hindsight.client import Client, ForbiddenError, NotFoundError
+from afterword.backends.hindsight.documents import Document, metadata_tags
+from afterword.backends.hindsight.settings import user_suffix
+
+log = logging.getLogger("afterword.hindsight")
+
+_NAME, _USER_TAG, _REMOVAL_TAG = "afterword", "afterword:user:", "afterword:removal"
+_FIRST_PAGE = 50
+LOCK_SECONDS = 60  # after which its holder is taken to have died
+_LOCK_WAIT_SECONDS, _LOCK_POLL_SECONDS = 10, 0.1
+REMOVALS = ("forget", "clear", "erase")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mark:
+    """A `lock` stands while a bank is being deleted, and a `model` while a mental model is being made again."""
+
+    id: str
+    kind: Literal["forget", "clear", "erase", "replace", "lock", "model"]
+    at: float
+    #: The keys of the projects that it holds in. With none, it holds in all.
+    projects: Sequence[str] = ()
+    ids: Sequence[str] = ()
+    #: Those of the `ids` that are of global notes, and so concern other projects too.
+    global_ids: Sequence[str] = ()
+    sessions: Sequence[str] = ()
+    before: float | None = None
+    where: Sequence[str] = ()  # as `metadata_tags`
+    #: The sessions that lose a message, and with it their title.
+    titles: Sequence[str] = ()
+    #: By id, the times of records that were stored already, but dated later by a clock that is ahead.
+    ahead: Mapping[str, float] = field(default_factory=dict)
+    successor: str = ""
+    model: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def _ids(self) -> frozenset[str]:
+        return frozenset(self.ids)
+
+    def holds_in(self, projects: Collection[str]) -> bool:
+        """A global note may belong to no project."""
+        return not (self.projects and projects) or any(key in projects for key in self.projects)
+
+    def selects(self, record: Record, projects: Collection[str]) -> bool:
+        """Whatever its time."""
+        if record.id in self._ids:
+            return record.everywhere or self.holds_in(projects)
+        if not self.holds_in(projects):
+            return False
+        if self.kind == "erase":  # A global note of no project may be another app's, so it goes only by its id.
+            return bool(projects or not self.projects)
+        if self.kind == "clear":
+            return not record.everywhere
+        if record.session in self.sessions or not self._ids.isdisjoint(record.details.get("sources", ())):
+            return True
+        is_old = self.before is None or record.at.timestamp() < self.before
+        return bool(self.where or self.before) and is_old and set(self.where) <= set(metadata_tags(record.metadata))
+
+    def removes(self, record: Record, asked_at: float, projects: Collection[str]) -> bool:
+        return asked_at <= self.ahead.get(record.id, self.at) and self.selects(record, projects)
+
+    def removed_from(self, document: Document) -> list[Record]:
+        times = zip(document.records, document.asked_at, strict=True) if document.is_ours else ()
+        return [record for record, at in times if self.removes(record, at, document.projects)]
+
+
+_FIELDS = {each.name for each in fields(Mark)}
+
+
+class Marks:
+    """The marks of one user, or of no user, at one moment."""
+
+    def __init__(self, marks: Iterable[Mark] = ()) -> None:
+        self.all = sorted({mark.id: mark for mark in marks}.values(), key=lambda mark: mark.at)
+        self._by_id: defaultdict[str, list[Mark]] = defaultdict(list)
+        self._by_session: defaultdict[str | None, list[Mark]] = defaultdict(list)
+        self._wide = [each for each in self.all if each.kind in ("clear", "erase") or each.where or each.before]
+        for mark in self.all:
+            for id in mark.ids:
+                self._by_id[id].append(mark)
+            for session in {*mark.sessions, *mark.titles}:
+                self._by_session[session].append(mark)
+
+    def get(self, id: str) -> Mark | None:
+        return next((mark for mark in self.all if mark.id == id), None)
+
+    def removing(self, record: Record, asked_at: float, projects: Collection[str]) -> Mark | None:
+        named = (mark for id in (record.id, *record.details.get("sources", ())) for mark in self._by_id.get(id, ()))
+        marks = (*self._wide, *self._by_session.get(record.session, ()), *named)
+        return next(
+            (each for each in marks if each.kind in REMOVALS and each.removes(record, asked_at, projects)), None
+        )
+
+    def live(self, document: Document) -> list[Record]:
+        """What is left of its records. Another client's document is removed only by the forget that finds it."""
+        if not (document.is_ours and self.all):
+            return list(document.records)
+        return [
+            self._without_attached(record, asked_at, document.projects)
+            for record, asked_at in zip(document.records, document.asked_at, strict=True)
+            if not self.removing(record, asked_at, document.projects)
+        ]
+
+    def marked(self, record: Record, document: Document) -> Record:
+        """The record, with `superseded_by` if a note has replaced it. A note that was saved again since is current."""
+        said_at = min(record.at.timestamp(), *document.asked_at) if record.kind == "note" and document.is_ours else 0
+        id, seen = record.id, set()
+        while id not in seen and (mark := self._latest("replace", id, said_at, document.projects)):
+            if not self._latest("forget", mark.successor, mark.at, document.projects):
+                return replace(record, details={**record.details, "superseded_by": mark.successor})
+            seen.add(id)
+            id, said_at = mark.successor, mark.at  # What replaced the forgotten note outdates this one too.
+        return record
+
+    def _latest(self, kind: str, id: str, since: float, projects: Collection[str]) -> Mark | None:
+        marks = reversed(self._by_id.get(id, ()))
+        return next(
+            (each for each in marks if each.kind == kind and each.at >= since and each.holds_in(projects)), None
+        )
+
+    def _without_attached(self, message: Record, asked_at: float, projects: Collection[str]) -> Record:
+        """A carried message has notes and its session's title attached, which may repeat what has been forgotten."""
+        if not message.details.get("attached"):
+            return message
+        of_session = self._by_session.get(message.session, ())
+        hides_title = any(each.at >= asked_at and each.holds_in(projects) for each in of_session)
+        kept = []
+        for each in message.details["attached"]:
+            facts = each.get("details") or {}
+            if hides_title and each["kind"] == "session" and facts.keys() & {"title", "branch"}:
+                facts = {name: value for name, value in facts.items() if name not in ("title", "branch")}
+                kept.append({**each, "details": facts | {"hide_title": True}})
+            elif each["kind"] != "note" or not any(
+                self._latest("forget", id, asked_at, projects) for id in (each["id"], *facts.get("sources", ()))
+            ):
+                kept.append(each)
+        details = {name: value for name, value in {**message.details, "attached": kept}.items() if value}
+        return replace(message, details=details)
+
+
+class Ledger:
+    """Reads and writes the marks of one user, or of no user."""
+
+    def __init__(self, client: Client, scope: Scope) -> None:
+        self._client, self._has_user = client, bool(scope.user)
+        self._bank, self._tag = client.bank.id.removesuffix(user_suffix(scope)), f"{_USER_TAG}{scope.user_hash}"
+        self._last: tuple[object, dict[str, Mark], Marks] | None = None  # what the first page was, and what it led to
+        self._refused: list[Mark] = []
+
+    @property
+    def latest(self) -> Marks:
+        """As they were last read."""
+        return self._last[2] if self._last else self.read()
+
+    def read(self) -> Marks:
+        """One request, unless there are many and they have changed."""
+        params, page = _listing(self._tag), None
+        with suppress(ForbiddenError):
+            first_page = params | {"limit": _FIRST_PAGE}
+            page = self._client.request_if_found("GET", "directives", params=first_page, bank=self._bank)
+        items, total = (page or {}).get("items") or [], (page or {}).get("total", 0)
+        signature, last = (total, [each["id"] for each in items], len(self._refused)), self._last
+        if not last or last[0] != signature:
+            if total > len(items):
+                items = self._client.pages("directives", params=params, bank=self._bank)
+            stored = {each["id"]: mark for each in items if self._tag in each["tags"] and (mark := _parse(each))}
+            last = self._last = signature, stored, Marks([*stored.values(), *self._refused])
+        return last[2]
+
+    def settled(self) -> Marks:
+        """Read them, once no bank is being deleted. Until then, that a document is stored does not mean it stays."""
+        give_up = time.monotonic() + _LOCK_WAIT_SECONDS
+        while True:
+            marks = self.read()
+            if not any(each.kind == "lock" and time.time() < each.at + LOCK_SECONDS for each in marks.all):
+                return marks
+            if time.monotonic() > give_up:
+                raise UnavailableError("Another machine is erasing the same user on Hindsight. It will be tried again.")
+            time.sleep(_LOCK_POLL_SECONDS)
+
+    def add(self, mark: Mark) -> None:
+        tags = [self._tag, *([_REMOVAL_TAG] if self._has_user and mark.kind in REMOVALS else [])]
+        content = json.dumps({name: value for name, value in asdict(mark).items() if value}, separators=(",", ":"))
+        body = {"name": _NAME, "content": content, "is_active": False, "tags": tags}
+        with suppress(ForbiddenError):
+            if not (self._last and self._last[1]):  # The server does not create a bank for a directive.
+                self._client.request("PUT", json={}, bank=self._bank)
+        try:
+            self._client.request("POST", "directives", json=body, bank=self._bank)
+        except ForbiddenError:
+            self._refused.append(mark)
+            log.warning(
+                "This key may not add directives to the bank %s, so other machines are not told of this change. "
+                "They may go on showing what it removed or replaced, or store that again.",
+                self._bank,
+            )
+
+    def drop(self, ids: Collection[str]) -> None:
+        if not ids:
+            return
+        self._refused = [mark for mark in self._refused if mark.id not in ids]
+        self.read()
+        for directive, mark in self._last[1].items() if self._last else ():
+            if mark.id in ids:
+                self._client.request_if_found("DELETE", "directives", directive, bank=self._bank)
+
+    def users_with_removals(self, since: float) -> Iterator[str]:
+        with suppress(ForbiddenError, NotFoundError):
+            for each in self._client.pages("directives", params=_listing(_REMOVAL_TAG), bank=self._bank):
+                if _REMOVAL_TAG not in each["tags"]:
+                    continue
+                if (at := parse_time(each.get("created_at"))) and at.timestamp() < since:  # The newest come first.
+                    return
+                yield from (tag.removeprefix(_USER_TAG) for tag in each["tags"] if tag.startswith(_USER_TAG))
+
+
+def _listing(tag: str) -> dict[str, Any]:
+    """The server adds the bank's untagged directives to any listing."""
+    return {"tags": [tag], "active_only": False}
+
+
+def _parse(directive: Mapping[str, Any]) -> Mark | None:
+    """A field from a later release is passed over, and so is a directive that someone has edited into nonsense."""
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        return Mark(**{name: value for name, value in json.loads(directive["content"]).items() if name in _FIELDS})
+    return None
