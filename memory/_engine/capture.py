@@ -26,6 +26,7 @@ from afterword._engine.sessions import SessionState
 from afterword._engine.store import Store
 from afterword._errors import StorageError
 from afterword._records import Record, record_from_json, record_to_json
+from afterword._scope import Scope
 from afterword._system.files import write_atomically
 from afterword._text.injected import is_own_request
 from afterword._text.sanitize import Clean, now, session_record, with_metadata
@@ -36,6 +37,7 @@ from afterword._types import Metadata
 # A host may stamp a message in its transcript a little before it tells us, or a little after.
 TRANSCRIPT_LEAD_SECONDS, _TRANSCRIPT_LAG_SECONDS = 5, 1
 _MOST_IN_MEMORY = 1000
+RETRY_SECONDS = 600  # An unanswered prompt that comes again within this time is a retry.
 
 # `manual` means that memory is on, and `memory.autoRetain` is false. `unknown` means that the settings do not load,
 # though their privacy settings are understood. Then nothing is captured, and the transcript may be read later.
@@ -64,7 +66,10 @@ class Route(NamedTuple):
 
 
 class LiveTurn(NamedTuple):
-    """A turn, or the half of one that a hook sees, which only `opens` it with a prompt or `closes` it with a reply."""
+    """A turn, or the half of one that a hook sees, which only `opens` it with a prompt or `closes` it with a reply.
+
+    A reply that was cut short does not close its turn.
+    """
 
     route: Route
     session: str
@@ -86,6 +91,9 @@ class LiveTurn(NamedTuple):
     @classmethod
     def now(cls, route: Route, session: str, **fields: Any) -> Self:
         return cls(route, session, f"{time.time_ns():020}-{os.urandom(4).hex()}", now(), **fields)
+
+    def message_id(self, speaker: str) -> str:
+        return fingerprint(self.session, self.name, speaker == "assistant")
 
     def to_json(self) -> dict[str, Any]:
         fields = self._asdict() | {"at": self.at.isoformat(), "calls": list(map(record_to_json, self.calls))}
@@ -164,6 +172,12 @@ class Capture:
             store.jobs.add_writes(route.destination, [marker], route.settings)
             store.jobs.release(scope, session=session)
 
+    def skip_turn(self, scope: Scope, session: str) -> None:
+        """Keep out the turn that the session has under way, whichever process reports it."""
+        with self._store.sessions.changing(scope, session) as state:
+            state.turn_began_at = time.time()
+            self._store.policy.pause("off", scope, session, state.turn_began_at, math.inf)
+
     def write(self, turn: LiveTurn, *, hold: bool) -> None:
         """Queue the turn's own texts, if the gate admits them. Call it in a transaction."""
         if not self._verdict(turn):
@@ -174,7 +188,7 @@ class Capture:
         read_since = turn.began_at - TRANSCRIPT_LEAD_SECONDS if state.transcript else None
 
         def message(speaker: str, text: str, at: float) -> list[Record]:
-            id = fingerprint(turn.session, turn.name, speaker == "assistant")
+            id = turn.message_id(speaker)
             record = Record(id=id, text=text, at=turn.at, kind="turn", speaker=speaker, session=turn.session)
             known_id = store.messages.add_live(scope, record, at, read_since=read_since) if text else None
             if not known_id:
@@ -223,6 +237,8 @@ class Capture:
     def _queue(self, turn: LiveTurn, state: SessionState) -> bool:
         secrets = SessionSecrets().load(state.masked, with_request=not turn.reply).load(turn.masked)
         state.masked = secrets.dump()
+        if self._is_retry(turn, state):
+            turn = turn._replace(prompt=Clean(""))
         if turn.prompt:
             state.in_own_request = is_own_request(turn.prompt)
             state.held_turns += 1
@@ -230,8 +246,10 @@ class Capture:
         if state.in_own_request:
             return False
         if turn.reply:
-            before, state.last_message = state.last_message, words_of("assistant", turn.reply)
-            if state.last_message == before:  # A host may report a reply twice.
+            # Until the turn is closed, `last_message` lists its prompt and each reply that was cut short.
+            before, words = (state.last_message or "").split(), words_of("assistant", turn.reply)
+            state.last_message = words if turn.closes else " ".join(dict.fromkeys([*before, words]))
+            if words in before:  # A host may report a reply twice, and a retry may be cut at the same place.
                 turn = turn._replace(reply=Clean(""))
         is_full = state.held_turns - (not turn.closes) >= turn.route.turns_to_hold
         if turn.transcript:
@@ -242,6 +260,15 @@ class Capture:
             self._store.jobs.release(turn.route.destination.scope, session=turn.session, reads=False)
             state.held_turns = 0
         return is_full or bool(turn.transcript and turn.closes)
+
+    def _is_retry(self, turn: LiveTurn, state: SessionState) -> bool:
+        """Whether the prompt is stored already, by an attempt that gave no whole reply. A transcript knows better."""
+        if turn.transcript or not (
+            turn.prompt and (state.last_message or "").startswith(words_of("user", turn.prompt))
+        ):
+            return False
+        forgets = (at for at, _, _ in self._store.policy.forgets(turn.route.destination.scope))
+        return state.turn_began_at > max(turn.began_at - RETRY_SECONDS, state.reset_at, *forgets)
 
     def _queue_read(self, turn: LiveTurn, *, is_due: bool) -> None:
         """The job keeps the turn's texts, in case the transcript never gets them."""

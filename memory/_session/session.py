@@ -8,7 +8,8 @@ None of these calls raises on a fault of the backend or the disk; it shows in `M
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -41,6 +42,8 @@ from afterword.transcripts.model import text_of
 from afterword.transcripts.tool_calls import from_runtime
 
 _MOST_TURNS_AT_ONCE = 16
+_MOST_SHOWN_IDS = 200
+_HAS_FORGOTTEN = -1.0  # In place of a prompt's time, once the `forget` tool has worked in its turn.
 _SHORTEST_WRITE_SECONDS = 0.5  # However short a deadline is set, a write may wait this long for another's to end.
 
 
@@ -54,6 +57,7 @@ class Session:
         # When the prompts that await their replies came, by their hashes. None means while memory was off.
         self._prompt_times: dict[str, float | None] = {}
         self._secrets = SessionSecrets()
+        self._shown_ids: deque[str] = deque(maxlen=_MOST_SHOWN_IDS)
         self._closed = False
 
     def before_turn(self, prompt: str, *, keeps_context: bool = True) -> Turn:
@@ -75,11 +79,12 @@ class Session:
             if not is_on:
                 return Turn()
             if self._subagent:
-                return Turn(tools=memory_tools())
+                return Turn(tools=self._definitions())
             engine.mark_open(scope, self.id)
             turn = self._prompt.for_turn(handle, self._query(handle, prompt), keeps_context=keeps_context)
             if self._is_live(handle):  # After a swap, what the old backend recalled must not be used.
-                return replace(turn, tools=memory_tools())
+                self._shown_ids.extend(hit.id for hit in turn.hits)
+                return replace(turn, tools=self._definitions())
         return Turn(tools=self.tools(), degraded=engine.tenant(scope).handle.is_on)
 
     def after_turn(
@@ -91,24 +96,42 @@ class Session:
         origin: Origin = "user",
         metadata: Metadata | None = None,
     ) -> None:
-        """Put the turn on disk. Either half may be empty. A turn that began while memory was off is dropped.
+        """Put the turn on disk. Either half may be empty.
 
+        A turn is dropped if it began while memory was off, or if the `forget` tool removed something in it. A prompt
+        that got no reply and comes again within ten minutes is a retry, and is stored once.
         Each of `tool_calls` has a `name` and `arguments`, and may have a `status` ("ok" or "failed") and an `output`.
         `origin` says who wrote the prompt, if the user did not type it. Only the user's words can make a rule.
         `metadata` is attached to both messages.
         """
-        engine, prompt, reply = self._engine, text_of(prompt), text_of(reply)
+        self._store_turn(text_of(prompt), text_of(reply), tool_calls=tool_calls, origin=origin, metadata=metadata)
+
+    def _store_turn(
+        self,
+        prompt: str,
+        reply: str,
+        *,
+        tool_calls: Iterable[Mapping[str, Any]] = (),
+        origin: Origin,
+        metadata: Metadata | None,
+        is_cut: bool = False,
+    ) -> list[str]:
+        """`after_turn`, also for a reply that was cut short. Returns the ids that its messages have, if stored."""
+        engine = self._engine
         with self._guarded():
             handle = engine.handle(self._scope)
             if self._subagent:
-                return
-            began_at = self._take_prompt_time(prompt, reply)
-            turn = LiveTurn.now(self._route(handle), self.id, opens=bool(prompt), closes=bool(reply) or not prompt)
+                return []
+            began_at, closes = self._take_prompt_time(prompt, reply), (bool(reply) or not prompt) and not is_cut
+            turn = LiveTurn.now(self._route(handle), self.id, opens=bool(prompt), closes=closes)
             if not handle.is_on or began_at is None:
                 if not reply:
                     self._await_reply(prompt, None)
                 engine.add_turn(turn._replace(route=turn.route._replace(mode="off")))
-                return
+                return []
+            if began_at == _HAS_FORGOTTEN:
+                engine.add_turn(turn._replace(opens=False, closes=True))
+                return []
             if origin not in get_args(Origin):
                 engine.record_fault(self._scope, InputError(f"origin must be one of: {', '.join(get_args(Origin))}."))
                 origin = "script"
@@ -125,6 +148,15 @@ class Session:
                     turn = turn._replace(began_at=began_at, speaker=speaker, prompt=typed, reply=answer)
                     engine.add_turn(turn._replace(calls=calls, metadata=checked, masked=sanitizer.masked))
             self._prompt.add_turn(f"{typed}\n{answer}".strip())
+            return [turn.message_id("user"), turn.message_id("assistant")]
+        return []
+
+    def _drop_attempt(self, ids: Sequence[str]) -> None:
+        """Remove the messages of a failed attempt at a turn, whose place a retry has taken."""
+        with self._guarded():
+            if handle := self._live_handle():
+                self._engine.store.drop_duplicates(self._scope, ids, [handle.destination])
+                self._engine.runner.wake(handle.destination)
 
     def after_tool(
         self, name: str, arguments: Mapping[str, Any] | str, output: str = "", status: ToolStatus = "unknown"
@@ -143,10 +175,13 @@ class Session:
 
     def tools(self) -> list[Tool]:
         """The tools to offer the model, as in `before_turn`. There are none while memory is off."""
-        return memory_tools() if self._live_handle() else []
+        return self._definitions() if self._live_handle() else []
 
-    def call_tool(self, name: str, arguments: Mapping[str, Any] | str) -> str:
-        """Run `retain`, `recall` or `reflect` for the model. `arguments` may still be JSON text."""
+    def call_tool(self, name: str, arguments: Mapping[str, Any] | str, *, metadata: Metadata | None = None) -> str:
+        """Run one of `tools` for the model. `arguments` may still be JSON text.
+
+        `metadata` is attached to the note that `retain` saves.
+        """
         engine = self._engine
         handle = engine.handle(self._scope)
         if not handle.is_on:
@@ -156,7 +191,20 @@ class Session:
                 return ToolFailure("Error: the user's memory was erased during this turn, so go on without it.")
             sanitizer = handle.sanitizer.for_session(self._secrets.dump())
             sanitizer.add_masked(engine.store.sessions.masked_lately(self._scope))
-            return run_tool(self._memory, engine, sanitizer, name, arguments, session=self.id)
+            checked = self._checked_metadata(handle, metadata) if name == "retain" and metadata is not None else {}
+            result = run_tool(
+                self._memory,
+                engine,
+                sanitizer,
+                name,
+                arguments,
+                session=self.id,
+                metadata=checked,
+                shown=self._shown_ids,
+            )
+            if name == "forget" and not isinstance(result, ToolFailure):
+                self._skip_turn()
+            return result
         except InputError as error:
             return ToolFailure(f"Error: {handle.sanitizer.error(error)}")
         except Exception as error:  # noqa: BLE001 - a backend may return anything, and the agent must carry on
@@ -257,6 +305,16 @@ class Session:
                     return context
         return Context()
 
+    def _definitions(self) -> list[Tool]:
+        return memory_tools(has_user=bool(self._scope.user))
+
+    def _skip_turn(self) -> None:
+        """The request to forget a fact repeats it, and so may the reply."""
+        self._prompt_times = {key: at and _HAS_FORGOTTEN for key, at in self._prompt_times.copy().items()}
+        if not self._subagent:
+            with self._guarded():
+                self._engine.capture.skip_turn(self._scope, self.id)
+
     def _sanitizer(self, handle: Handle) -> Sanitizer:
         """It knows what was masked in this session, by any process."""
         with suppress(StorageError):
@@ -316,7 +374,7 @@ class Session:
         return []
 
     def _checked_metadata(self, handle: Handle, metadata: Metadata) -> Metadata:
-        """Malformed metadata shows in `status`, and the turn is stored without it."""
+        """Malformed metadata shows in `status`, and the turn or the note is stored without it."""
         with self._engine.catch_faults(self._scope):
             if metadata:
                 handle.warn_if_metadata_is_ignored()

@@ -1,6 +1,6 @@
-"""Run a model's call of `retain`, `recall` or `reflect`. `_text/tool_schemas.py` describes them to the model."""
+"""Run a model's call of a memory tool. `_text/tool_schemas.py` describes the tools to the model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, MutableSequence, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -8,19 +8,19 @@ from typing import Any
 from afterword._engine.engine import Engine
 from afterword._engine.filters import search
 from afterword._engine.recall import default_max_tokens, save_note, similar_notes
-from afterword._errors import InputError
+from afterword._errors import AfterwordError, InputError, UnavailableError
 from afterword._records import Query
 from afterword._scope import Scope
 from afterword._session import MemoryCalls
 from afterword._system import limits
 from afterword._text.conversation import ends_of, in_context, session_facts, what_it_is
 from afterword._text.dates import DATE_FORMS, parse_date
-from afterword._text.ids import short_id
-from afterword._text.render import NOTHING_FOUND, bullets, fenced, with_sources, within_size
+from afterword._text.ids import is_hash, is_team_id, only_match, short_id
+from afterword._text.render import NOTHING_FOUND, ToolFailure, bullets, fenced, with_sources, within_size
 from afterword._text.sanitize import Sanitizer
 from afterword._text.strings import one_line, plural, shorten, shorten_middle
 from afterword._text.tool_schemas import RECALL_FILTERS, checked_arguments, memory_tools
-from afterword._types import Entry, SessionInfo
+from afterword._types import Entry, Metadata, SessionInfo
 
 _HITS, _SIMILAR_NOTES = 10, 3
 _MOST_TOKENS, _MOST_ANSWER_CHARS = 4000, 30_000  # in one result
@@ -29,22 +29,47 @@ _MOST_SOURCES = 10
 # The memory that was asked for, all the other messages together, and any one of those.
 _ENTRY_CHARS, _OTHERS_CHARS, _MESSAGE_CHARS = 8000, 8000, 1200
 _LABEL_CHARS, _FACT_CHARS = 80, 500
+_NOT_THE_USERS = "None of this user's own memories has that id. A search shows ids, and shared notes cannot be removed."
+_QUEUED = (
+    "The forget is queued, since the memory server cannot be reached. If that is one of this user's own memories, "
+    "it will be removed when the server is back."
+)
 
 
 def run_tool(
-    memory: MemoryCalls, engine: Engine, sanitizer: Sanitizer, name: str, arguments: object, *, session: str
+    memory: MemoryCalls,
+    engine: Engine,
+    sanitizer: Sanitizer,
+    name: str,
+    arguments: object,
+    *,
+    session: str,
+    metadata: Metadata,
+    shown: MutableSequence[str],
 ) -> str:
-    """Raise `InputError`, with advice for the model, if the call is malformed."""
-    tools = {tool.name: tool for tool in memory_tools()}
+    """Raise `InputError`, with advice for the model, if the call is malformed.
+
+    `shown` has the whole ids of the hits that the model has seen. A search adds to it.
+    """
+    tools = {tool.name: tool for tool in memory_tools(has_user=bool(memory.scope.user))}
     if name not in tools:
         raise InputError(f"there is no such memory tool. Use one of: {', '.join(tools)}.")
     given = checked_arguments(tools[name], arguments)
     given |= {key: sanitizer.clean(given[key]) for key in given.keys() & {"text", "query"}}
     if name == "retain":
-        return _retain(engine, memory.scope, given, session)
+        return _retain(engine, memory.scope, given | {"metadata": metadata}, session)
+    id = given.get("id", "").strip()
+    if name == "forget":
+        try:
+            return _forget(memory, engine, id, list(shown))
+        except AfterwordError as error:
+            if not isinstance(error, InputError):
+                engine.record_fault(memory.scope, error)
+            return ToolFailure(f"Error: nothing was forgotten. {sanitizer.error(error)}")
+    if name == "recall" and id:
+        return _follow_up(memory, id, given.get("limit"))
     if name == "recall":
-        id = given.get("id", "").strip()
-        return _follow_up(memory, id, given.get("limit")) if id else _recall(engine, memory.scope, given, session)
+        return _recall(engine, memory.scope, given, session, shown)
     answer = memory.reflect(**given)
     answer = replace(
         answer, text=shorten(answer.text, _MOST_ANSWER_CHARS), sources=within_size(answer.sources, _MOST_TOKENS)
@@ -67,7 +92,21 @@ def _retain(engine: Engine, scope: Scope, given: dict[str, Any], session: str) -
     return f"Saved, with id {id}. {advice}\n{fenced(('Closest notes', listed))}"
 
 
-def _recall(engine: Engine, scope: Scope, given: dict[str, Any], session: str) -> str:
+def _forget(memory: MemoryCalls, engine: Engine, start: str, shown: Collection[str]) -> str:
+    """While a server is down, a short id is looked up among those `shown`, so that the forget can still be queued."""
+    try:
+        id = memory.full_id(start)
+        is_known = id in shown or memory.get(id, 0) is not None
+    except UnavailableError:
+        id = only_match(start, {each: "shown earlier" for each in shown if each.startswith(start)}, {})
+        if not (is_known := id in shown or is_hash(id)):
+            raise
+    if is_team_id(id) or not (is_known and memory.forget(id)):
+        raise InputError(_NOT_THE_USERS)
+    return _QUEUED if engine.store.jobs.removals(engine.handle(memory.scope).destination) else "Forgotten."
+
+
+def _recall(engine: Engine, scope: Scope, given: dict[str, Any], session: str, shown: MutableSequence[str]) -> str:
     handle, limit = engine.open_or_raise(scope), given.get("limit", _HITS)
     if not 0 <= limit <= limits.RECALL_HITS:
         raise InputError(f"limit must be a whole number from 0 to {limits.RECALL_HITS:,}.")
@@ -84,6 +123,7 @@ def _recall(engine: Engine, scope: Scope, given: dict[str, Any], session: str) -
     if lacking := sorted(filters.keys() - handle.backend_class.query_filters - {"speaker"}):
         raise InputError(f"this memory cannot filter by `{lacking[0]}`. Leave it out, and put the name in `query`.")
     hits = search(engine, handle, query, **filters)
+    shown.extend(hit.id for hit in hits)
     return fenced(("Recalled", bullets(within_size(hits, _MOST_TOKENS)))) or NOTHING_FOUND
 
 

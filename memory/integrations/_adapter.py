@@ -5,21 +5,31 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from pydantic_core import to_jsonable_python
 
 from afterword import AfterwordError, AsyncMemory, AsyncSession, InputError, Memory, Session, Tool, Turn
+from afterword._async import _POOLS, _on_thread
+from afterword._engine.capture import RETRY_SECONDS
+from afterword._text.render import ToolFailure
 from afterword._text.sanitize import Sanitizer
+from afterword._text.strings import fingerprint
 from afterword._text.tool_schemas import memory_tools
+from afterword._types import Metadata, Origin
 
 Source = Memory | Session | AsyncMemory | AsyncSession
 Id = str | int | UUID | None
 IdFunction = Callable[[Any], Id]
+MetadataSource = Metadata | Callable[[Any], Metadata | None] | None
 
 log = logging.getLogger("afterword")
 _RELOAD_SECONDS = 0.2
@@ -41,15 +51,109 @@ class RunOwner:
     conversation: str | None
 
 
+class _Attempt(NamedTuple):
+    """What a run left behind that has not come to its end."""
+
+    session: str = ""
+    ids: Sequence[str] = ()
+    is_first: bool = False
+    has_forgotten: bool = False
+
+
+class _Attempts:
+    """This process's recent attempts. A retry or a handoff may have another session, or another adapter."""
+
+    def __init__(self) -> None:
+        self._by_key: OrderedDict[str, tuple[float, _Attempt]] = OrderedDict()  # the oldest first
+        self._lock = threading.Lock()
+
+    def get(self, key: str) -> _Attempt:
+        """An empty one if there is none."""
+        with self._lock:
+            while self._by_key and next(iter(self._by_key.values()))[0] < time.monotonic() - RETRY_SECONDS:
+                self._by_key.popitem(last=False)
+            return self._by_key[key][1] if key in self._by_key else _Attempt()
+
+    def set(self, keys: Iterable[str], attempt: _Attempt | None) -> None:
+        with self._lock:
+            for key in keys:
+                self._by_key.pop(key, None)
+                if attempt:
+                    self._by_key[key] = time.monotonic(), attempt
+
+
+_attempts = _Attempts()
+
+
+@dataclass
+class RunMemory:
+    """What one run does to memory: its tool calls and its turn.
+
+    `is_first` says that it may have opened its conversation, in which case a retry would open another.
+    """
+
+    session: Session
+    prompt: str
+    metadata: Metadata | None
+    is_first: bool
+    origin: Origin = "user"
+    has_forgotten: bool = False
+
+    def call_tool(self, name: str, arguments: Mapping[str, Any] | str) -> str:
+        result = self.session.call_tool(name, arguments, metadata=self.metadata)
+        if name == "forget" and not isinstance(result, ToolFailure):
+            self.has_forgotten = True
+            earlier = _attempts.get(self._keys()[0])
+            _attempts.set(self._keys(), _Attempt(has_forgotten=True))
+            if earlier.session == self.session.id or (self.is_first and earlier.is_first):
+                self.session._drop_attempt(earlier.ids)
+        return result
+
+    def store(self, reply: str, *, is_cut: bool = False) -> None:
+        """A retry in the same session adds only its reply. One in a new session takes the earlier attempt's place."""
+        session, keys, is_finished = self.session, self._keys(), bool(reply) and not is_cut
+        earlier = _attempts.get(keys[0])
+        if self.has_forgotten or earlier.has_forgotten:
+            _attempts.set(keys, None if is_finished else _Attempt(has_forgotten=True))
+            return
+        is_moved = self.is_first and earlier.is_first and earlier.session != session.id
+        if is_moved and not reply:
+            return
+        ids = session._store_turn(self.prompt, reply, origin=self.origin, metadata=self.metadata, is_cut=is_cut)
+        if ids and is_moved:
+            session._drop_attempt(earlier.ids)
+        kept = earlier.ids if earlier.session == session.id else ()
+        _attempts.set(keys, _Attempt(session.id, [*kept, *ids], self.is_first) if ids and not is_finished else None)
+
+    async def astore(self, reply: str, *, is_cut: bool = False) -> None:
+        await _on_thread(self.session, "turn-write", lambda: self.store(reply, is_cut=is_cut))
+
+    def store_later(self, reply: str, *, is_cut: bool) -> None:
+        """For a caller that cannot wait. A task would not do, since its loop may be about to close."""
+        store = partial(self.store, reply, is_cut=is_cut)
+        _POOLS["turn-write"].schedule(store, store)
+
+    def _keys(self) -> list[str]:
+        """A retry finds an attempt by its user and prompt. A run that resumes it has no prompt, but has its session."""
+        session = self.session
+        names = [*([("prompt", self.prompt)] if self.prompt else []), ("session", session.id)]
+        return [fingerprint(session._engine.home, session._scope.id, *name) for name in names]
+
+
 class Sessions:
     """Given a session, this always returns it. Given a memory, it has a session for each user and conversation.
 
     It keeps none of them. A run holds its own, and the session's state is on disk between runs.
     """
 
-    def __init__(self, source: Source, *, user: IdFunction | None, session: IdFunction | None) -> None:
+    def __init__(
+        self, source: Source, *, user: IdFunction | None, session: IdFunction | None, metadata: MetadataSource
+    ) -> None:
         self._source = source.__wrapped__ if isinstance(source, AsyncMemory | AsyncSession) else source
-        self._user, self._session = user, session
+        self._user, self._session, self._metadata = user, session, metadata
+        self.has_user = bool(user or self._source._scope.user)
+        if inspect.iscoroutinefunction(metadata):
+            raise InputError("metadata= must be a dict, or an ordinary function that returns one, not an async one.")
         self._check_function("user", user)
         self._check_function("session", session)
         # The session of every run that names no conversation. Without one, each such run has its own.
@@ -70,14 +174,11 @@ class Sessions:
             if self._session:
                 name = _checked_id(self._session(context))
         except Exception as error:  # noqa: BLE001 - the application's function may raise anything
-            _warn("its user= or session= function failed", error)
+            _warn("memory, because its user= or session= function failed", error)
             return None
         return RunOwner(user, name or None)
 
-    def open(self, owner: RunOwner | None) -> Session | None:
-        """None means that the run has no memory."""
-        if not owner:
-            return None
+    def _open(self, owner: RunOwner) -> Session | None:
         if isinstance(self._source, Session):
             return self._source
         if self._unnamed and not owner.conversation:
@@ -86,8 +187,27 @@ class Sessions:
             memory = self._source if owner.user is None else self._source.for_user(owner.user)
             return memory.session(owner.conversation)
         except AfterwordError as error:
-            _warn("its session could not be opened", error)
+            _warn("memory, because its session could not be opened", error)
             return None
+
+    def start(self, owner: RunOwner | None, context: object, prompt: str) -> RunMemory | None:
+        """None means that the run has no memory."""
+        if not (owner and (session := self._open(owner))):
+            return None
+        return RunMemory(session, prompt, self.metadata(context), is_first=self.is_new_each_run(owner))
+
+    def metadata(self, context: object) -> Metadata | None:
+        """The session checks it, and does without it if it is malformed."""
+        try:
+            metadata = self._metadata(context) if callable(self._metadata) else self._metadata
+            return dict(metadata) if isinstance(metadata, Mapping) else metadata
+        except Exception as error:  # noqa: BLE001 - the application's function may raise anything
+            _warn("metadata, because its metadata= function failed", error)
+            return None
+
+    @property
+    def is_named_by_framework(self) -> bool:
+        return isinstance(self._source, Memory) and not self._session
 
     def is_new_each_run(self, owner: RunOwner) -> bool:
         return isinstance(self._source, Memory) and not (self._unnamed or owner.conversation)
@@ -135,28 +255,27 @@ def _checked_id(value: object) -> str | None:
     return str(value) if str(value).strip() else None
 
 
-def _warn(cause: str, error: Exception) -> None:
-    log.warning(
-        "This run has no memory, because %s. %s: %s", cause, type(error).__name__, Sanitizer().redacted(str(error))
-    )
+def _warn(what: str, error: Exception) -> None:
+    log.warning("This run has no %s. %s: %s", what, type(error).__name__, Sanitizer().redacted(str(error)))
 
 
 class MemoryTools:
     """The memory tools, under the names that an adapter's `tools` argument gives them. Their texts name no tool."""
 
-    def __init__(self, names: ToolNames) -> None:
-        self._new_names = _new_names(names)  # Only the tools that are on offer.
+    def __init__(self, names: ToolNames, *, has_user: bool) -> None:
+        self._new_names = _new_names(names, has_user=has_user)  # Only the tools that are on offer.
         self._old_names = {new: old for old, new in self._new_names.items()}
         self._reported_clashes: set[str] = set()
 
     def definitions(self) -> list[Tool]:
-        return [replace(tool, name=new) for tool in memory_tools() if (new := self._new_names.get(tool.name))]
+        tools = memory_tools(has_user=True)
+        return [replace(tool, name=new) for tool in tools if (new := self._new_names.get(tool.name))]
 
-    def call(self, session: Session | None, name: str, arguments: Mapping[str, Any] | str) -> str:
-        return session.call_tool(self._old_names[name], arguments) if session else _NO_MEMORY
+    def call(self, run: RunMemory | None, name: str, arguments: Mapping[str, Any] | str) -> str:
+        return run.call_tool(self._old_names[name], arguments) if run else _NO_MEMORY
 
-    async def acall(self, session: Session | None, name: str, arguments: Mapping[str, Any] | str) -> str:
-        return await AsyncSession(session).call_tool(self._old_names[name], arguments) if session else _NO_MEMORY
+    async def acall(self, run: RunMemory | None, name: str, arguments: Mapping[str, Any] | str) -> str:
+        return await _on_thread(run.session, "direct", lambda: self.call(run, name, arguments)) if run else _NO_MEMORY
 
     def check_clashes(self, agent_tools: Iterable[str]) -> None:
         """A name that the caller chose must be free. A default name is left to the agent's tool, with a warning."""
@@ -169,14 +288,17 @@ class MemoryTools:
                 log.warning("The agent's own tool %r hides the memory tool of that name. %s", name, _CLASH_ADVICE)
 
 
-def _new_names(given: ToolNames) -> dict[str, str]:
-    defaults = {tool.name: tool.name for tool in memory_tools()}
+def _new_names(given: ToolNames, *, has_user: bool) -> dict[str, str]:
+    defaults = {tool.name: tool.name for tool in memory_tools(has_user=has_user)}
     if isinstance(given, bool):
         return defaults if given else {}
     if not isinstance(given, Mapping):
         raise InputError(f"tools= must be a mapping of names, or False for no memory tools. {_CLASH_ADVICE}")
     for old, new in given.items():
-        if old not in defaults:
+        if old == "forget" and not has_user:
+            if new is not None:
+                raise InputError("Only a user's memory has the forget tool. Give user=, or pass memory.for_user(id).")
+        elif old not in defaults:
             raise InputError(f"There is no memory tool named {old!r}. Use one of: {', '.join(defaults)}.")
         if new is not None and not (isinstance(new, str) and _VALID_NAME.fullmatch(new)):
             raise InputError(f"tools[{old!r}] must be None, or a name of 1 to 64 letters, digits, _ and -.")

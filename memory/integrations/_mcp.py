@@ -23,6 +23,7 @@ _REFLECT_SECONDS = 45  # Many clients give up on a call after 60, and a model ma
 _KEEP_ANSWER_SECONDS = 60
 _STILL_REFLECTING = "The answer is still being written. To wait for it, call reflect again with the same arguments."
 _FIRST_PROTOCOL_WITH_LISTEN = "2026-07-28"
+# For a memory without a user, which is a developer's own here. A user's memory has the session's tool.
 _FORGET = define_tool(
     "forget",
     "Remove one memory for good, when the user asks or it is wrong.",
@@ -79,7 +80,7 @@ class _Server:
         if request.protocol_version < _FIRST_PROTOCOL_WITH_LISTEN:
             self._older_client = request
         tools = await to_thread(self._session.tools)
-        return [*tools, _FORGET] if tools else []
+        return [*tools, _FORGET] if tools and not self._memory.scope.user else tools
 
     async def _list_tools(self, request: Request, params: object) -> types.ListToolsResult:
         offered = await self._begin(request)
@@ -91,7 +92,7 @@ class _Server:
                     input_schema=tool.parameters,
                     annotations=types.ToolAnnotations(
                         read_only_hint="query" in tool.parameters["properties"],
-                        destructive_hint=tool is _FORGET,
+                        destructive_hint=tool.name == _FORGET.name,
                         open_world_hint=False,  # Unset means true, for which Codex wants the user's approval.
                     ),
                 )
@@ -152,6 +153,8 @@ class _Server:
         )
 
     def _forget(self, arguments: dict[str, Any]) -> str:
+        if self._memory.scope.user:
+            return self._session.call_tool(_FORGET.name, arguments)
         try:
             forgotten = self._memory.forget(self._memory.full_id(checked_arguments(_FORGET, arguments)["id"].strip()))
         except AfterwordError as error:

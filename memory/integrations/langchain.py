@@ -1,22 +1,30 @@
 """Memory for a LangChain or LangGraph agent: `create_agent(model, middleware=[MemoryMiddleware(memory)])`."""
 
+import asyncio
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import UUID
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.tracers.context import register_configure_hook
 from langgraph.config import get_config
 from langgraph.runtime import Runtime, get_runtime
 
-from afterword import AsyncSession, Session, Tool, Turn
+from afterword import Tool, Turn
+from afterword._types import Metadata
 from afterword.integrations._adapter import (
     Id,
     MemoryTools,
+    RunMemory,
     RunOwner,
     Sessions,
     Source,
@@ -43,11 +51,81 @@ class _RunKey:
 @dataclass
 class _Run:
     key: _RunKey
-    session: Session
+    memory: RunMemory
     turn: Turn | None = None
     #: LangGraph's `RunControl` when the turn was made. Each `invoke` has its own, so a resumed run has another.
     control: object = None
+    invocation: object = None  # the same, for when its metadata was worked out
     return_direct_tools: set[str] = field(default_factory=set)
+    streamed: list[str] = field(default_factory=list)  # the text of its latest model call so far
+    is_in_model_call: bool = False  # It stays true if that call fails.
+
+
+_calling_model: ContextVar[tuple[_Run, ...]] = ContextVar("afterword_calling_model", default=())
+_calling_tool: ContextVar[RunMemory | None] = ContextVar("afterword_calling_tool", default=None)
+
+
+class _StreamWatcher(BaseCallbackHandler):
+    """Stores what was streamed when a graph is stopped.
+
+    No middleware is told of that, and none can add a callback to a graph that is running. So one of these is
+    registered for all the runs of the process. It keeps nothing of a run that has no memory.
+    """
+
+    run_inline = True
+
+    def __init__(self) -> None:
+        self._graph_of_node: dict[UUID, UUID] = {}
+        self._runs_of_graph: dict[UUID, dict[int, _Run]] = {}
+
+    @contextmanager
+    def model_call(self, run: _Run | None) -> Iterator[None]:
+        node: Any = getattr(get_config().get("callbacks"), "parent_run_id", None)
+        if not (run and (graph := self._graph_of_node.get(node))):
+            yield
+            return
+        self._runs_of_graph.setdefault(graph, {})[id(run)] = run
+        run.is_in_model_call, token = True, _calling_model.set((*_calling_model.get(), run))
+        try:
+            yield
+            run.is_in_model_call = False
+        finally:
+            _calling_model.reset(token)
+
+    def on_chain_start(self, *_: Any, run_id: UUID, parent_run_id: UUID | None = None, **details: Any) -> None:
+        if parent_run_id and details.get("name") == "model":
+            self._graph_of_node[run_id] = parent_run_id
+
+    def on_chat_model_start(self, *_: Any, **details: Any) -> None:
+        for run in _calling_model.get():
+            run.streamed = []
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **details: Any) -> None:
+        for run in _calling_model.get():
+            run.streamed.append(chunk.text if chunk else token if isinstance(token, str) else "")
+
+    def on_stream_event(self, event: Any, **details: Any) -> None:
+        if (delta := event.get("delta") or {}).get("type") == "text-delta":
+            self.on_llm_new_token(delta.get("text"))
+
+    def on_chain_end(self, *_: Any, run_id: UUID, **details: Any) -> None:
+        self._end(run_id)
+
+    async def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
+        """Another error after the model's call may be a guardrail's, whose reply must not be stored."""
+        is_stopped = isinstance(error, GeneratorExit | asyncio.CancelledError | KeyboardInterrupt)
+        for run in self._end(run_id):
+            shown, run.streamed = "".join(run.streamed), []
+            if shown and (is_stopped or run.is_in_model_call):
+                await run.memory.astore(shown, is_cut=True)
+
+    def _end(self, run_id: UUID) -> list[_Run]:
+        self._graph_of_node.pop(run_id, None)
+        return list(self._runs_of_graph.pop(run_id, {}).values())
+
+
+_watcher = _StreamWatcher()
+register_configure_hook(ContextVar("afterword_stream_watcher", default=_watcher), inheritable=True)
 
 
 class _Runs:
@@ -58,7 +136,7 @@ class _Runs:
         self._runs: OrderedDict[_RunKey, _Run] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, owner: RunOwner, messages: Sequence[BaseMessage]) -> _Run | None:
+    def get(self, owner: RunOwner, runtime: Runtime[Any], messages: Sequence[BaseMessage]) -> _Run | None:
         """Find or start the run that has these messages. None if its session cannot be opened."""
         prompt = next((each for each in reversed(messages) if isinstance(each, HumanMessage)), HumanMessage(""))
         if prompt.additional_kwargs.get("lc_source") == "summarization":  # A summary has replaced the prompt.
@@ -67,21 +145,18 @@ class _Runs:
             key = _RunKey(owner, prompt.id, "")
         else:
             key = _RunKey(owner, prompt.id, str(prompt.text))
-        return self._runs.get(key) or self._start(key)
-
-    def session_for_tool(self, owner: RunOwner) -> Session | None:
-        run = self._latest(owner)
-        return run.session if run else self._sessions.open(owner)
+        return self._runs.get(key) or self._start(key, runtime)
 
     def end(self, run: _Run) -> None:
+        run.streamed = []
         with self._lock:
             self._runs.pop(run.key, None)
 
-    def _start(self, key: _RunKey) -> _Run | None:
-        if not (session := self._sessions.open(key.owner)):
+    def _start(self, key: _RunKey, runtime: Runtime[Any]) -> _Run | None:
+        if not (memory := self._sessions.start(key.owner, runtime, key.prompt)):
             return None
         with self._lock:
-            run = self._runs.setdefault(key, _Run(key, session))
+            run = self._runs.setdefault(key, _Run(key, memory, invocation=runtime.control))
             if len(self._runs) > _RUNS_KEPT:
                 self._runs.popitem(last=False)
         return run
@@ -96,7 +171,8 @@ class MemoryMiddleware(AgentMiddleware[Any, Any]):
 
     `user` and `session` are functions from the `Runtime` to an id, and may call `get_config()`. A run whose user is
     not known has no memory.
-    `tools` maps a memory tool's name to a new name, or to None to leave it out. False leaves out all three.
+    `metadata` is a dict, or a function from the same to one, for the run's turn and the notes that it saves.
+    `tools` maps a memory tool's name to a new name, or to None to leave it out. False leaves out all of them.
     """
 
     def __init__(
@@ -105,36 +181,47 @@ class MemoryMiddleware(AgentMiddleware[Any, Any]):
         *,
         user: Callable[[Runtime[Any]], Id] | None = None,
         session: Callable[[Runtime[Any]], Id] | None = None,
+        metadata: Metadata | Callable[[Runtime[Any]], Metadata | None] | None = None,
         tools: ToolNames = True,
     ) -> None:
-        self._sessions = Sessions(memory, user=user, session=session)
+        self._sessions = Sessions(memory, user=user, session=session, metadata=metadata)
         self._runs = _Runs(self._sessions)
-        self._memory_tools = MemoryTools(tools)
+        self._memory_tools = MemoryTools(tools, has_user=self._sessions.has_user)
         self.tools = [self._tool(tool) for tool in self._memory_tools.definitions()]
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
         run = self._run(request.state, request.runtime)
         if run and _needs_turn(run, request):
-            run.turn, run.control = begin_turn(run.session, _new_prompt(run)), request.runtime.control
-        return handler(self._with_memory(request, run))
+            run.turn, run.control = begin_turn(run.memory.session, _new_prompt(run)), request.runtime.control
+        with _watcher.model_call(run):
+            return handler(self._with_memory(request, run))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
     ) -> Any:
         run = self._run(request.state, request.runtime)
         if run and _needs_turn(run, request):
-            run.turn, run.control = await abegin_turn(run.session, _new_prompt(run)), request.runtime.control
-        return await handler(self._with_memory(request, run))
+            run.turn, run.control = await abegin_turn(run.memory.session, _new_prompt(run)), request.runtime.control
+        with _watcher.model_call(run):
+            return await handler(self._with_memory(request, run))
+
+    def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
+        with self._tool_call(request):
+            return handler(request)
+
+    async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        with self._tool_call(request):
+            return await handler(request)
 
     def after_agent(self, state: Any, runtime: Any) -> None:
         if run := self._run(state, runtime):
             self._runs.end(run)
-            run.session.after_turn(run.key.prompt, _reply(state, run))
+            run.memory.store(_reply(state, run))
 
     async def aafter_agent(self, state: Any, runtime: Any) -> None:
         if run := self._run(state, runtime):
             self._runs.end(run)
-            await AsyncSession(run.session).after_turn(run.key.prompt, _reply(state, run))
+            await run.memory.astore(_reply(state, run))
 
     def _with_memory(self, request: ModelRequest[Any], run: _Run | None) -> ModelRequest[Any]:
         turn = run.turn if run and run.turn else Turn()
@@ -155,18 +242,30 @@ class MemoryMiddleware(AgentMiddleware[Any, Any]):
 
     def _run(self, state: Any, runtime: Runtime[Any]) -> _Run | None:
         owner = self._owner(runtime)
-        return self._runs.get(owner, state["messages"]) if owner else None
+        run = self._runs.get(owner, runtime, state["messages"]) if owner else None
+        if run and run.invocation is not runtime.control:  # It is being retried or resumed.
+            run.invocation, run.memory.metadata = runtime.control, self._sessions.metadata(runtime)
+        return run
+
+    @contextmanager
+    def _tool_call(self, request: Any) -> Iterator[None]:
+        """A tool is not given the state, which is what tells one user's runs apart."""
+        memory = _calling_tool.get()
+        if any(request.tool is own for own in self.tools):
+            run = self._run(request.state, get_runtime())
+            memory = run.memory if run else None
+        token = _calling_tool.set(memory)
+        try:
+            yield
+        finally:
+            _calling_tool.reset(token)
 
     def _tool(self, tool: Tool) -> StructuredTool:
-        def session() -> Session | None:
-            owner = self._owner(get_runtime())
-            return self._runs.session_for_tool(owner) if owner else None
-
         def call(**arguments: Any) -> str:
-            return self._memory_tools.call(session(), tool.name, arguments)
+            return self._memory_tools.call(_calling_tool.get(), tool.name, arguments)
 
         async def acall(**arguments: Any) -> str:
-            return await self._memory_tools.acall(session(), tool.name, arguments)
+            return await self._memory_tools.acall(_calling_tool.get(), tool.name, arguments)
 
         return StructuredTool(
             name=tool.name, description=tool.description, args_schema=tool.parameters, func=call, coroutine=acall

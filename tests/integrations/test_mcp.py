@@ -15,8 +15,8 @@ from support.helpers import AFTERWORD, cli
 FACT = "The pelican service ships from the release branch."
 
 
-def client(**options):
-    return Client(StdioServerParameters(command=AFTERWORD, args=["mcp"], env=dict(os.environ)), **options)
+def client(*arguments, **options):
+    return Client(StdioServerParameters(command=AFTERWORD, args=["mcp", *arguments], env=dict(os.environ)), **options)
 
 
 async def call(connection, name, **arguments):
@@ -47,6 +47,26 @@ def test_a_fact_stored_in_one_session_is_recalled_summarised_and_forgotten_in_th
 
     cli("use", "local")
     asyncio.run(scenario())
+
+
+@pytest.mark.slow
+def test_a_users_server_has_one_forget_tool_which_reaches_only_that_user(opened):
+    cli("use", "local")
+    memory = opened()
+    own, others = (memory.for_user(user).retain(f"I am {user}.") for user in ("ana", "bo"))
+    memory.flush()
+
+    async def scenario():
+        async with client("--user", "ana") as server:
+            offered = (await server.list_tools()).tools
+            assert [tool.name for tool in offered] == ["retain", "recall", "reflect", "forget"]
+            assert [tool.annotations.destructive_hint for tool in offered] == [False, False, False, True]
+            assert "only when the user asks" in offered[-1].description
+            assert (await call(server, "forget", id=others))[1]
+            assert await call(server, "forget", id=own[:8]) == ("Forgotten.", False)
+
+    asyncio.run(scenario())
+    assert [len(memory.for_user(user).list()) for user in ("ana", "bo")] == [0, 1]
 
 
 @pytest.mark.slow

@@ -187,6 +187,16 @@ def test_a_turn_that_is_handed_off_is_stored_once_with_the_users_own_prompt(open
     assert said(memory.for_user("ana")) == TURN
 
 
+def test_a_turn_that_forgot_is_not_stored_by_the_target_of_its_handoff(opened, run):
+    memory = opened()
+    ana, billing = memory.for_user("ana"), with_memory(helper(name="billing"), memory, user=user_of)
+    forget = function_call("forget", {"id": ana.retain("I live in Berlin.")}, call_id="f")
+    triage = helper(forget, function_call("transfer_to_billing", {}, call_id="c"), handoffs=[billing])
+    run(with_memory(triage, memory, user=user_of), "Forget that I live in Berlin.", context=Caller("ana"))
+    assert said(ana) == []
+    assert ana.list() == []
+
+
 def test_the_target_of_a_handoff_is_given_the_users_memory(opened, run):
     memory, billing = opened(), helper(name="billing")
     memory.for_user("ana").retain("My invoices go to Lisbon.")

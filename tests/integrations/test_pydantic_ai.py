@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 from pydantic_ai import Agent, DeferredToolRequests, Tool, capture_run_messages
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.messages import ModelRequest, TextContent, UserPromptPart
+from pydantic_ai.messages import ModelRequest, ModelResponse, TextContent, TextPart, ToolCallPart, UserPromptPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as Model
 
@@ -88,6 +88,19 @@ def test_a_run_that_paused_while_memory_was_off_is_not_stored_when_it_resumes(op
     assert said(memory) == []
 
 
+def test_a_forget_after_a_pause_takes_out_the_prompt_that_the_pause_stored(opened):
+    ana = opened().for_user("ana")
+    forget = ToolCallPart("forget", {"id": ana.retain("I live in Berlin.")})
+    parts = iter([ToolCallPart("refund", {}), forget, TextPart("Berlin is forgotten.")])
+    model = FunctionModel(lambda messages, info: ModelResponse([next(parts)]))
+    tools = [Tool(refund, requires_approval=True)]
+    agent = agent_with(ana, model, tools=tools, output_type=[str, DeferredToolRequests])
+    paused = agent.run_sync("Refund me, and forget that I live in Berlin.")
+    assert len(said(ana)) == 1
+    approve(agent, paused)
+    assert said(ana) == []
+
+
 def test_a_failed_run_keeps_the_prompt(opened):
     memory = opened()
     with pytest.raises(ConnectionError):
@@ -115,7 +128,7 @@ def test_a_finished_stream_is_stored(opened):
 
 
 @pytest.mark.parametrize("how", ["leave", "cancel the stream", "cancel the task"])
-def test_a_stream_that_is_cut_short_keeps_the_prompt(opened, how):
+def test_a_stream_that_is_cut_short_keeps_what_was_streamed(opened, how):
     memory = opened()
     agent = agent_with(memory, FunctionModel(stream_function=endless_stream))
 
@@ -131,7 +144,7 @@ def test_a_stream_that_is_cut_short_keeps_the_prompt(opened, how):
         await asyncio.wait([asyncio.create_task(read())])
 
     asyncio.run(main())
-    assert eventually(lambda: said(memory)) == ["user: Tell me a story."]
+    assert eventually(lambda: said(memory)) == ["user: Tell me a story.", "assistant: Once upon"]
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class Caller:
 
     user: object = None
     conversation: str | None = None
+    metadata: object = None
 
 
 @dataclass
@@ -46,11 +47,12 @@ class Driver:
     """The model makes the tool call that `run` was given, if any, and then answers "Reply"."""
 
     def __init__(self, source, *, own_tools=(), **options):
-        for name in ("user", "session"):
+        for name in ("user", "session", "metadata"):
             if callable(pick := options.get(name)):
                 options[name] = lambda context, pick=pick: pick(self.caller_of(context))
         self.calls, self.requests = {}, {}
         self.barrier = None  # If set, each model call waits for those of the other runs.
+        self.error = None  # If set, the model raises it in place of its reply to a tool's result.
         self.agent = self.build(source, own_tools, options)
 
     def run(self, *arguments, **options):
@@ -66,6 +68,8 @@ class Driver:
         self.requests[request.prompt] = request
         if self.barrier:
             await self.barrier.wait()
+        if request.tool_result is not None and self.error:
+            raise self.error
         return self.calls[request.prompt] if request.tool_result is None else None
 
     def caller_of(self, context):
