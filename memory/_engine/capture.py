@@ -37,7 +37,7 @@ from afterword._types import Metadata
 # A host may stamp a message in its transcript a little before it tells us, or a little after.
 TRANSCRIPT_LEAD_SECONDS, _TRANSCRIPT_LAG_SECONDS = 5, 1
 _MOST_IN_MEMORY = 1000
-RETRY_SECONDS = 600  # An unanswered prompt that comes again within this time is a retry.
+_RETRY_SECONDS = 600  # An unanswered prompt that comes again within this time is a retry.
 
 # `manual` means that memory is on, and `memory.autoRetain` is false. `unknown` means that the settings do not load,
 # though their privacy settings are understood. Then nothing is captured, and the transcript may be read later.
@@ -178,6 +178,12 @@ class Capture:
             state.turn_began_at = time.time()
             self._store.policy.pause("off", scope, session, state.turn_began_at, math.inf)
 
+    def retract(self, route: Route, session: str, ids: Sequence[str]) -> None:
+        """Remove the messages of an unfinished turn. If its prompt comes again, it is new."""
+        with self._store.sessions.changing(route.destination.scope, session) as state:
+            state.last_message = None
+            self._store.drop_duplicates(route.destination.scope, ids, [route.destination])
+
     def write(self, turn: LiveTurn, *, hold: bool) -> None:
         """Queue the turn's own texts, if the gate admits them. Call it in a transaction."""
         if not self._verdict(turn):
@@ -268,7 +274,7 @@ class Capture:
         ):
             return False
         forgets = (at for at, _, _ in self._store.policy.forgets(turn.route.destination.scope))
-        return state.turn_began_at > max(turn.began_at - RETRY_SECONDS, state.reset_at, *forgets)
+        return state.turn_began_at > max(turn.began_at - _RETRY_SECONDS, state.reset_at, *forgets)
 
     def _queue_read(self, turn: LiveTurn, *, is_due: bool) -> None:
         """The job keeps the turn's texts, in case the transcript never gets them."""

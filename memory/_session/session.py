@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from afterword._engine.ingest import open_ingest, to_records
 from afterword._engine.recall import AutoRecall
 from afterword._errors import AfterwordError, InputError, StorageError
 from afterword._records import Record
+from afterword._scope import Scope
 from afterword._session import MemoryCalls
 from afterword._session.after_tool import ToolUse
 from afterword._session.commands import run_command
@@ -58,7 +59,13 @@ class Session:
         self._prompt_times: dict[str, float | None] = {}
         self._secrets = SessionSecrets()
         self._shown_ids: deque[str] = deque(maxlen=_MOST_SHOWN_IDS)
+        self._unfinished: tuple[str, list[str]] = "", []  # a hash of that turn's prompt, and its messages' ids
         self._closed = False
+
+    @property
+    def scope(self) -> Scope:
+        """The project and the user."""
+        return self._scope
 
     def before_turn(self, prompt: str, *, keeps_context: bool = True) -> Turn:
         """What to add to the model's request. The system prompt is made on the first turn, and then stays the same.
@@ -95,43 +102,32 @@ class Session:
         tool_calls: Iterable[Mapping[str, Any]] = (),
         origin: Origin = "user",
         metadata: Metadata | None = None,
+        is_cut: bool = False,
     ) -> None:
         """Put the turn on disk. Either half may be empty.
 
         A turn is dropped if it began while memory was off, or if the `forget` tool removed something in it. A prompt
-        that got no reply and comes again within ten minutes is a retry, and is stored once.
+        that got no whole reply and comes again within ten minutes is a retry, and is stored once.
         Each of `tool_calls` has a `name` and `arguments`, and may have a `status` ("ok" or "failed") and an `output`.
         `origin` says who wrote the prompt, if the user did not type it. Only the user's words can make a rule.
-        `metadata` is attached to both messages.
+        `metadata` is attached to both messages. `is_cut` says that `reply` is what was shown before a stream stopped.
         """
-        self._store_turn(text_of(prompt), text_of(reply), tool_calls=tool_calls, origin=origin, metadata=metadata)
-
-    def _store_turn(
-        self,
-        prompt: str,
-        reply: str,
-        *,
-        tool_calls: Iterable[Mapping[str, Any]] = (),
-        origin: Origin,
-        metadata: Metadata | None,
-        is_cut: bool = False,
-    ) -> list[str]:
-        """`after_turn`, also for a reply that was cut short. Returns the ids that its messages have, if stored."""
-        engine = self._engine
+        engine, prompt, reply = self._engine, text_of(prompt), text_of(reply)
         with self._guarded():
             handle = engine.handle(self._scope)
             if self._subagent:
-                return []
+                return
             began_at, closes = self._take_prompt_time(prompt, reply), (bool(reply) or not prompt) and not is_cut
             turn = LiveTurn.now(self._route(handle), self.id, opens=bool(prompt), closes=closes)
+            self._track_unfinished(turn, prompt)
             if not handle.is_on or began_at is None:
                 if not reply:
                     self._await_reply(prompt, None)
                 engine.add_turn(turn._replace(route=turn.route._replace(mode="off")))
-                return []
+                return
             if began_at == _HAS_FORGOTTEN:
                 engine.add_turn(turn._replace(opens=False, closes=True))
-                return []
+                return
             if origin not in get_args(Origin):
                 engine.record_fault(self._scope, InputError(f"origin must be one of: {', '.join(get_args(Origin))}."))
                 origin = "script"
@@ -148,14 +144,13 @@ class Session:
                     turn = turn._replace(began_at=began_at, speaker=speaker, prompt=typed, reply=answer)
                     engine.add_turn(turn._replace(calls=calls, metadata=checked, masked=sanitizer.masked))
             self._prompt.add_turn(f"{typed}\n{answer}".strip())
-            return [turn.message_id("user"), turn.message_id("assistant")]
-        return []
 
-    def _drop_attempt(self, ids: Sequence[str]) -> None:
-        """Remove the messages of a failed attempt at a turn, whose place a retry has taken."""
+    def retract_turn(self) -> None:
+        """Remove the last turn that this object stored, if it got no whole reply, as for a retry in a new session."""
+        (_, ids), self._unfinished = self._unfinished, ("", [])
         with self._guarded():
-            if handle := self._live_handle():
-                self._engine.store.drop_duplicates(self._scope, ids, [handle.destination])
+            if ids and (handle := self._live_handle()):
+                self._engine.capture.retract(self._route(handle), self.id, ids)
                 self._engine.runner.wake(handle.destination)
 
     def after_tool(
@@ -307,6 +302,12 @@ class Session:
 
     def _definitions(self) -> list[Tool]:
         return memory_tools(has_user=bool(self._scope.user))
+
+    def _track_unfinished(self, turn: LiveTurn, prompt: str) -> None:
+        earlier, ids = self._unfinished
+        key = fingerprint(one_line(prompt)) if prompt else earlier
+        ids = [*(ids if key == earlier else ()), turn.message_id("user"), turn.message_id("assistant")]
+        self._unfinished = ("", []) if turn.closes else (key, ids)
 
     def _skip_turn(self) -> None:
         """The request to forget a fact repeats it, and so may the reply."""

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +19,6 @@ from pydantic_core import to_jsonable_python
 
 from afterword import AfterwordError, AsyncMemory, AsyncSession, InputError, Memory, Session, Tool, Turn
 from afterword._async import _POOLS, _on_thread
-from afterword._engine.capture import RETRY_SECONDS
 from afterword._text.render import ToolFailure
 from afterword._text.sanitize import Sanitizer
 from afterword._text.strings import fingerprint
@@ -33,6 +32,7 @@ MetadataSource = Metadata | Callable[[Any], Metadata | None] | None
 
 log = logging.getLogger("afterword")
 _RELOAD_SECONDS = 0.2
+_ATTEMPT_SECONDS = 600  # as long as a session takes a prompt for a retry
 
 ToolNames = Mapping[str, str | None] | bool
 
@@ -54,8 +54,7 @@ class RunOwner:
 class _Attempt(NamedTuple):
     """What a run left behind that has not come to its end."""
 
-    session: str = ""
-    ids: Sequence[str] = ()
+    session: Session | None = None  # the one that stored its part of the turn
     is_first: bool = False
     has_forgotten: bool = False
 
@@ -64,17 +63,17 @@ class _Attempts:
     """This process's recent attempts. A retry or a handoff may have another session, or another adapter."""
 
     def __init__(self) -> None:
-        self._by_key: OrderedDict[str, tuple[float, _Attempt]] = OrderedDict()  # the oldest first
+        self._by_key: OrderedDict[Hashable, tuple[float, _Attempt]] = OrderedDict()  # the oldest first
         self._lock = threading.Lock()
 
-    def get(self, key: str) -> _Attempt:
+    def get(self, key: Hashable) -> _Attempt:
         """An empty one if there is none."""
         with self._lock:
-            while self._by_key and next(iter(self._by_key.values()))[0] < time.monotonic() - RETRY_SECONDS:
+            while self._by_key and next(iter(self._by_key.values()))[0] < time.monotonic() - _ATTEMPT_SECONDS:
                 self._by_key.popitem(last=False)
             return self._by_key[key][1] if key in self._by_key else _Attempt()
 
-    def set(self, keys: Iterable[str], attempt: _Attempt | None) -> None:
+    def set(self, keys: Iterable[Hashable], attempt: _Attempt | None) -> None:
         with self._lock:
             for key in keys:
                 self._by_key.pop(key, None)
@@ -92,6 +91,7 @@ class RunMemory:
     `is_first` says that it may have opened its conversation, in which case a retry would open another.
     """
 
+    source: Memory | Session  # the user's own
     session: Session
     prompt: str
     metadata: Metadata | None
@@ -105,8 +105,8 @@ class RunMemory:
             self.has_forgotten = True
             earlier = _attempts.get(self._keys()[0])
             _attempts.set(self._keys(), _Attempt(has_forgotten=True))
-            if earlier.session == self.session.id or (self.is_first and earlier.is_first):
-                self.session._drop_attempt(earlier.ids)
+            if earlier.session and (earlier.session.id == self.session.id or (self.is_first and earlier.is_first)):
+                earlier.session.retract_turn()
         return result
 
     def store(self, reply: str, *, is_cut: bool = False) -> None:
@@ -116,14 +116,14 @@ class RunMemory:
         if self.has_forgotten or earlier.has_forgotten:
             _attempts.set(keys, None if is_finished else _Attempt(has_forgotten=True))
             return
-        is_moved = self.is_first and earlier.is_first and earlier.session != session.id
-        if is_moved and not reply:
+        is_first_too = self.is_first and earlier.is_first
+        replaced = earlier.session if is_first_too and earlier.session and earlier.session.id != session.id else None
+        if replaced and not reply:
             return
-        ids = session._store_turn(self.prompt, reply, origin=self.origin, metadata=self.metadata, is_cut=is_cut)
-        if ids and is_moved:
-            session._drop_attempt(earlier.ids)
-        kept = earlier.ids if earlier.session == session.id else ()
-        _attempts.set(keys, _Attempt(session.id, [*kept, *ids], self.is_first) if ids and not is_finished else None)
+        session.after_turn(self.prompt, reply, origin=self.origin, metadata=self.metadata, is_cut=is_cut)
+        if replaced:
+            replaced.retract_turn()
+        _attempts.set(keys, None if is_finished else _Attempt(session, self.is_first))
 
     async def astore(self, reply: str, *, is_cut: bool = False) -> None:
         await _on_thread(self.session, "turn-write", lambda: self.store(reply, is_cut=is_cut))
@@ -133,11 +133,9 @@ class RunMemory:
         store = partial(self.store, reply, is_cut=is_cut)
         _POOLS["turn-write"].schedule(store, store)
 
-    def _keys(self) -> list[str]:
+    def _keys(self) -> list[Hashable]:
         """A retry finds an attempt by its user and prompt. A run that resumes it has no prompt, but has its session."""
-        session = self.session
-        names = [*([("prompt", self.prompt)] if self.prompt else []), ("session", session.id)]
-        return [fingerprint(session._engine.home, session._scope.id, *name) for name in names]
+        return [(self.source, fingerprint(self.prompt)), self.session] if self.prompt else [self.session]
 
 
 class Sessions:
@@ -151,7 +149,7 @@ class Sessions:
     ) -> None:
         self._source = source.__wrapped__ if isinstance(source, AsyncMemory | AsyncSession) else source
         self._user, self._session, self._metadata = user, session, metadata
-        self.has_user = bool(user or self._source._scope.user)
+        self.has_user = bool(user or self._source.scope.user)
         if inspect.iscoroutinefunction(metadata):
             raise InputError("metadata= must be a dict, or an ordinary function that returns one, not an async one.")
         self._check_function("user", user)
@@ -178,23 +176,23 @@ class Sessions:
             return None
         return RunOwner(user, name or None)
 
-    def _open(self, owner: RunOwner) -> Session | None:
-        if isinstance(self._source, Session):
-            return self._source
-        if self._unnamed and not owner.conversation:
-            return self._unnamed
+    def start(self, owner: RunOwner | None, context: object, prompt: str) -> RunMemory | None:
+        """None means that the run has no memory."""
+        if not owner:
+            return None
+        source = self._source
         try:
-            memory = self._source if owner.user is None else self._source.for_user(owner.user)
-            return memory.session(owner.conversation)
+            if isinstance(source, Session):
+                session = source
+            elif self._unnamed and not owner.conversation:
+                session = self._unnamed
+            else:
+                source = source if owner.user is None else source.for_user(owner.user)
+                session = source.session(owner.conversation)
         except AfterwordError as error:
             _warn("memory, because its session could not be opened", error)
             return None
-
-    def start(self, owner: RunOwner | None, context: object, prompt: str) -> RunMemory | None:
-        """None means that the run has no memory."""
-        if not (owner and (session := self._open(owner))):
-            return None
-        return RunMemory(session, prompt, self.metadata(context), is_first=self.is_new_each_run(owner))
+        return RunMemory(source, session, prompt, self.metadata(context), is_first=self.is_new_each_run(owner))
 
     def metadata(self, context: object) -> Metadata | None:
         """The session checks it, and does without it if it is malformed."""
