@@ -89,8 +89,13 @@ class AsyncSession(_Closing):
     def __init__(self, session: Session) -> None:
         self.__wrapped__, self.id = session, session.id
 
+    @property
+    def scope(self) -> Scope:
+        return self.__wrapped__.scope
+
     before_turn = _threaded(Session.before_turn, "turn-recall")
     after_turn = _threaded(Session.after_turn, "turn-write")
+    retract_turn = _threaded(Session.retract_turn, "turn-write")
     after_tool = _threaded(Session.after_tool, "turn-write")
     call_tool = _threaded(Session.call_tool)
     before_compaction = _threaded(Session.before_compaction, "turn-recall")

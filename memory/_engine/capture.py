@@ -19,7 +19,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from afterword._engine.jobs import Destination
+from afterword._engine.jobs import HOLD_SECONDS, Destination
 from afterword._engine.messages import words_of
 from afterword._engine.policy import Candidate, Source, Verdict
 from afterword._engine.sessions import SessionState
@@ -54,6 +54,7 @@ class Route(NamedTuple):
     config: str = ""
     follows_config: bool = True
     tracks_sessions: bool = True  # The backend wants to know when a session ends.
+    hold_seconds: float = HOLD_SECONDS
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"destination": self.destination.to_json()}
@@ -207,7 +208,9 @@ class Capture:
         records = [each for each in (*prompt, *turn.calls, *reply) if each.id not in removed]
         # A microsecond apart, so that a backend which orders records by time keeps their order.
         records = [replace(each, at=turn.at + timedelta(microseconds=step)) for step, each in enumerate(records)]
-        store.jobs.add_writes(route.destination, records, route.settings, hold=hold)
+        # The reply may repeat what the turn was given when it began, so a removal since then takes it too.
+        seconds = route.hold_seconds * hold
+        store.jobs.add_writes(route.destination, records, route.settings, hold=seconds, asked_at=turn.began_at)
 
     def _take_in(self, turn: LiveTurn) -> bool:
         store, scope, at = self._store, turn.route.destination.scope, turn.at.timestamp()
@@ -280,7 +283,11 @@ class Capture:
         """The job keeps the turn's texts, in case the transcript never gets them."""
         route = turn.route
         self._store.jobs.add(
-            route.destination, "read", {turn.name: turn.to_json()}, settings=route.settings, hold=not is_due
+            route.destination,
+            "read",
+            {turn.name: turn.to_json()},
+            settings=route.settings,
+            hold=HOLD_SECONDS * (not is_due),
         )
 
     def _verdict(self, turn: LiveTurn) -> Verdict:

@@ -43,6 +43,8 @@ Found = TypeVar("Found", Hit, Entry)
 WAIT_SECONDS = 60  # how long a direct call waits for queued writes, or for another process's delivery
 MOST_OPEN = 128  # users whose backends are open, which bounds what their caches hold
 _GATHER_SECONDS = 0.05  # Turns that come close together are delivered together, and do not wait on each delivery.
+# A user's next turn may go to another machine, and this one's disk may not last. So only a burst of turns is gathered.
+_USER_HOLD_SECONDS = 2
 _MOST_OPEN_SESSIONS = 1000  # A service may never close its sessions.
 _SECONDS_TO_RECORD_A_RULE, _OPTIONAL_WRITE_SECONDS = 1, 0.2
 
@@ -277,9 +279,11 @@ class Engine(ForkAware):
     def route(self, handle: Handle) -> Route:
         settings = handle.settings
         mode: Mode = "on" if settings.memory.auto_retain else "manual"
+        is_service = handle.is_shared and handle.scope.user and not handle.is_set("retainEveryNTurns")
         return Route(
             destination=handle.destination,
-            turns_to_hold=settings.memory.retain_every_n_turns,
+            turns_to_hold=1 if self.store.db.is_in_memory else settings.memory.retain_every_n_turns,
+            hold_seconds=_USER_HOLD_SECONDS if is_service else HOLD_SECONDS,
             mode=mode if handle.is_on else "excluded" if self.exclusion else "off",
             settings=self.settings_hash,
             config=str(self.config.path),
@@ -294,7 +298,9 @@ class Engine(ForkAware):
         if turn.route.mode in ("on", "manual"):
             self._note_write(self._root.handle)
             self.take_waiting()
-            self.runner.wake(turn.route.destination, _GATHER_SECONDS if self.capture.add(turn) else HOLD_SECONDS)
+            self.runner.wake(
+                turn.route.destination, _GATHER_SECONDS if self.capture.add(turn) else turn.route.hold_seconds
+            )
         elif not self.closed:
             self._record_switched_off()
             self.capture.add(turn)

@@ -121,6 +121,12 @@ class Handle:
         """Drop the backend without closing it, as a child process must while its parent goes on using it."""
         self._backend, self._lock, self._users = None, threading.Lock(), 0
 
+    def is_set(self, name: str) -> bool:
+        """Whether the user gave this setting of the core, in its own section or in the backend's."""
+        return any(
+            f"{section}.{name}" in self.settings.origins for section in ("memory", self.settings.backend_section)
+        )
+
     def cleaned(self, result: T) -> T:
         """What a backend returned, without secrets. Only one in this process holds nothing but what we cleaned."""
         return result if self.is_in_process else self.sanitizer.redacted(result)

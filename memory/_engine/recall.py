@@ -66,14 +66,7 @@ def note_index_backlog(engine: Engine, handle: Handle, query: Query) -> None:
 def default_max_tokens(handle: Handle, limit: int) -> int:
     """The setting's default is sized for a prompt, so it is raised to fit `limit` hits. A value the user set is not."""
     tokens = handle.settings.memory.recall_max_tokens
-    return tokens if is_set(handle, "recallMaxTokens") else max(tokens, limit * TOKENS_PER_HIT)
-
-
-def is_set(handle: Handle, name: str) -> bool:
-    """Whether the user gave this setting of the core, in its own section or in the backend's."""
-    return any(
-        f"{section}.{name}" in handle.settings.origins for section in ("memory", handle.settings.backend_section)
-    )
+    return tokens if handle.is_set("recallMaxTokens") else max(tokens, limit * TOKENS_PER_HIT)
 
 
 def full_id(engine: Engine, handle: Handle, start: str, kind: IdKind) -> str:

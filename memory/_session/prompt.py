@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from afterword._engine.briefings import Briefed
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
-from afterword._engine.recall import AutoRecall, Recalled, is_set
+from afterword._engine.recall import AutoRecall, Recalled
 from afterword._engine.sessions import InjectionRow, PromptSources, SessionState
 from afterword._errors import StorageError
 from afterword._records import Query
@@ -66,7 +66,7 @@ class SessionPrompt:
         if briefing:
             self._make_briefing_due(handle)
         # `recallEveryTurn` is false by default too, so what counts is that the user wrote it.
-        only_once = is_set(handle, "recallEveryTurn") and not handle.settings.memory.recall_every_turn
+        only_once = handle.is_set("recallEveryTurn") and not handle.settings.memory.recall_every_turn
         query = "" if only_once and state.has_recalled else self._query(handle, prompt)
         context = self._context(handle, query, state, how)
         if only_once and query and not context.is_degraded:

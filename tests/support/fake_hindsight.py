@@ -5,6 +5,7 @@ import json
 import re
 import threading
 import time
+import uuid
 from collections import defaultdict
 from urllib.parse import unquote
 
@@ -21,6 +22,7 @@ class FakeHindsight:
 
     def __init__(self):
         self.banks = defaultdict(dict)
+        self.directives = defaultdict(dict)
         self.requests = []
         self.mental_models = []
         self.config = {"retain_strategies": None}
@@ -69,7 +71,20 @@ class FakeHindsight:
             if request.method == "DELETE" and not route:
                 self.banks.pop(unquote(bank), None)
                 return httpx.Response(200, json={"success": True})
-            return self._answer(request, self.banks[unquote(bank)], unquote(route))
+            if route.startswith("directives"):
+                return self._answer_directives(request, self.directives[unquote(bank)], route.partition("/")[2])
+            if request.method == "POST" and route == "memories":
+                self.banks.setdefault(unquote(bank), {})
+            return self._answer(request, self.banks.get(unquote(bank), {}), unquote(route))
+
+    def _answer_directives(self, request, directives, id):
+        if request.method == "POST":
+            id = uuid.uuid4().hex
+            directives[id] = json.loads(request.content) | {"id": id}
+        elif request.method == "DELETE":
+            directives.pop(id, None)
+        listed = [each for each in reversed(directives.values()) if request.url.params.get("tags") in each["tags"]]
+        return httpx.Response(200, json={"items": listed, "total": len(listed)})
 
     def _answer(self, request, bank, route):
         body = json.loads(request.content or "{}")
@@ -82,8 +97,9 @@ class FakeHindsight:
             reply = {"results": [item | {"id": "fact", "text": item["content"]} for item in found]}
         elif route == "documents":
             listed = [_document(item) for name, item in bank.items() if request.url.params.get("q", "") in name]
-            start, size = int(request.url.params.get("offset", 0)), int(request.url.params["limit"])
-            reply = {"items": listed[start : start + size], "total": len(listed)}
+            if request.url.params.get("tags_match") == "all_strict":
+                listed = [each for each in listed if {*request.url.params.get_list("tags")} <= {*each["tags"]}]
+            reply = {"items": listed[: int(request.url.params["limit"])], "total": len(listed)}
         elif route.startswith("documents/"):
             name = route.removeprefix("documents/")
             if name not in bank:
@@ -101,7 +117,7 @@ class FakeHindsight:
 def _store(bank, items):
     """A part that is rewritten under a new id takes the old one's place in the order of `texts`."""
     bank.update((item["document_id"], item) for item in items)
-    stems = [re.sub(r"(:g\w+)-\w+$", r"\1", name) for name in bank]
+    stems = [re.sub(r"(:[gr]\w+)-\w+$", r"\1", name) for name in bank]
     ordered = sorted(zip(stems, bank.items(), strict=True), key=lambda pair: stems.index(pair[0]))
     bank.clear()
     bank.update(pair for _, pair in ordered)
@@ -117,5 +133,6 @@ def _document(item):
         "original_text": item["content"],
         "content_hash": hashlib.sha256(item["content"].encode()).hexdigest(),
         "retain_params": {"context": item.get("context")},
+        "created_at": "2026-01-01T00:00:00+00:00",
         "updated_at": item.get("updated_at"),
     }
