@@ -125,7 +125,7 @@ class Memory:
         if observe := getattr(
             on_event, "_observe", None
         ):  # `OpenTelemetryEvents` reports the queue between events too.
-            observe(memory)
+            observe(weakref.WeakMethod(memory._queue_sizes))
         return memory
 
     def for_user(self, user: str) -> Memory:
@@ -645,12 +645,13 @@ class Memory:
     def _handle(self) -> Handle:
         return self._engine.open_or_raise(self._scope)
 
-    def _queue_sizes(self) -> dict[str, int]:
-        """For its users too. Unlike `status`, this asks no server."""
+    def _queue_sizes(self) -> dict[tuple[str, str, str], int]:
+        """By backend, project and state, with its users' writes. Unlike `status`, this asks no server."""
         if self._engine.closed or not self.is_on:
             return {}
         jobs = self._engine.store.jobs
-        return {"waiting": jobs.counts(self._scope)[0], "set_aside": len(jobs.refusals(self._scope))}
+        sizes = {"waiting": jobs.counts(self._scope)[0], "set_aside": len(jobs.refusals(self._scope))}
+        return {(self.backend, self._scope.key, state): size for state, size in sizes.items()}
 
     def _require_opened(self, call: str) -> None:
         if self._scope is not self._engine.scope:

@@ -49,7 +49,7 @@ class HindsightBackend(SharedBackend):
             tags_sessions=settings.retain_mode == "full-session",
         )
         self._client = client = Client(bank, token, timeout_ms=settings.request_timeout_ms, debug=settings.debug)
-        self._ledger = ledger = Ledger(client, context.scope)
+        self._ledger = ledger = Ledger(client, context.scope, settings.recall_timeout_ms)
         self._store = store.Store(client, self._tagging, ledger)
         operations = Operations(client, context, self._interrupted)
         self._search = Search(client, self._store, ledger, settings, missions)

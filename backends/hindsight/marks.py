@@ -162,8 +162,8 @@ class Marks:
 class Ledger:
     """Reads and writes the marks of one user, or of no user."""
 
-    def __init__(self, client: Client, scope: Scope) -> None:
-        self._client, self._has_user = client, bool(scope.user)
+    def __init__(self, client: Client, scope: Scope, timeout_ms: float) -> None:
+        self._client, self._has_user, self._timeout_ms = client, bool(scope.user), timeout_ms
         self._bank, self._tag = client.bank.id.removesuffix(user_suffix(scope)), f"{_USER_TAG}{scope.user_hash}"
         self._last: tuple[object, dict[str, Mark], Marks] | None = None  # what the first page was, and what it led to
         self._refused: list[Mark] = []
@@ -178,13 +178,17 @@ class Ledger:
         params, page = _listing(self._tag), None
         with suppress(ForbiddenError):
             first_page = params | {"limit": _FIRST_PAGE}
-            page = self._client.request_if_found("GET", "directives", params=first_page, bank=self._bank)
+            page = self._client.request_if_found(
+                "GET", "directives", params=first_page, bank=self._bank, timeout_ms=self._timeout_ms
+            )
         items, total = (page or {}).get("items") or [], (page or {}).get("total", 0)
-        signature, last = (total, [each["id"] for each in items], len(self._refused)), self._last
+        signature, last = (total, [each.get("id") for each in items], len(self._refused)), self._last
         if not last or last[0] != signature:
             if total > len(items):
                 items = self._client.pages("directives", params=params, bank=self._bank)
-            stored = {each["id"]: mark for each in items if self._tag in each["tags"] and (mark := _parse(each))}
+            stored = {
+                each["id"]: mark for each in items if self._tag in each.get("tags", ()) and (mark := _parse(each))
+            }
             last = self._last = signature, stored, Marks([*stored.values(), *self._refused])
         return last[2]
 

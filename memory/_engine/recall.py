@@ -170,7 +170,7 @@ class _Fetch:
 
     def __init__(self, engine: Engine, handle: Handle, key: object = None) -> None:
         self._engine, self.handle, self.key = engine, handle, key
-        self.recalled = Recalled()
+        self.recalled, self.is_following = Recalled(), False
         self.calls: list[BackgroundCall[None]] = []
 
     def start(self, query: Query, *, briefing: bool) -> Self:
@@ -180,7 +180,7 @@ class _Fetch:
         return self
 
     def start_following(self) -> Self:
-        self.calls = [BackgroundCall(self._follow)]
+        self.calls, self.is_following = [BackgroundCall(self._follow)], True
         return self
 
     @property
@@ -220,24 +220,28 @@ class AutoRecall:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._late: dict[Scope, _Fetch] = {}
+        self._late: dict[tuple[Scope, bool], _Fetch] = {}  # by the scope, and whether it is for `follow`
 
-    def follow(self, handle: Handle, *, has_prompt: bool) -> bool:
-        """Learn what other machines have removed, and return whether that was done in time. If not, do not `fetch`.
+    def follow(self, handle: Handle, *, has_prompt: bool) -> str | None:
+        """Learn what other machines have removed. If that fails, do not `fetch`. Returns the name of the error.
 
-        A session that `has_prompt` goes on giving it meanwhile. So it asks even during a pause, but does not wait long.
+        A session that `has_prompt` goes on giving it meanwhile, and a late result may be waiting. For those it asks
+        even during a pause, but does not wait long.
         """
-        if not handle.is_shared:
-            return True
-        late = self._late.get(handle.scope)
+        late, waiting = (self._late.get((handle.scope, is_following)) for is_following in (True, False))
         with handle.timed("recall", automatic=True, only_if_failed=True) as outcome:
             outcome.error = "Skipped"
             if deadline.time_left() and not (late and late.handle is handle and late.is_running):
-                if not self._is_server_failing(handle):
-                    outcome.error = self._wait_for(_Fetch(self._engine, handle).start_following())
-                elif has_prompt:
-                    outcome.error = self._wait_for(_Fetch(self._engine, handle).start_following(), is_paused=True)
-        return not outcome.error
+                is_paused = self._is_server_failing(handle)
+                if has_prompt or (waiting and not waiting.is_running) or not is_paused:
+                    outcome.error = self._wait_for(_Fetch(self._engine, handle).start_following(), is_paused=is_paused)
+        return outcome.error
+
+    def fetch_for_later(self, handle: Handle, query: Query, key: object) -> None:
+        """`follow` has taken all of this turn's time. A later `fetch` with the same `key` gets the result."""
+        late = self._late.get((handle.scope, False))
+        if not (late and late.is_running):
+            self._keep_late(_Fetch(self._engine, handle, key).start(query, briefing=True))
 
     def fetch(
         self, handle: Handle, query: Query, *, briefing: bool, wanted: Callable[[Hit], bool], key: object = None
@@ -256,11 +260,11 @@ class AutoRecall:
         return Recalled(fetch.recalled.briefing, hits, is_complete=not outcome.error)
 
     def _start(self, handle: Handle, query: Query, briefing: bool, key: object) -> _Fetch | None:
-        late = self._late.get(handle.scope)
+        late = self._late.get((handle.scope, False))
         if late and late.handle is handle and late.is_running:
             return None
         if late and (late.handle is not handle or (key and late.key == key)):
-            self._late.pop(handle.scope, None)
+            self._late.pop((handle.scope, False), None)
             if late.handle is handle:
                 return late
         if not deadline.time_left():  # The turn spent it all waiting for a thread, which is not the backend's fault.
@@ -270,9 +274,8 @@ class AutoRecall:
         return _Fetch(self._engine, handle, key).start(query, briefing=briefing)
 
     def _is_server_failing(self, handle: Handle) -> bool:
-        stuck = [
-            each for each in self._late.copy().values() if each.handle.settings is handle.settings and each.is_running
-        ]
+        late = self._late.copy().values()
+        stuck = {each.handle.scope for each in late if each.handle.settings is handle.settings and each.is_running}
         return len(stuck) >= _MOST_STUCK or self._engine.store.jobs.is_recall_paused(handle.destination)
 
     def _wait_for(self, fetch: _Fetch, *, is_paused: bool = False) -> str | None:
@@ -285,8 +288,7 @@ class AutoRecall:
                 call.result(until - time.monotonic())
             except TimeoutError:
                 failure = TimeoutError.__name__
-                newest = list(self._late.copy().items())[1 - MOST_OPEN :]
-                self._late = dict([*newest, (handle.scope, fetch)])
+                self._keep_late(fetch)
                 cause = f"Recall from {handle.name} took over {seconds:g} s, so a turn went without it"
                 if not is_paused:
                     self._record_failure(handle, UnavailableError(f"{cause} (memory.recallDeadlineMs)."))
@@ -295,6 +297,10 @@ class AutoRecall:
                 if not is_paused:
                     self._record_failure(handle, error)
         return failure
+
+    def _keep_late(self, fetch: _Fetch) -> None:
+        newest = list(self._late.copy().items())[1 - MOST_OPEN :]
+        self._late = dict([*newest, ((fetch.handle.scope, fetch.is_following), fetch)])
 
     def _record_failure(self, handle: Handle, error: AfterwordError) -> None:
         if handle.settings is self._engine.tenant(handle.scope).handle.settings:

@@ -39,7 +39,7 @@ class SessionPrompt:
         self.text: str | None = None
         self._sources: PromptSources | None = None
         self._is_saved = self._is_incomplete = False
-        self._is_behind = False  # The server could not be asked what other machines have forgotten.
+        self._follow_error: str | None = None  # why the server could not say what other machines have forgotten
         self._generation = engine.tenant(scope).handle.generation
         self._latest_forget: int | None = None
         self._turn_number = 0  # A reset counts too. A recall that ends after the number has changed is dropped.
@@ -104,9 +104,9 @@ class SessionPrompt:
         """Catch up with swaps, and with forgets by any process or machine. Returns the session's saved state."""
         if follow and handle.is_shared:
             has_prompt = bool(self.text or self._store.sessions.get(self._scope, self._session).prompt)
-            self._is_behind = not self._recall.follow(handle, has_prompt=has_prompt)
+            self._follow_error = self._recall.follow(handle, has_prompt=has_prompt)
         else:
-            self._is_behind = False
+            self._follow_error = None
         state = self._store.sessions.get(self._scope, self._session)
         latest_forget = self._store.policy.latest_forget(self._scope)
         if self._latest_forget not in (None, latest_forget):
@@ -139,8 +139,8 @@ class SessionPrompt:
     def _context(self, handle: Handle, query: str, state: SessionState, how: Delivery) -> Context:
         """Recall for the query, and whatever the system prompt had to go without."""
         sources, turn_number, was_incomplete = self._sources, self._turn_number, self._is_incomplete
-        if self._is_behind or not (query or was_incomplete):
-            return Context(is_degraded=self._is_behind)
+        if self._follow_error or not (query or was_incomplete):
+            return Context(is_degraded=bool(self._follow_error))
         late = Recalled(is_complete=True)
         if was_incomplete:
             late = self._fetch_first(handle, self._first_prompt or self._current_prompt, state)
@@ -231,14 +231,14 @@ class SessionPrompt:
         return self._store.policy.latest_forget(self._scope) != self._latest_forget
 
     def _fetch_first(self, handle: Handle, prompt: str, state: SessionState) -> Recalled:
-        if self._is_behind:
+        query = Query(text=self._query(handle, prompt), session=self._session)
+        key = self._session, self._latest_forget, state.reset_at
+        if self._follow_error == TimeoutError.__name__:
+            self._recall.fetch_for_later(handle, query, key)
+        if self._follow_error:
             return Recalled()
         return self._recall.fetch(
-            handle,
-            Query(text=self._query(handle, prompt), session=self._session),
-            briefing=True,
-            wanted=lambda hit: not self._is_from_before_reset(hit, state),
-            key=(self._session, self._latest_forget, state.reset_at),
+            handle, query, briefing=True, wanted=lambda hit: not self._is_from_before_reset(hit, state), key=key
         )
 
     def _fetch(self, handle: Handle, query: str, state: SessionState, seen: Seen) -> Recalled:
@@ -248,7 +248,7 @@ class SessionPrompt:
             is_in_context = hit.session == self._session and hit.at and hit.at.timestamp() > state.compacted_at
             return not (is_in_context or self._is_from_before_reset(hit, state)) and seen.is_new(hit)
 
-        if self._is_behind:
+        if self._follow_error:
             return Recalled()
         in_context_since = datetime.fromtimestamp(state.compacted_at, UTC)
         request = Query(text=query, session=self._session, in_context_since=in_context_since)

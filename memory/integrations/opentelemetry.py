@@ -1,15 +1,16 @@
 """Report memory's work to OpenTelemetry: `Memory.open(on_event=OpenTelemetryEvents())`."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from opentelemetry import metrics, trace
 
-from afterword import AfterwordError, Event, Memory
+from afterword import AfterwordError, Event
 
 __all__ = ["OpenTelemetryEvents"]
 
+_Sizes = dict[tuple[str, str, str], int]
 _NANOSECONDS = 1e9
 _BUCKET_SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
@@ -25,9 +26,11 @@ class OpenTelemetryEvents:
         self, tracer_provider: trace.TracerProvider | None = None, meter_provider: metrics.MeterProvider | None = None
     ) -> None:
         self._tracer = trace.get_tracer("afterword", tracer_provider=tracer_provider)
-        self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self._queues: list[weakref.WeakMethod[Callable[[], _Sizes]]] = []
         meter = metrics.get_meter("afterword", meter_provider=meter_provider)
-        meter.create_observable_gauge("afterword.queue", [self._queues], "{write}", "Writes that are not delivered")
+        meter.create_observable_gauge(
+            "afterword.queue", [self._queue_sizes], "{write}", "Writes that are not delivered"
+        )
         self._duration = meter.create_histogram(
             "afterword.duration",
             unit="s",
@@ -53,12 +56,16 @@ class OpenTelemetryEvents:
             span.set_status(trace.StatusCode.ERROR)
         span.end(start + int(event.seconds * _NANOSECONDS))
 
-    def _observe(self, memory: Memory) -> None:
-        self._memories.add(memory)
+    def _observe(self, queue: "weakref.WeakMethod[Callable[[], _Sizes]]") -> None:
+        """`Memory.open` calls this."""
+        self._queues = [*(each for each in self._queues if each()), queue]
 
-    def _queues(self, options: metrics.CallbackOptions) -> Iterator[metrics.Observation]:
-        for memory in list(self._memories):
+    def _queue_sizes(self, options: metrics.CallbackOptions) -> Iterator[metrics.Observation]:
+        sizes: _Sizes = {}
+        for get_sizes in filter(None, (each() for each in self._queues)):
             with suppress(AfterwordError):
-                for state, size in memory._queue_sizes().items():
-                    attributes = {"afterword.backend": memory.backend, "afterword.project": memory.scope.key}
-                    yield metrics.Observation(size, attributes | {"afterword.state": state})
+                sizes |= get_sizes()
+        for (backend, project, state), size in sizes.items():
+            yield metrics.Observation(
+                size, {"afterword.backend": backend, "afterword.project": project, "afterword.state": state}
+            )

@@ -93,6 +93,9 @@ def test_opentelemetry_gets_spans_under_the_caller_s_and_a_histogram(fake, opene
     assert parent.start_time <= recall.start_time < recall.end_time <= parent.end_time
     assert recall.status.status_code == StatusCode.ERROR
     assert "wilhelmina" not in recall.to_json()
-    (histogram,) = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
-    assert histogram.name == "afterword.duration"
+    (histogram,) = [
+        each
+        for each in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+        if each.name == "afterword.duration"
+    ]
     assert histogram.data.data_points[0].attributes["error.type"] == "UnavailableError"

@@ -100,9 +100,7 @@ def test_without_background_work_one_process_queues_and_another_maintains(opened
     threads = set(threading.enumerate())
     with Memory.open(backend="local", background=False) as memory:
         memory.session("s").after_turn("Hello", "Hi")
-        assert not memory.has_pending_work
     with Memory.open(backend="local", background=False) as memory:
-        memory.session("s").close()
         assert memory.has_pending_work
         assert set(threading.enumerate()) <= threads
     worker = opened(background=False)

@@ -8,7 +8,7 @@ from afterword._system.sqlite import Database
 from support.helpers import backend_of, files_holding, listed, stored
 from support.transcripts import START
 
-TEXTS = [f"The {'quokka' if number % 3 else 'wombat'} has number {number}." for number in range(30)]
+TEXTS = [f"The {'quokka' if number % 3 else 'wombat'} has number {number}." for number in range(60)]
 KEPT = [text for text in TEXTS if "wombat" in text]
 
 

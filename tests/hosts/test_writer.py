@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from afterword import Memory
+from afterword.hosts import opened as hooks_memory
 
 from support import transcripts as t
 from support.endpoint import endpoint
@@ -152,7 +153,7 @@ def test_a_server_gets_a_hooked_session_a_few_turns_at_a_time(fake, memory, conf
     configure("memory: {backend: hindsight, retainEveryNTurns: 2}")
     for number, expected in enumerate([0, 4, 4]):
         talk.hooked_turn(f"Question {number}", f"Answer {number}")
-        memory.maintain()
+        hooks_memory.maintain(memory)
         assert len(fake.texts()) == expected
 
 

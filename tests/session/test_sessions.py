@@ -263,10 +263,10 @@ def test_only_the_first_prompt_waits_for_a_hung_server(fake, opened, configure):
     fake.fault = lambda request: release.wait(60) and None
     memories = [opened("hindsight"), opened("hindsight")]
     turns = [memories[number % 2].session(f"s{number % 3}").before_turn("deploy") for number in range(10)]
-    eventually(lambda: fake.bodies("recall"))
     assert {turn.system_prompt + turn.context for turn in turns} == {""}
-    assert len(fake.bodies("recall")) == 1
     release.set()
+    eventually(lambda: not any(thread.name == "afterword-call" for thread in threading.enumerate()))
+    assert len(fake.bodies("recall")) == 1
     assert "took over 0.05 s" in memories[1].status().last_error
 
 

@@ -301,7 +301,7 @@ def test_a_fault_is_a_typed_error_without_the_token(fake, opened, fault, error, 
     with pytest.raises(error, match=message) as caught:
         opened("hindsight").recall("deploy")
     assert TOKEN not in repr(caught.value) + repr(caught.value.__cause__)
-    assert len(fake.requests) == 1
+    assert len({request.url for request in fake.requests}) == len(fake.requests), "a request was tried again"
 
 
 def test_a_refused_item_is_set_aside_and_shown_and_the_rest_go_on(fake, opened):
