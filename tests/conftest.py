@@ -121,6 +121,25 @@ def bank():
 
 
 @pytest.fixture
+def machine(opened, tmp_path, bank):
+    """Opens one instance of a service, with a disk of its own. Without a `server`, it uses the fake."""
+
+    def open(server=None, *, project="shop", backend="hindsight", settings=(), home=None, **options):
+        address = {"apiUrl": server.url, "apiToken": server.token, "bankId": bank} if server else {}
+        settings = {
+            "memories.profile": "assistant",
+            "memories.embeddingModel": "none",
+            "hindsight": address,
+            **dict(settings),
+        }
+        settings.setdefault("memory.recallDeadlineMs", 30_000)
+        home = home or tmp_path / f"machine-{uuid.uuid4().hex[:6]}"
+        return opened(backend, home=home, project=project, settings=settings, **options)
+
+    return open
+
+
+@pytest.fixture
 def session_file(tmp_path):
     """Writes a conversation as an omp transcript."""
 

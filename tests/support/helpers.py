@@ -61,6 +61,19 @@ def found(memory, query, **options):
     return [hit.text for hit in memory.recall(query, **options)]
 
 
+def say(memory, session, *prompts, reply="Thank you, I have noted that.", **options):
+    """A whole conversation, which has been delivered when this returns."""
+    with memory.session(session) as conversation:
+        for prompt in prompts:
+            conversation.before_turn(prompt)
+            conversation.after_turn(prompt, reply, **options)
+    memory.flush()
+
+
+def prompts_of(memory):
+    return [entry.text for entry in memory.list() if entry.speaker != "assistant"]
+
+
 def consolidate(memory, *paths):
     return memory.consolidate(paths, one_project=True)
 

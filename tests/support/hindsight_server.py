@@ -1,6 +1,7 @@
 """A real Hindsight server on loopback, with embedded Postgres and an API key.
 
 Its banks store text as it is sent. After `extract_facts`, a bank runs the real extraction against a stand-in model.
+The server's own mock provider makes an observation of each fact.
 """
 
 import os
@@ -24,6 +25,17 @@ from support.hindsight_documents import extracted_facts, messages_in
 VERSION = "1.2.0"
 _ENVIRONMENT = CACHE / f"hindsight-{VERSION}"
 _EMBEDDING = "Xenova/all-MiniLM-L6-v2"
+_SEARCH_TABLES = """
+import asyncio, sys, asyncpg
+
+async def search(url, pattern):
+    database = await asyncpg.connect(url)
+    for (table,) in await database.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
+        if await database.fetchval(f'SELECT 1 FROM "{table}" t WHERE t::text ~* $1 LIMIT 1', pattern):
+            print(table)
+
+asyncio.run(search(*sys.argv[1:]))
+"""
 
 
 def free_port():
@@ -47,12 +59,17 @@ class HindsightServer:
 
     token = "hs-test-key-7f3a91c2"
 
+    def __init__(self, **settings):
+        """`settings` are the server's variables, without their prefix."""
+        self._settings = settings
+
     def __enter__(self):
         separate_environment(_ENVIRONMENT, f"hindsight-api-slim[local-onnx,embedded-db]=={VERSION}", "openai<3")
         names = ("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "onnx/model.onnx")
         self._model = Path([hf_hub_download(_EMBEDDING, name) for name in names][-1])
         self._folder = Path(tempfile.mkdtemp(prefix="afterword-hindsight-"))
         self._port, self._database_port, self._api = free_port(), free_port(), None
+        self._database_url = f"postgresql://hindsight:hindsight@127.0.0.1:{self._database_port}/hindsight"
         self.url = f"http://127.0.0.1:{self._port}"
         # Postgres refuses to run as root, and the user that it runs as instead must be able to reach its launcher.
         shutil.copy(next(_ENVIRONMENT.glob("lib/python3*/site-packages/pg0/bin/pg0")), self._folder)
@@ -111,9 +128,21 @@ class HindsightServer:
         url = f"{self.url}/v1/default/banks/{path}"
         return httpx.request(method, url, headers=headers, timeout=60, trust_env=False, **options).json()
 
-    def extract_facts(self, bank):
+    def extract_facts(self, bank, *, observations=False):
         """Have this bank call the model, as the banks of a server with default settings do."""
-        self.request("PATCH", f"{bank}/config", json={"updates": {"retain_extraction_mode": "concise"}})
+        updates = {"retain_extraction_mode": "concise", "enable_observations": observations}
+        self.request("PATCH", f"{bank}/config", json={"updates": updates})
+
+    def is_idle(self, bank):
+        listings = (
+            self.request("GET", f"{bank}/operations", params={"status": each}) for each in ("pending", "processing")
+        )
+        return not any(each.get("total") for each in listings)
+
+    def tables_holding(self, pattern):
+        """The tables of the server's database that have a row which matches, whether or not the API shows it."""
+        command = [_ENVIRONMENT / "bin/python", "-c", _SEARCH_TABLES, self._database_url, pattern]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
 
     def banks(self):
         url, headers = f"{self.url}/v1/default/banks", {"Authorization": f"Bearer {self.token}"}
@@ -143,7 +172,7 @@ class HindsightServer:
 
     def _variables(self):
         server = {
-            "DATABASE_URL": f"postgresql://hindsight:hindsight@127.0.0.1:{self._database_port}/hindsight",
+            "DATABASE_URL": self._database_url,
             "TENANT_EXTENSION": "hindsight_api.extensions.builtin.tenant:ApiKeyTenantExtension",
             "TENANT_API_KEY": self.token,
             # With no LLM, text is stored as it was sent, and reflect answers with a stock phrase and real sources.
@@ -167,6 +196,7 @@ class HindsightServer:
             "WORKER_POLL_INTERVAL_MS": "100",
             "DB_POOL_MAX_SIZE": "20",
             **dict.fromkeys(("MCP_ENABLED", "OTEL_TRACES_ENABLED", "LLM_TRACE_ENABLED"), "false"),
+            **self._settings,
         }
         offline = {"HF_HUB_OFFLINE": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "DO_NOT_TRACK": "1"}
         offline["ORT_DISABLE_TELEMETRY"] = "1"

@@ -4,6 +4,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -24,7 +25,7 @@ def keep(memory, text, **options):
 
 
 def erase(memory):
-    backend_of(memory).erase_user()
+    memory.erase(everywhere=True)
 
 
 @pytest.fixture
@@ -159,7 +160,9 @@ def test_metadata_hides_nothing_from_other_projects(set_up, opened, scoping, eve
 
 
 def banks_of(server, bank):
-    return sorted(name.removeprefix(f"{bank}-") for name in server.banks() if name.startswith(bank))
+    """Those that are named after a user or hold a document. The rest have only the marks of erasures."""
+    names = (name for name in server.banks() if name.startswith(bank))
+    return sorted(name.removeprefix(f"{bank}-") for name in names if "alice" in name or server.documents(quote(name)))
 
 
 def test_an_erased_user_s_bank_is_gone_and_no_read_brings_it_back(server, bank, set_up, opened, home):
@@ -172,7 +175,7 @@ def test_an_erased_user_s_bank_is_gone_and_no_read_brings_it_back(server, bank, 
         read()
     assert alice.recall("deploy") == alice.reflect("How do we deploy?").sources == []
     assert banks_of(server, bank) == ["afterword::malice"]
-    assert [path for path in files_holding(home, "alice") if not path.name.startswith("outbox.db")] == []
+    assert files_holding(home, "-alice") == files_holding(home, '"alice') == []
 
 
 def test_a_write_after_an_erase_sets_the_bank_up_again(server, bank, set_up, opened):
@@ -226,7 +229,7 @@ def test_a_released_bank_is_erased_unless_it_is_a_project_s(server, bank, set_up
 def test_a_bank_that_is_no_user_s_is_not_erased(server, bank, set_up, opened):
     set_up()
     with pytest.raises(InputError, match="not one user's"):
-        erase(keep(opened("hindsight"), NOMAD))
+        backend_of(keep(opened("hindsight"), NOMAD)).erase_user()
     assert banks_of(server, bank) == ["afterword"]
 
 

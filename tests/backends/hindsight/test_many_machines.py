@@ -1,0 +1,368 @@
+"""Instances of one service, each with a disk of its own, against the real server."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from afterword import Item, RejectedError
+from afterword.backends.hindsight import client
+
+from support import ROOT
+from support.helpers import eventually, files_holding, found, prompts_of, say
+from support.hindsight_documents import omp_item
+
+NUTS, DOG, PHONE = "I'm allergic to nuts.", "My dog is called Rex.", "My phone is 555 0101."
+
+
+@pytest.fixture
+def a(server, machine):
+    return machine(server).for_user("ana")
+
+
+@pytest.fixture
+def b(server, machine):
+    return machine(server).for_user("ana")
+
+
+@pytest.fixture
+def offline(server, machine):
+    """An instance whose writes wait until it is flushed."""
+    return machine(server, background=False).for_user("ana")
+
+
+def id_of(memory, text):
+    return next(entry.id for entry in memory.list() if entry.text == text)
+
+
+def home_of(memory):
+    return memory._engine.home
+
+
+# Writing and reading
+
+
+@pytest.mark.parametrize("is_extracting", [False, True])
+def test_a_conversation_over_two_instances_is_whole_and_in_order(server, bank, a, b, is_extracting):
+    if is_extracting:
+        server.extract_facts(f"{bank}::ana", observations=True)
+    turns = [(a, "Cancel order 1", "Sure?"), (b, "yes", "Done."), (b, "Cancel order 2", "Sure?"), (a, "yes", "Done.")]
+    for instance, prompt, reply in turns:
+        instance.session("c").before_turn(prompt)
+        instance.session("c").after_turn(prompt, reply)
+    a.flush(), b.flush()
+    assert [entry.text for entry in b.list()] == [text for _, *texts in turns for text in texts]
+
+
+def test_a_turn_of_an_open_conversation_reaches_the_other_instance_unasked(a, b):
+    a.session("open").after_turn(NUTS, "Noted.")
+    eventually(lambda: found(b, "nuts") == [NUTS])
+
+
+def test_two_instances_that_send_the_same_messages_at_once_store_them_once(server, bank, a, b):
+    items = [Item(f"Remark {n}.", "user", datetime(2026, 3, 2, 9, n, tzinfo=UTC), "s") for n in range(6)]
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda each, some: (each.retain_many(some), each.flush()), (a, b), (items[:4], items[2:])))
+    assert server.texts(f"{bank}::ana") == [item.text for item in items]
+
+
+def test_the_first_hit_is_the_message_that_matches(a):
+    say(a, "s", NUTS, PHONE, DOG)
+    assert found(a, "dog", limit=1) == [DOG]
+
+
+def test_recall_goes_on_after_a_greeting(a):
+    say(a, "earlier", DOG)
+    session = a.session("later")
+    first = session.before_turn("hi")
+    session.after_turn("hi", "Hello!")
+    second, third = (session.before_turn(prompt) for prompt in ("What is my dog called?", "And my dog's name?"))
+    assert DOG in second.context
+    assert (second.system_prompt, third.context) == (first.system_prompt, "")
+
+
+def test_a_listing_skips_nothing_while_documents_are_deleted(server, bank, a, b, monkeypatch):
+    texts = [f"Fact number {number}." for number in range(9)]
+    for text in texts:
+        a.retain(text)
+        a.flush()
+    monkeypatch.setattr(client, "_PAGE", 3)
+    send = client.Client._send
+
+    def delete_the_newest_after_the_first_page(self, method, route, **options):
+        reply = send(self, method, route, **options)
+        if route.endswith("/documents") and len(texts) == 9:
+            texts.pop()
+            server.request("DELETE", f"{bank}::ana/documents/{reply['items'][0]['id']}")
+        return reply
+
+    monkeypatch.setattr(client.Client, "_send", delete_the_newest_after_the_first_page)
+    assert prompts_of(b) == texts
+
+
+def test_an_item_that_the_bank_blocks_is_set_aside_and_not_counted_as_delivered(server, bank, a):
+    policy = {"enabled": True, "rules": [{"on": "sensitive_data", "action": "block"}]}
+    server.request("PATCH", f"{bank}::ana/config", json={"updates": {"memory_defense": policy}})
+    ids = a.retain_many(map(Item, ["One.", "The part is number 123-45-6789.", "Two."]))
+    a.flush()
+    assert prompts_of(a) == ["One.", "Two."]
+    assert [each.partition(":")[0] for each in a.status().set_aside] == [ids[1]]
+
+
+# Corrections
+
+
+def test_a_correction_holds_on_every_instance_until_it_is_undone(a, b):
+    def current():
+        seen = [[hit.text for hit in each.recall("Where do I live?") if not hit.superseded] for each in (a, b)]
+        assert seen[0] == seen[1]
+        return seen[0]
+
+    berlin = a.retain("I live in Berlin.")
+    lisbon = a.retain("I live in Lisbon.", replaces=berlin)
+    a.flush()
+    assert current() == ["I live in Lisbon."]
+    assert "Berlin" not in b.briefing()
+    b.retain("I live in Berlin.", replaces=lisbon)
+    b.flush()
+    assert current() == ["I live in Berlin."]
+    a.forget(berlin)
+    assert current() == ["I live in Lisbon."]
+
+
+def test_a_correction_may_arrive_before_what_it_corrects(a, offline):
+    a.retain("I live in Lisbon.", replaces=offline.retain("I live in Berlin."))
+    a.flush(), offline.flush()
+    assert [(each.text, each.superseded) for each in offline.list()] == [
+        ("I live in Berlin.", True),
+        ("I live in Lisbon.", False),
+    ]
+
+
+# Forgetting
+
+
+@pytest.mark.parametrize("is_extracting", [False, True])
+def test_two_instances_forget_from_one_conversation_at_once(server, bank, a, b, is_extracting):
+    if is_extracting:
+        server.extract_facts(f"{bank}::ana", observations=True)
+    say(a, "c", PHONE, DOG, NUTS, reply="ok")
+    with ThreadPoolExecutor() as threads:
+        assert all(threads.map(lambda each, id: each.forget(id), (a, b), (id_of(a, PHONE), id_of(a, DOG))))
+    assert server.texts(f"{bank}::ana") == [NUTS, "ok", "ok", "ok"]
+
+
+@pytest.mark.parametrize(
+    "forget",
+    [
+        lambda user: user.forget(session="s"),
+        lambda user: user.forget(project=True),
+        lambda user: user.forget(where={"topic": "diet"}),
+        lambda user: user.forget(before=datetime.now(UTC)),
+        lambda user: user.erase(),
+    ],
+    ids=["session", "project", "where", "before", "erase"],
+)
+def test_a_write_that_was_queued_elsewhere_goes_and_a_later_one_stays(server, bank, a, offline, forget):
+    offline.session("s").after_turn(NUTS, "ok", metadata={"topic": "diet"})
+    forget(a)
+    offline.session("s").after_turn(DOG, "ok", metadata={"topic": "diet"})
+    offline.flush()
+    assert server.texts(f"{bank}::ana") == [DOG, "ok"]
+
+
+def test_a_forget_that_waited_for_the_server_spares_what_was_said_meanwhile(server, bank, a, b, monkeypatch):
+    say(a, "s", NUTS)
+    with monkeypatch.context() as outage:
+        outage.setattr(a._engine.runner, "wake", lambda *arguments: None)
+        outage.setattr(client.Client, "connect", lambda self: (_ for _ in ()).throw(client.UnavailableError("Down.")))
+        a.forget(session="s")
+    say(b, "s", DOG)
+    a.flush()
+    assert prompts_of(b) == [DOG]
+
+
+def test_a_forgotten_note_can_be_saved_again_on_another_instance(a, b):
+    id = a.retain(NUTS)
+    a.flush()
+    a.forget(id)
+    assert b.retain(NUTS) == id
+    b.flush()
+    assert found(a, "nuts") == [NUTS]
+
+
+def test_a_forget_takes_what_a_clock_that_is_ahead_has_dated(a, b, monkeypatch):
+    with monkeypatch.context() as skew:
+        skew.setattr(time, "time", lambda now=time.time: now() + 3600)
+        id = b.retain(NUTS)
+        b.flush()
+    assert a.forget(id) == 1
+    a.retain(DOG)
+    assert prompts_of(a) == prompts_of(b) == [DOG]
+
+
+def test_an_open_conversation_on_another_instance_loses_what_is_forgotten(a, b):
+    say(a, "earlier", NUTS, DOG)
+    session = b.session("open")
+    first = session.before_turn("Do I have a dog?").system_prompt
+    assert "Rex" in first
+    assert session.before_turn("Go on").system_prompt == first
+    a.forget(id_of(a, DOG))
+    assert "nuts" in (later := session.before_turn("Go on").system_prompt)
+    assert "Rex" not in later
+    eventually(lambda: not files_holding(home_of(b), "Rex"))
+
+
+def test_a_transcript_is_not_stored_again_after_another_machine_forgot_it(server, bank, machine, session_file):
+    path = session_file(["The quokka guards the vault.", "ok", "Backups run on Sunday.", "ok"])
+    first, second = machine(server), machine(server)
+    first.consolidate(path)
+    second.forget(id_of(second, "The quokka guards the vault."))
+    first.consolidate(path)
+    assert "quokka" not in json.dumps(server.documents(bank))
+
+
+# Erasing
+
+
+def test_an_erased_user_is_gone_from_the_instance_that_was_serving_them(server, bank, a, offline):
+    say(a, "earlier", "I have diabetes.")
+    session = offline.session("open")
+    assert "diabetes" in session.before_turn("Do I have diabetes?").system_prompt
+    session.after_turn("Do I have diabetes?", "Yes, you said so.")
+    assert a.erase()
+    assert session.before_turn("And now?").system_prompt == ""
+    offline.flush()
+    assert f"{bank}::ana" not in server.banks()
+    assert files_holding(home_of(offline), "diabetes") == []
+
+
+def test_a_turn_that_was_under_way_elsewhere_is_erased_too(server, bank, a, b):
+    say(a, "earlier", "I have diabetes.")
+    b.session("open").before_turn("What is my illness?")
+    a.erase()
+    b.session("open").after_turn("What is my illness?", "You have diabetes.")
+    b.flush()
+    assert f"{bank}::ana" not in server.banks()
+
+
+def test_an_instance_drops_an_erased_user_who_never_comes_back(server, machine):
+    service, other = machine(server), machine(server)
+    say(service.for_user("wilhelmina"), "earlier", "I have diabetes.")
+    service.for_user("wilhelmina").session("later").before_turn("Do I have diabetes?")
+    assert other.for_user("wilhelmina").erase(), "only the server knows them"
+    service.maintain()
+    eventually(lambda: not files_holding(home_of(service), "diabetes") + files_holding(home_of(service), "wilhelmina"))
+
+
+@pytest.fixture
+def two_apps(server, machine):
+    users = [machine(server, project=name).for_user(42) for name in ("shop", "clinic")]
+    for user, texts in zip(users, (["Likes red shoes.", "Pays by card."], ["Takes insulin.", "Is deaf."]), strict=True):
+        user.retain(texts[0])
+        user.retain(texts[1], everywhere=True)
+        user.flush()
+    return users
+
+
+def test_an_erase_keeps_another_app_s_user_and_says_so(server, bank, two_apps):
+    shop, clinic = two_apps
+    with pytest.raises(RejectedError, match=rf"erased here.*{clinic.scope.key}.*everywhere=True"):
+        shop.erase()
+    shop.erase(everywhere=False)
+    assert server.texts(f"{bank}::42") == ["Is deaf.", "Takes insulin."]
+    assert sorted(prompts_of(clinic)) == ["Is deaf.", "Takes insulin."]
+
+
+def test_an_erase_everywhere_takes_the_other_projects_and_their_queues(server, bank, machine, two_apps):
+    waiting = machine(server, project="clinic", background=False).for_user(42)
+    waiting.retain("Is allergic to latex.")
+    two_apps[0].erase(everywhere=True)
+    waiting.flush()
+    assert f"{bank}::42" not in server.banks()
+
+
+def test_an_erase_covers_the_projects_that_this_agent_dir_has_used(server, bank, machine, tmp_path):
+    for project in ("blog", "shop"):
+        user = machine(server, project=project, home=tmp_path / "shared").for_user("ana")
+        say(user, "s", NUTS)
+    user.erase()
+    assert f"{bank}::ana" not in server.banks()
+
+
+# Users
+
+
+def test_every_instance_lists_the_project_s_users_and_no_others(server, machine):
+    first, second, other_app = machine(server), machine(server), machine(server, project="clinic")
+    names = ["Ana", "ana", "a/b::c", "x" * 100, "Зоя"]
+    for name in [*names, "erased"]:
+        first.for_user(name).retain(NUTS)
+    other_app.for_user("patient").retain(NUTS, everywhere=True)
+    first.flush(), other_app.flush()
+    second.for_user("erased").erase()
+    assert first.users() == second.users() == sorted(names)
+
+
+# The briefing
+
+
+def test_a_user_s_briefing_has_their_lasting_words_with_sources_and_calls_no_model(server, bank, a, b):
+    server.extract_facts(f"{bank}::ana")
+    say(a, "s", NUTS, "Where is my parcel?")
+    note = a.retain("Wants invoices by post.")
+    a.flush()
+    server.model.prompts.clear()
+    lines = {line.text.rpartition(" (")[0]: (line.heading, line.ids) for line in b.briefing_lines()}
+    assert lines == {f"“{NUTS}”": ("Health", (id_of(a, NUTS),)), "Wants invoices by post.": ("Saved notes", (note,))}
+    assert NUTS in b.session().before_turn("hi").system_prompt
+    assert server.model.prompts == []
+
+
+@pytest.mark.parametrize("later", ["It turns out that the penicillin was never the problem.", "Scratch that, sorry."])
+def test_a_briefing_gives_a_fact_only_with_what_may_have_changed_it(a, later):
+    say(a, "s", "I'm allergic to penicillin.", later)
+    (line,) = [line for line in a.briefing().splitlines() if "allergic" in line]
+    assert later in line
+
+
+# What the release and omp wrote
+
+
+@pytest.fixture
+def released(server, bank):
+    for item in json.loads((ROOT / "tests/fixtures/format-2/hindsight.json").read_text()):
+        server.request("POST", f"{bank}::ana/memories", json={"items": [item]})
+
+
+@pytest.mark.usefixtures("released")
+def test_the_release_s_documents_are_read_and_forgotten_from_two_instances(server, bank, machine, a, b):
+    assert len(a.list()) == 9
+    assert machine(server).users() == ["ana"]
+    assert found(b, "quokka vault", where={"topic": "zoo"})[0] == "The quokka guards the vault."
+    ids = id_of(a, "The quokka guards the vault."), id_of(a, "Backups run on Sunday.")
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda each, id: each.forget(id), (a, b), ids))
+    assert not any(word in json.dumps(server.documents(f"{bank}::ana")) for word in ("quokka", "Sunday"))
+    assert "Invoices go to Postgres." in prompts_of(b)
+    a.erase()
+    assert f"{bank}::ana" not in server.banks()
+
+
+@pytest.mark.usefixtures("released")
+def test_a_correction_that_the_release_stored_holds_on_every_instance(a, b):
+    assert "Berlin" not in b.briefing()
+    a.check(repair=True)
+    assert [hit.text for hit in b.recall("Where do I live?") if hit.superseded] == ["I live in Berlin."]
+
+
+def test_a_forget_by_age_leaves_another_client_s_documents(server, bank, machine):
+    server.request("POST", f"{bank}/memories", json={"items": [omp_item("We deploy on Fridays.", "shop")]})
+    memory = machine(server)
+    memory.retain(NUTS)
+    memory.flush()
+    assert memory.forget(before=datetime.now(UTC) + timedelta(days=1)) == 1
+    assert memory.forget("omp-session") == 1
+    assert server.texts(bank) == []
