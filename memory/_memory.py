@@ -264,8 +264,8 @@ class Memory:
         It covers every backend that they have used, and works while memory is off. If one cannot be reached, the rest
         is erased, that part is queued, and `UnavailableError` is raised. Returns whether they were known.
 
-        On a server, the same id in a project that this agent dir has not used may be another app's user. That is kept,
-        and `RejectedError` names it. `everywhere=True` erases it too, and `everywhere=False` keeps it without an error.
+        On a server, the same id in another project may be another app's user. That is kept, and
+        `RejectedError` names it. `everywhere=True` erases it too, and `everywhere=False` keeps it without an error.
         """
         if not (everywhere is None or isinstance(everywhere, bool)):
             raise InputError("everywhere must be True, False or None.")

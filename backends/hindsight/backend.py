@@ -1,6 +1,7 @@
 """The backend contract, against one Hindsight bank. docs/hindsight.md describes what is stored there."""
 
 import threading
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
@@ -10,6 +11,7 @@ from afterword._backend.contract import BackendContext
 from afterword._backend.shared import Removal, SharedBackend
 from afterword._errors import ConfigError
 from afterword._records import Listing, Query, Record
+from afterword._scope import Scope
 from afterword._text.strings import plural
 from afterword._types import Answer, Check, CostEstimate, Entry, Hit, SessionInfo
 from afterword.backends.hindsight import briefing, health, store, users
@@ -19,10 +21,11 @@ from afterword.backends.hindsight.forgetting import Forgetter, removals_in
 from afterword.backends.hindsight.marks import Ledger
 from afterword.backends.hindsight.operations import Operations
 from afterword.backends.hindsight.search import Search
-from afterword.backends.hindsight.settings import Bank, HindsightSettings, bank_for, naming_for
+from afterword.backends.hindsight.settings import Bank, HindsightSettings, bank_for, naming_for, user_suffix
 from afterword.backends.hindsight.writer import Writer, estimate_cost
 
 _STATUS_TIMEOUT_MS = 2000
+_ABANDONED_SECONDS = 120
 
 
 class HindsightBackend(SharedBackend):
@@ -57,13 +60,44 @@ class HindsightBackend(SharedBackend):
         self._forgetter = Forgetter(client, self._store, operations, ledger, self._writer)
         self._eraser = users.Eraser(client, self._store, operations, ledger, self._forgetter)
 
-    def retain_as_of(self, records: Sequence[Record], asked_at: Mapping[str, float]) -> None:
+    def retain_as_of(
+        self, records: Sequence[Record], asked_at: Mapping[str, float], turns_to_hold: Mapping[str, int] = {}
+    ) -> bool:
         # If a removal came while these were on their way, they may have left more than their documents.
-        overtaking = self._writer.retain(records, asked_at)
+        overtaking = self._writer.retain(records, asked_at, turns_to_hold)
         if erase := next((mark for mark in overtaking if mark.kind == "erase"), None):
             self._eraser.finish(erase)
         elif overtaking:
             self._forgetter.sweep()
+        return bool(overtaking)
+
+    def share_masked(self, session: str, masked: str, at: float) -> None:
+        self._ledger.add_masked(session, masked, at, project_keys(self.context.scope))
+
+    def masked_since(self, session: str, since: float) -> str | None:
+        keys, marks = project_keys(self.context.scope), reversed(self._ledger.latest.all)
+        return next(
+            (
+                each.masked[session]
+                for each in marks
+                if session in each.masked and each.at > since and each.holds_in(keys)
+            ),
+            None,
+        )
+
+    def finish_removals(self) -> None:
+        scope, pending = self.context.scope, self._ledger.pending(before=time.time() - _ABANDONED_SECONDS)
+        if not (abandoned := [each for each in pending if each.mark.holds_in(project_keys(scope))]):
+            return
+        names = [] if scope.user else [*users.named_by_banks(self._client), *self._users()]
+        scopes = {each.user_hash: each for each in (scope, *(replace(scope, user=name) for name in names))}
+        for mark, user_hash, directive, tags in abandoned:
+            if theirs := scopes.get(user_hash):
+                bank = self._bank.id.removesuffix(user_suffix(scope)) + user_suffix(theirs)
+                with self._at(bank, theirs, sees_all=not mark.projects) as backend:
+                    backend._eraser.finish(mark) if mark.kind == "erase" else backend._forgetter.sweep()
+            if theirs or not scope.user:  # A user who has no bank has nothing left.
+                self._ledger.clear_pending(directive, tags)
 
     def remove(self, removal: Removal) -> list[str]:
         if removal.selectors:
@@ -72,8 +106,7 @@ class HindsightBackend(SharedBackend):
             return self._eraser.erase(removal)
         ids = []
         for bank in self._user_s_banks():
-            untagged = asdict(replace(self._bank, id=bank, tagged=False))  # So it sees every project.
-            with closing(HindsightBackend(replace(self.context, address=untagged))) as whole:
+            with self._at(bank, self.context.scope, sees_all=True) as whole:
                 ids += whole._eraser.erase(removal)
         return ids
 
@@ -81,7 +114,7 @@ class HindsightBackend(SharedBackend):
         return list(removals_in(self._ledger.read(), project_keys(self.context.scope)))
 
     def users_with_removals(self, since: float) -> set[str]:
-        return set(self._ledger.users_with_removals(since))
+        return self._ledger.users_with_removals(since)
 
     def _users(self) -> list[str]:
         return users.list_users(self._client, self._tagging)
@@ -152,6 +185,10 @@ class HindsightBackend(SharedBackend):
 
     def close(self) -> None:
         self._client.close()
+
+    def _at(self, bank: str, scope: Scope, *, sees_all: bool) -> "closing[HindsightBackend]":
+        address = asdict(replace(self._bank, id=bank, tagged=self._bank.tagged and not sees_all))
+        return closing(HindsightBackend(replace(self.context, scope=scope, address=address)))
 
     def _user_s_banks(self) -> list[str]:
         return [self._bank.id, *users.sibling_banks(self._client, self.context.scope, self._naming)]

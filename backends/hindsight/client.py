@@ -230,6 +230,12 @@ class BankConfig:
         return self._in_effect("retain_extraction_mode") != "chunks"
 
     @property
+    def may_hold(self) -> bool:
+        """Whether turns can wait in metadata. The server's policy on what it stores would not see them there."""
+        is_screened = (self.values.get("memory_defense") or {}).get("enabled")
+        return "retain_strategies" in self.values and self.uses_model and self.keeps_text and not is_screened
+
+    @property
     def chunk_chars(self) -> int:
         """How much text the server gives its model in one call."""
         size = self._in_effect("retain_chunk_size")

@@ -3,6 +3,9 @@
 There are three kinds. A *part* holds some messages of one session, with an index of them in its metadata. A *single*
 holds one note or one message. All other documents were written by other clients.
 
+A user's latest turns wait in a *held* part until there are enough for a model call. Its text is in its metadata, so the
+server makes no facts of it, and calls no model for observations either.
+
 The server has no conditional write, so no machine changes another's document. It stores a new revision under a new id,
 and deletes the old one once it sees that a document of higher `rank` has all that is to stay.
 """
@@ -27,6 +30,8 @@ from afterword._types import Metadata
 # Every project sees an untagged memory. One that needs tags for `where` gets this tag, to the same effect.
 _EVERY_PROJECT = "afterword:all"
 BRIEFING_TAG = "afterword:briefing"  # on a user's messages that the briefing may quote
+HELD_TAG = "afterword:held"
+_NO_FACTS = "..."
 _PROJECT_TAG = re.compile(r"project:[a-z0-9-]+-[0-9a-f]{10}")
 
 ID_PREFIX = "afterword:"
@@ -150,6 +155,7 @@ class Document:
     origin: Mapping[str, str] = field(default_factory=dict)
     tags: Tags = field(default_factory=Tags)
     has_facts: bool = True
+    is_held: bool = False
     created_at: str = ""
     updated_at: str = ""
 
@@ -174,10 +180,11 @@ class Document:
         return {self.owner, *(tag.removeprefix("project:") for tag in self.tags.names if _PROJECT_TAG.fullmatch(tag))}
 
     @property
-    def rank(self) -> tuple[bool, float, int, str, str]:
+    def rank(self) -> tuple[bool, bool, float, int, str, str]:
         """Of two copies of a record, the one of higher rank counts. It never changes, so all machines agree on it."""
         saved_at = 0 if self.number else self.asked_at[0]
-        return not self.number, saved_at, self.generation, "" if self.generation else self.updated_at, self.id
+        revision = self.generation, "" if self.generation else self.updated_at, self.id
+        return not self.is_held, not self.number, saved_at, *revision
 
     @property
     def session(self) -> str | None:
@@ -262,7 +269,8 @@ def from_listing(listed: Mapping[str, Any]) -> Document:
         document,
         digests=document.digests or (str(listed.get("content_hash"))[:10],),
         tags=Tags(
-            tuple(tag for tag in listed.get("tags") or () if tag != BRIEFING_TAG), retained.get("observation_scopes")
+            tuple(tag for tag in listed.get("tags") or () if tag not in (BRIEFING_TAG, HELD_TAG)),
+            retained.get("observation_scopes"),
         ),
         has_facts=listed.get("memory_unit_count") != 0,
         created_at=listed.get("created_at") or "",
@@ -306,6 +314,7 @@ def _parse(name: str, metadata: Mapping[str, Any], times: tuple[object, ...]) ->
         records=(record,),
         digests=(str(metadata["digest"]),) if "digest" in metadata else (),
         operation=str(metadata.get("write", "")),
+        is_held="held" in metadata,
         user_mark=str(metadata.get("user", "")),
         origin={name: str(metadata[name]) for name in ("project", "user_id") if name in metadata},
     )
@@ -360,6 +369,7 @@ class Draft:
     generation: int
     number: int = 0
     quoted: tuple[Record, ...] = ()
+    is_held: bool = False
 
     @property
     def content(self) -> str:
@@ -386,6 +396,7 @@ def to_item(draft: Draft, source: str, *, is_briefed: bool) -> dict[str, Any]:
     if draft.number:
         metadata |= {
             "part": str(draft.number),
+            "held": draft.content if draft.is_held else "",
             "messages": _json([_index_row(message) for message in draft.records]),
             "quotes": _json({message.id: digest(message.text) for message in draft.quoted}),
             "details": _json({"metadata": first.metadata} if first.metadata else {}),
@@ -394,10 +405,10 @@ def to_item(draft: Draft, source: str, *, is_briefed: bool) -> dict[str, Any]:
         metadata |= {"id": first.id, "speaker": first.speaker, "ref": first.ref, "details": _json(dict(first.details))}
         metadata["digest"] = digest(first.text)  # The server's own hash is of what its policy has left of the text.
     tags = draft.tags
-    if is_briefed:
-        tags = Tags((*(tags.names or [_EVERY_PROJECT]), BRIEFING_TAG), tags.observation_scopes or "shared")
+    if extra := [*([BRIEFING_TAG] if is_briefed else []), *([HELD_TAG] if draft.is_held else [])]:
+        tags = Tags((*(tags.names or [_EVERY_PROJECT]), *extra), tags.observation_scopes or "shared")
     item = {
-        "content": draft.content,
+        "content": _NO_FACTS if draft.is_held else draft.content,
         "document_id": draft.id,
         "timestamp": first.at.isoformat(),
         "context": _context(draft, source),

@@ -16,7 +16,6 @@ from afterword.backends.hindsight.client import Client, ForbiddenError
 from afterword.backends.hindsight.documents import FACT_ID, Document, filed_under, metadata_tags, project_keys
 from afterword.backends.hindsight.marks import REMOVALS, Ledger, Mark, Marks
 from afterword.backends.hindsight.operations import Operations
-from afterword.backends.hindsight.planning import Change
 from afterword.backends.hindsight.store import Store, as_one_record
 from afterword.backends.hindsight.writer import Writer
 
@@ -32,7 +31,7 @@ class Forgetter:
 
     def forget(self, removal: Removal) -> list[str]:
         """Returns the ids that were there, and those of the parts that have changed."""
-        self._operations.wait_for_own()  # A killed process may have left a write running.
+        is_resumed = bool(self._ledger.read().get(removal.id))
         listed, selectors = self._store.visible(), removal.selectors
         named = {selector.id for selector in selectors if selector.id}
         stored = {id for document in listed for id in document.ids}
@@ -51,7 +50,11 @@ class Forgetter:
         )
         mark = self.add_mark(mark, listed, is_awaited=removal.is_awaited)
         theirs = [each for each in listed if not each.is_ours and self._is_named(each, mark)]
-        gone = {each.id for each in theirs} | self.sweep(theirs)
+        self._operations.wait_for_own()  # A killed process may have left a write running.
+        gone = {each.id for each in theirs} | self.sweep(theirs, is_resumed=is_resumed)
+        self._ledger.finish(mark)
+        secrets = (each for each in self._ledger.latest.all if each.masked and each.holds_in(mark.projects))
+        self._ledger.drop({each.id for each in secrets if mark.kind == "clear" or each.masked.keys() & mark.sessions})
         if mark.before and not mark.where:  # A nightly forget by age would otherwise leave a mark for each night.
             older = (each for each in self._ledger.latest.all if each.before and each.projects == mark.projects)
             self._ledger.drop({each.id for each in older if each.at < mark.at and (each.before or 0) <= mark.before})
@@ -60,8 +63,8 @@ class Forgetter:
         return sorted(gone | {each.group_id for each in listed if each.group_id and gone & {*each.ids, *each.quoted}})
 
     def add_mark(self, mark: Mark, listed: Sequence[Document], *, is_awaited: bool) -> Mark:
-        """Complete the mark with what it finds among the documents, and add it, unless an earlier try has."""
-        if added := self._ledger.read().get(mark.id):
+        """Complete the mark with what it finds among the documents, and add it, unless the ledger has it."""
+        if added := self._ledger.latest.get(mark.id):
             return added
         ahead = {
             record.id: at
@@ -82,7 +85,7 @@ class Forgetter:
         self._ledger.add(mark)
         return mark
 
-    def sweep(self, theirs: Sequence[Document] = ()) -> set[str]:
+    def sweep(self, theirs: Sequence[Document] = (), *, is_resumed: bool = True) -> set[str]:
         """Take out all that the marks remove, and these documents of other clients. Returns the ids that went."""
         gone = self._sweep_documents()
         if self._operations.wait_for_project():
@@ -102,7 +105,8 @@ class Forgetter:
         for document in theirs:  # No mark finds these again, so they go after their records.
             self._store.delete(document)
         with suppress(ForbiddenError):
-            self._renew_models(marks)
+            if gone or theirs or is_resumed:
+                self._renew_models(marks)
         return gone
 
     def _sweep_documents(self) -> set[str]:
@@ -112,7 +116,7 @@ class Forgetter:
         changed = (each for each in listed if tuple(live[each]) != each.records or each.quoted.keys() - left)
         sessions = dict.fromkeys((filed_under(each.records[0]), self._store.project_of(each)) for each in changed)
         if sessions:
-            self._writer.revise([Change(session, project=project) for session, project in sessions])
+            self._writer.revise(sessions)
         return {id for document in listed for id in document.ids} - left
 
     def _is_named(self, theirs: Document, mark: Mark) -> bool:

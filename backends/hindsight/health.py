@@ -7,7 +7,6 @@ from typing import Any
 
 from afterword._backend.contract import BackendContext
 from afterword._errors import ConfigError
-from afterword._records import replaced_by
 from afterword._text.strings import plural
 from afterword._types import Check
 from afterword.backends.hindsight.client import VERBATIM_STRATEGY, Client, ForbiddenError, read_config
@@ -21,10 +20,7 @@ _FIXED_BANKS = {"claude-code": "claude_code", "codex": "codex", "opencode": "ope
 
 
 def repair(store: Store, writer: Writer, context: BackendContext) -> Check:
-    """Store again each record in which today's rules find a secret, and each note that has no facts.
-
-    A correction from before format 3 gets its mark.
-    """
+    """Store again each record in which today's rules find a secret, and each note that has no facts."""
     sanitizer = context._sanitizer
     altered = 0
     for document in store.visible():
@@ -36,7 +32,7 @@ def repair(store: Store, writer: Writer, context: BackendContext) -> Check:
         first = draft.records[0]
         if changed:
             writer.retain(changed, draft.asked_at)
-        elif first.kind == "note" and (replaced_by(first) or not document.has_facts):
+        elif first.kind == "note" and not document.has_facts:
             writer.retain([replace(first, text=first.text.strip())], draft.asked_at)
     return Check("redaction", "ok", f"Removed secrets from {plural(altered, 'item')}.")
 

@@ -1,6 +1,6 @@
 """Marks: the server's record of each forget, erasure and correction, by which every machine judges what it meets.
 
-A mark is an inactive directive. Those are written at once, never change, cost no model call, and reach no recall or
+A mark is an inactive directive. Those are written at once, cost no model call, and reach no recall or
 reflect. A user's marks are in the bank without the user's name, under a hash of it, so they outlast the user's bank.
 They hold ids, hashes and times, and no text of a memory.
 """
@@ -13,20 +13,23 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
 
 from afterword._errors import UnavailableError
-from afterword._records import Record
+from afterword._records import Record, replaced_by
 from afterword._scope import Scope
-from afterword._text.strings import parse_time
-from afterword.backends.hindsight.client import Client, ForbiddenError, NotFoundError
+from afterword._text.strings import fingerprint, parse_time
+from afterword.backends.hindsight.client import Client, ForbiddenError
 from afterword.backends.hindsight.documents import Document, metadata_tags
 from afterword.backends.hindsight.settings import user_suffix
 
 log = logging.getLogger("afterword.hindsight")
 
 _NAME, _USER_TAG, _REMOVAL_TAG = "afterword", "afterword:user:", "afterword:removal"
-_FIRST_PAGE = 50
+_PENDING_TAG = "afterword:pending"  # on a removal, until all that it removes is gone
+_FIRST_PAGE = 10
+_SECRETS_SECONDS = 6 * 3600
 LOCK_SECONDS = 60  # after which its holder is taken to have died
 _LOCK_WAIT_SECONDS, _LOCK_POLL_SECONDS = 10, 0.1
 REMOVALS = ("forget", "clear", "erase")
@@ -34,10 +37,13 @@ REMOVALS = ("forget", "clear", "erase")
 
 @dataclass(frozen=True, kw_only=True)
 class Mark:
-    """A `lock` stands while a bank is being deleted, and a `model` while a mental model is being made again."""
+    """A `lock` stands while a bank is being deleted, and a `model` while a mental model is being made again.
+
+    `secrets` has what a machine has `masked` in a session, for the machine that gets its next turn.
+    """
 
     id: str
-    kind: Literal["forget", "clear", "erase", "replace", "lock", "model"]
+    kind: Literal["forget", "clear", "erase", "replace", "lock", "model", "secrets"]
     at: float
     #: The keys of the projects that it holds in. With none, it holds in all.
     projects: Sequence[str] = ()
@@ -53,6 +59,7 @@ class Mark:
     ahead: Mapping[str, float] = field(default_factory=dict)
     successor: str = ""
     model: Mapping[str, Any] = field(default_factory=dict)
+    masked: Mapping[str, str] = field(default_factory=dict)  # by session
 
     @cached_property
     def _ids(self) -> frozenset[str]:
@@ -64,7 +71,9 @@ class Mark:
 
     def selects(self, record: Record, projects: Collection[str]) -> bool:
         """Whatever its time."""
-        if record.id in self._ids:
+        is_old = self.before is None or record.at.timestamp() < self.before
+        is_derived = not self._ids.isdisjoint(record.details.get("sources", ()))
+        if record.id in self._ids and is_old:  # A note that was saved again has the same id.
             return record.everywhere or self.holds_in(projects)
         if not self.holds_in(projects):
             return False
@@ -72,10 +81,10 @@ class Mark:
             return bool(projects or not self.projects)
         if self.kind == "clear":
             return not record.everywhere
-        if record.session in self.sessions or not self._ids.isdisjoint(record.details.get("sources", ())):
+        if record.session in self.sessions or is_derived:
             return True
-        is_old = self.before is None or record.at.timestamp() < self.before
-        return bool(self.where or self.before) and is_old and set(self.where) <= set(metadata_tags(record.metadata))
+        is_filter = bool(projects and (self.where or self.before))
+        return is_filter and is_old and set(self.where) <= set(metadata_tags(record.metadata))
 
     def removes(self, record: Record, asked_at: float, projects: Collection[str]) -> bool:
         return asked_at <= self.ahead.get(record.id, self.at) and self.selects(record, projects)
@@ -159,12 +168,20 @@ class Marks:
         return replace(message, details=details)
 
 
+class Pending(NamedTuple):
+    mark: Mark
+    user_hash: str
+    directive: str
+    tags: Sequence[str]
+
+
 class Ledger:
     """Reads and writes the marks of one user, or of no user."""
 
     def __init__(self, client: Client, scope: Scope, timeout_ms: float) -> None:
-        self._client, self._has_user, self._timeout_ms = client, bool(scope.user), timeout_ms
+        self._client, self._timeout_ms = client, timeout_ms
         self._bank, self._tag = client.bank.id.removesuffix(user_suffix(scope)), f"{_USER_TAG}{scope.user_hash}"
+        self._removal_tags = [self._tag, _REMOVAL_TAG] if scope.user else [self._tag]
         self._last: tuple[object, dict[str, Mark], Marks] | None = None  # what the first page was, and what it led to
         self._refused: list[Mark] = []
 
@@ -204,7 +221,7 @@ class Ledger:
             time.sleep(_LOCK_POLL_SECONDS)
 
     def add(self, mark: Mark) -> None:
-        tags = [self._tag, *([_REMOVAL_TAG] if self._has_user and mark.kind in REMOVALS else [])]
+        tags = [*self._removal_tags, _PENDING_TAG] if mark.kind in REMOVALS else [self._tag]
         content = json.dumps({name: value for name, value in asdict(mark).items() if value}, separators=(",", ":"))
         body = {"name": _NAME, "content": content, "is_active": False, "tags": tags}
         with suppress(ForbiddenError):
@@ -220,6 +237,39 @@ class Ledger:
                 self._bank,
             )
 
+    def add_corrections(self, notes: Iterable[tuple[Record, float, Collection[str]]]) -> Marks:
+        """Add a mark for each that replaces anything. Each comes with when it was asked for, and with its projects."""
+        marks, is_changed = self.latest, False
+        for note, asked_at, projects in notes:
+            at = min(asked_at, note.at.timestamp())  # That of an import or a carry may have been undone since.
+            if (olds := replaced_by(note)) and not marks.get(id := fingerprint(note.id, at)):
+                self.add(Mark(id=id, kind="replace", at=at, projects=sorted(projects), ids=olds, successor=note.id))
+                is_changed = True
+        return self.read() if is_changed else marks
+
+    def add_masked(self, session: str, masked: str, at: float, projects: Sequence[str]) -> None:
+        """It takes the place of the session's earlier one. Those of sessions that have long been idle go too."""
+        earlier = [each for each in self.read().all if each.kind == "secrets" and each.at < at]
+        self.add(Mark(id=fingerprint(session, at), kind="secrets", at=at, projects=projects, masked={session: masked}))
+        self.drop({each.id for each in earlier if session in each.masked or each.at < at - _SECRETS_SECONDS})
+
+    def finish(self, mark: Mark) -> None:
+        self.read()
+        for directive, each in self._last[1].items() if self._last else ():
+            if each.id == mark.id:
+                self.clear_pending(directive, self._removal_tags)
+
+    def clear_pending(self, directive: str, tags: Iterable[str]) -> None:
+        with suppress(ForbiddenError):
+            body = {"tags": [tag for tag in tags if tag != _PENDING_TAG]}
+            self._client.request_if_found("PATCH", "directives", directive, json=body, bank=self._bank)
+
+    def pending(self, before: float) -> Iterator[Pending]:
+        """The removals of any user that were begun before then, and are not finished."""
+        for each, user, at in self._tagged(_PENDING_TAG):
+            if at < before and (mark := _parse(each)):
+                yield Pending(mark, user, each["id"], each["tags"])
+
     def drop(self, ids: Collection[str]) -> None:
         if not ids:
             return
@@ -229,14 +279,16 @@ class Ledger:
             if mark.id in ids:
                 self._client.request_if_found("DELETE", "directives", directive, bank=self._bank)
 
-    def users_with_removals(self, since: float) -> Iterator[str]:
-        with suppress(ForbiddenError, NotFoundError):
-            for each in self._client.pages("directives", params=_listing(_REMOVAL_TAG), bank=self._bank):
-                if _REMOVAL_TAG not in each["tags"]:
-                    continue
-                if (at := parse_time(each.get("created_at"))) and at.timestamp() < since:  # The newest come first.
-                    return
-                yield from (tag.removeprefix(_USER_TAG) for tag in each["tags"] if tag.startswith(_USER_TAG))
+    def users_with_removals(self, since: float) -> set[str]:
+        return {user for _, user, _ in takewhile(lambda each: each[2] >= since, self._tagged(_REMOVAL_TAG))}
+
+    def _tagged(self, tag: str) -> Iterator[tuple[dict[str, Any], str, float]]:
+        """The directives of any user, the newest first, each with the user's hash and the server's time of it."""
+        with suppress(ForbiddenError):
+            for each in self._client.pages("directives", params=_listing(tag), bank=self._bank):
+                users = [name.removeprefix(_USER_TAG) for name in each.get("tags", ()) if name.startswith(_USER_TAG)]
+                if users and tag in each["tags"] and (at := parse_time(each.get("created_at"))):
+                    yield each, users[0], at.timestamp()
 
 
 def _listing(tag: str) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Operations:
         """Return once the server has processed the items, which must have one strategy. It may have dropped some."""
         if not self._context.is_on():
             raise UnavailableError("Memory was turned off, so nothing more was sent to Hindsight.")
-        key = fingerprint(*(item["content"] for item in items))
+        key = fingerprint(*((item["content"], item["metadata"].get("held")) for item in items))
         # The server may take minutes to give up on an item. Its verdict counts even if it came after ours.
         if (earlier := self._unfinished.pop(key, None)) and (outcome := self._status(earlier))["status"] == "failed":
             raise self._failure(outcome)
@@ -76,21 +76,24 @@ class Operations:
                 for child in outcome.get("child_operations") or ():
                     self._delete(child["operation_id"])
 
-    def wait_for_own(self) -> None:
-        self._wait(lambda id: writer_of(id) == self.writer, self._timeout_ms / 1000)
+    def wait_for_own(self) -> bool:
+        """Returns whether another machine has a write of this project running."""
+        running = self._running()
+        self._wait([id for id in running if writer_of(id) == self.writer], self._timeout_ms / 1000)
+        return any(writer_of(id) != self.writer and self._is_of_project(id) for id in running)
 
     def wait_for_project(self) -> bool:
         """Wait a little for the project's writes from other machines, and return whether there were any.
 
         Each looks for new marks once it is stored, so this matters only if its machine has died.
         """
+        running = list(filter(self._is_of_project, self._running()))
         with suppress(StillRunningError):
-            seconds = min(self._timeout_ms / 1000, _OTHERS_SECONDS)
-            return self._wait(lambda id: id.replace("-", "")[_WRITER_DIGITS:].startswith(self._project), seconds)
-        return True
+            self._wait(running, min(self._timeout_ms / 1000, _OTHERS_SECONDS))
+        return bool(running)
 
     def wait_for_all(self) -> None:
-        self._wait(lambda id: True, self._timeout_ms / 1000)
+        self._wait(self._running(), self._timeout_ms / 1000)
 
     def purge(self, is_spent: Callable[[str], bool], is_removed: Callable[[Mapping[str, Any]], bool]) -> None:
         """Delete the records of writes that have ended.
@@ -150,16 +153,20 @@ class Operations:
             return "facts" in self._client.request("POST", *route, json=body, timeout_ms=self._timeout_ms)
         return False
 
-    def _wait(self, is_awaited: Callable[[str], bool], seconds: float) -> bool:
-        running, polls = [], self._polls(seconds)
+    def _is_of_project(self, operation: str) -> bool:
+        return operation.replace("-", "")[_WRITER_DIGITS:].startswith(self._project)
+
+    def _running(self) -> list[str]:
         with suppress(ForbiddenError):  # A key that is limited to some tags may not list operations.
             # The operation that a client is told of stays `pending` until all of its sub-operations have ended.
             params = {"status": "pending", "type": "batch_retain"}
-            listed = self._client.pages("operations", key="operations", params=params)
-            running = [each["id"] for each in listed if is_awaited(each["id"])]
-        for operation in running:
+            return [each["id"] for each in self._client.pages("operations", key="operations", params=params)]
+        return []
+
+    def _wait(self, operations: Sequence[str], seconds: float) -> None:
+        polls = self._polls(seconds)
+        for operation in operations:
             self._outcome(operation, polls)
-        return bool(running)
 
     def _status(self, operation: str, **params: bool) -> dict[str, Any]:
         reply = self._client.request_if_found("GET", "operations", operation, params=params)

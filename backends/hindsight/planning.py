@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from afterword._records import Record
+from afterword._backend.shared import UNFINISHED
+from afterword._records import Record, is_prompt
 from afterword._text.strings import plural
 from afterword.backends.hindsight import documents
 from afterword.backends.hindsight.client import BankConfig
@@ -23,6 +24,8 @@ log = logging.getLogger("afterword.hindsight")
 
 # Each message adds a row to the metadata that is copied to every fact.
 _MOST_MESSAGES = 20
+_MOST_HELD_CHARS = 20_000  # since they come with every listing
+_RETRY_SECONDS = 600
 _QUOTED_CHARS = 500
 
 
@@ -35,6 +38,8 @@ class Change:
     asked_at: Mapping[str, float] = field(default_factory=dict)
     #: Empty for this project. With `scoping: global` others are seen too, and may have a session of the same name.
     project: str = ""
+    #: Messages are held until the session has this many turns that are not extracted yet.
+    turns_to_hold: float = 0
     #: The records have been sent, so all that matters now is that each is there.
     is_sent: bool = False
 
@@ -66,15 +71,21 @@ class Planner:
         self._live = {document: marks.live(document) for document in self._stored}
         self._known = {each.record.id: each for each in in_order(self._stored, marks)}
         self._generation = max((document.generation for document in self._stored), default=0) + 1
-        keys, self._asked_at = documents.project_keys(self._tagging.scope), change.asked_at
+        keys, self._asked_at = documents.project_keys(self._tagging.scope), dict(change.asked_at)
         records = (each for each in change.records.values() if not marks.removing(each, change.asked_at[each.id], keys))
         due = {each.id: each for each in records if self._is_due(each, change)}
         self._records = _with_stored_details(due, self._stored)
+        self._drop_retried()
+        self._is_holding = self._may_hold(change.turns_to_hold)
+        self.has_taken_held = not self._is_holding and self._take_held()
 
     def plan(self) -> Plan:
         plan, placed = Plan(), set[str]()
         copies = Counter(record.id for records in self._live.values() for record in records)
         for document, live in self._live.items():
+            if document.is_held and not self._is_holding:
+                plan.obsolete.append(document)
+                continue
             kept = [each for each in live if each.id not in placed and self._stays(each, document)]
             is_involved = any(id in self._records or copies[id] > 1 for id in document.ids)
             has_failed = bool(kept) and is_involved and self._has_failed(document.operation)
@@ -87,10 +98,57 @@ class Planner:
         messages = [each for each in new if is_in_a_part(each)]
         # A message could not be taken out of a part that cannot be read back.
         if messages and self._config().keeps_text:
-            plan.drafts += self._add(messages, may_extend=not (plan.drafts or plan.obsolete))
+            plan.drafts += self._add(
+                messages, may_extend=not plan.drafts and all(each.is_held for each in plan.obsolete)
+            )
             new = [each for each in new if not is_in_a_part(each)]
         plan.drafts += map(self._single, new)
         return plan
+
+    def _timeline(self) -> list[Record]:
+        return sorted({**{id: each.record for id, each in self._known.items()}, **self._records}.values(), key=_time)
+
+    def _drop_retried(self) -> None:
+        """An attempt that got no whole reply goes if the next prompt repeats its own, whichever machine had that."""
+
+        def words(prompt: Record) -> str:
+            document = None if prompt.text else self._known[prompt.id].document
+            return document.digests[document.ids.index(prompt.id)] if document else documents.digest(prompt.text)
+
+        attempt: list[Record] = []
+        retried = set[str]()
+        for message in self._timeline():
+            if is_prompt(message.speaker):
+                if (
+                    attempt
+                    and _time(message) - _time(attempt[0]) < _RETRY_SECONDS
+                    and words(message) == words(attempt[0])
+                ):
+                    retried.update(each.id for each in attempt)
+                attempt = [message] if message.details.get(UNFINISHED) else []
+            else:
+                attempt = [*attempt, message] if attempt and message.details.get(UNFINISHED) else []
+        self._records = {id: each for id, each in self._records.items() if id not in retried}
+        self._known = {id: each for id, each in self._known.items() if id not in retried}
+        self._live = {
+            document: [each for each in live if each.id not in retried] for document, live in self._live.items()
+        }
+
+    def _may_hold(self, turns: float) -> bool:
+        waiting = {id: each.record for id, each in self._known.items() if each.document.is_held}
+        waiting |= {id: each for id, each in self._records.items() if id not in self._known}
+        if sum(is_prompt(each.speaker) for each in waiting.values()) >= turns:
+            return False
+        return not self._records or (len(frame(self._records.values())) <= _MOST_HELD_CHARS and self._config().may_hold)
+
+    def _take_held(self) -> bool:
+        """Make the held messages due, whichever machine sent them. Returns whether there were any."""
+        held = [each for each in self._known.values() if each.document.is_held]
+        for each in held:
+            self._asked_at[each.record.id] = each.document.asked_at[each.document.ids.index(each.record.id)]
+            self._records.setdefault(each.record.id, self._with_text(each) or each.record)
+        self._records = dict(sorted(self._records.items(), key=lambda pair: _time(pair[1]))) if held else self._records
+        return bool(held)
 
     def _is_due(self, record: Record, change: Change) -> bool:
         if not (stored := self._known.get(record.id)):
@@ -145,18 +203,16 @@ class Planner:
         return replace(draft, id=documents.new_revision(old.stem), generation=self._generation, asked_at=times)
 
     def _add(self, new: list[Record], *, may_extend: bool) -> list[Draft]:
-        parts = split_into_parts(new, self._config().chunk_chars)
-        last = max(self._stored, key=lambda document: document.number, default=None)
+        parts = split_into_parts(new, _MOST_HELD_CHARS if self._is_holding else self._config().chunk_chars)
+        last = max((each for each in self._stored if not each.is_held), key=lambda each: each.number, default=None)
         drafts = []
-        if may_extend and last and (extended := self._extended(last, parts[0])):
+        if may_extend and last and not self._is_holding and (extended := self._extended(last, parts[0])):
             drafts.append(extended)
             del parts[0]
-        timeline = sorted(
-            {**{id: each.record for id, each in self._known.items()}, **self._records}.values(), key=_time
-        )
+        timeline = self._timeline()
         places = {record.id: place for place, record in enumerate(timeline)}
         for number, part in enumerate(parts, last.number + 1 if last else 1):
-            earlier = self._to_quote(timeline[: places[part[0].id]])
+            earlier = [] if self._is_holding else self._to_quote(timeline[: places[part[0].id]])
             with_text = (each if each.text else self._with_text(self._known[each.id]) for each in earlier)
             drafts.append(
                 replace(
@@ -164,6 +220,7 @@ class Planner:
                     id=documents.new_revision(documents.part_stem(part[0], number, self._tagging.scope)),
                     records=tuple(part),
                     number=number,
+                    is_held=self._is_holding,
                     quoted=tuple(excerpt(each) for each in with_text if each),
                 )
             )

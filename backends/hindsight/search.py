@@ -23,6 +23,7 @@ from afterword.backends.hindsight.store import Store, as_one_record
 _QUERY_TOKENS = 500  # The server keeps only the start of a longer query, and older ones refuse it.
 
 _LONGEST_FACT_CHARS = 20_000
+_CLOSE = 0.5  # With this share of a query's terms, a held message goes before the server's results.
 
 
 class Search:
@@ -35,7 +36,7 @@ class Search:
     def recall(self, query: Query) -> list[Hit]:
         if not re.search(r"[^\W_]", query.text):  # The server refuses a query without a word.
             return []
-        marks = self._ledger.latest
+        marks, held = self._ledger.latest, self._held(query.text)
         body = {
             "query": _shortened_query(query.text),
             "budget": query.budget,
@@ -53,7 +54,13 @@ class Search:
         hits = to_hits(
             (each for each in visible if self._store.is_of_user(documents.from_fact(each))), query.text, marks
         )
-        return [hit for hit in hits if _is_wanted(hit, query)][: query.limit]
+        close = [hit for share, hit in held if share >= _CLOSE]
+        unique: dict[tuple[str, str], Hit] = {}  # While a document is being revised there are two copies.
+        ordered = [*close, *hits, *(hit for share, hit in held if share < _CLOSE)]
+        wanted = (
+            hit for hit in ordered if _is_wanted(hit, query) and unique.setdefault((hit.id, hit.text), hit) is hit
+        )
+        return list(wanted)[: query.limit]
 
     def reflect(self, query: Query) -> Answer:
         config = read_config(self._client)
@@ -67,6 +74,16 @@ class Search:
         reply = self._client.request("POST", "reflect", json=body, timeout_ms=self._settings.reflect_timeout_ms)
         facts = (reply.get("based_on") or {}).get("memories") or []
         return Answer(reply["text"], to_hits(facts, query.text, self._ledger.latest))
+
+    def _held(self, query: str) -> list[tuple[float, Hit]]:
+        """The held messages that have any of the query's terms, each with its share of them, the best first."""
+        rows = self._store.rows(tags=[documents.HELD_TAG]) if self._tagging.scope.user else []
+        wanted, found = set(terms(query)), []
+        for message in self._store.read(reversed(rows)):
+            if shared := len(wanted.intersection(terms(message.text))):
+                hit = replace(message.as_hit(), superseded="superseded_by" in message.details)
+                found.append((shared / len(wanted), hit))
+        return sorted(found, key=lambda each: -each[0])
 
 
 def cut(text: str, length: int) -> str:
@@ -102,8 +119,7 @@ def to_hits(facts: Iterable[Mapping[str, Any]], query: str, marks: Marks) -> lis
         hits = [_to_hit(marks.marked(record, document), fact) for record in records]
         best += hits[:1]
         others += hits[1:]
-    unique: dict[tuple[str, str], Hit] = {}  # While a document is being revised there are two copies.
-    return [hit for hit in best + others if unique.setdefault((hit.id, hit.text), hit) is hit]
+    return best + others
 
 
 def _records_of(document: Document, text: str, query: str, live: Collection[str]) -> list[Record]:

@@ -65,6 +65,11 @@ class Store:
         """The records of the visible documents, as the marks have left them."""
         marks = self._ledger.latest
         rows = in_order(self.visible(containing, tags), marks)
+        # Before format 3, only the machine that made a correction knew of it.
+        older = (each for each in rows if each.document.is_ours and not each.document.generation)
+        marks = self._ledger.add_corrections(
+            (each.record, *each.document.asked_at[:1], each.document.projects) for each in older
+        )
         return [Stored(marks.marked(each.record, each.document), each.document) for each in rows]
 
     def of_session(self, session: str | None, project: str, wanted: Collection[Record]) -> list[Document]:
@@ -180,7 +185,8 @@ def as_one_record(part: Document) -> Record:
 
 
 def _as_draft(whole: dict[str, Any]) -> Draft | None:
-    document, text = documents.from_listing(whole), whole.get("original_text")
+    document = documents.from_listing(whole)
+    text = whole["document_metadata"]["held"] if document.is_held else whole.get("original_text")
     if not text:
         return None
     texts = unframe(text) if document.number else [text]
@@ -201,6 +207,7 @@ def _as_draft(whole: dict[str, Any]) -> Draft | None:
         origin=document.origin,
         asked_at=dict(zip(document.ids, document.asked_at, strict=True)),
         generation=document.generation,
+        is_held=document.is_held,
         number=document.number,
         quoted=quoted,
     )

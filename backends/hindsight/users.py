@@ -33,7 +33,7 @@ def list_users(client: Client, tagging: Tagging) -> list[str]:
         listed = map(documents.from_listing, client.newest_documents(tagging.listing_filter(), bank=bank))
         return next((each for each in listed if each.is_ours and (keys & each.projects or not each.projects)), None)
 
-    banks = [bank for bank in client.banks(start) if bank.startswith(start) and "::" not in bank[len(start) :]]
+    banks = [f"{start}{name}" for name in named_by_banks(client) if "::" not in name]
     users, unnamed = [], 0
     for bank, document in zip(banks, in_parallel(partial(first_document, bank) for bank in banks), strict=True):
         if not document or (document.operation and not document.user_mark):
@@ -50,6 +50,12 @@ def list_users(client: Client, tagging: Tagging) -> list[str]:
             plural(unnamed, "user"),
         )
     return users
+
+
+def named_by_banks(client: Client) -> list[str]:
+    """The ends of the names of users' banks, whatever is in them."""
+    start = f"{client.bank.id}::"
+    return [bank.removeprefix(start) for bank in client.banks(start) if bank.startswith(start)]
 
 
 def sibling_banks(client: Client, scope: Scope, naming: Naming | None) -> list[str]:
@@ -85,6 +91,7 @@ class Eraser:
         suffix, keys = user_suffix(self._scope), project_keys(self._scope)
         if not (suffix and self._client.bank.id.endswith(suffix)):
             raise InputError(f"The bank {self._client.bank.id} is not one user's, so it was not erased. Name a user.")
+        self._ledger.read()
         held = [each for each in _everything(self._client) if each.is_ours and self._store.is_of_user(each)]
         # A global note from before format 3 names no project. It is this one's if no other has used the bank.
         is_shared = any(map(self._store.project_of, held))
@@ -102,6 +109,7 @@ class Eraser:
             self._delete_bank(mark)
         earlier = (each for each in self._ledger.read().all if each.at < mark.at - LOCK_SECONDS * (each.kind == "lock"))
         self._ledger.drop({each.id for each in earlier if _is_outdone(each, mark)})
+        self._ledger.finish(mark)
 
     def _delete_bank(self, mark: Mark) -> bool:
         """Under a lock, since a new write between the look and the deletion would be confirmed, and then lost."""

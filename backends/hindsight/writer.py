@@ -1,17 +1,17 @@
 """Bring a bank's documents into line with what was retained and with the marks, and estimate what that will cost."""
 
 import math
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from afterword._errors import BackendError, RejectedError, UnavailableError
-from afterword._records import Record, replaced_by
+from afterword._records import Record
 from afterword._text.sanitize import Sanitizer
-from afterword._text.strings import fingerprint
 from afterword._types import CostEstimate
 from afterword.backends.hindsight.briefing import is_briefed
 from afterword.backends.hindsight.client import (
@@ -22,7 +22,16 @@ from afterword.backends.hindsight.client import (
     prepare_bank,
     read_config,
 )
-from afterword.backends.hindsight.documents import Draft, digest, filed_under, frame, project_keys, storable, to_item
+from afterword.backends.hindsight.documents import (
+    HELD_TAG,
+    Draft,
+    digest,
+    filed_under,
+    frame,
+    project_keys,
+    storable,
+    to_item,
+)
 from afterword.backends.hindsight.marks import Ledger, Mark, Marks
 from afterword.backends.hindsight.operations import Operations, ServerFaultError
 from afterword.backends.hindsight.planning import Change, Planner, is_in_a_part, split_into_parts
@@ -30,6 +39,7 @@ from afterword.backends.hindsight.settings import HindsightSettings
 from afterword.backends.hindsight.store import ReplacedError, Store
 
 _MOST_ROUNDS = 10
+_ABANDONED_SECONDS = 60
 _MOST_SENDS = 2  # of one text, which is missing after each
 
 _ESTIMATE_TIMEOUT_MS = 5000
@@ -54,51 +64,70 @@ class Writer:
         self._client, self._store, self._operations, self._ledger = client, store, operations, ledger
         self._settings, self._missions = settings, missions
 
-    def retain(self, records: Sequence[Record], asked_at: Mapping[str, float]) -> list[Mark]:
+    def retain(
+        self, records: Sequence[Record], asked_at: Mapping[str, float], turns_to_hold: Mapping[str, float] = {}
+    ) -> list[Mark]:
         """Returns the marks that have overtaken any of the records."""
         # A process that died, or stopped waiting, may have left some of these records on their way.
-        self._operations.wait_for_own()
-        marks = self._converge([Change(session, each, asked_at) for session, each in by_session(records).items()])
-        keys, overtaking = project_keys(self._store.tagging.scope), {}
-        for record in records:
-            at, olds = asked_at[record.id], replaced_by(record)
-            if mark := marks.removing(record, at, keys):
-                overtaking[mark.id] = mark
-            elif olds and not marks.get(id := fingerprint(record.id, at)):
-                projects = () if record.everywhere else keys
-                self._ledger.add(Mark(id=id, kind="replace", at=at, projects=projects, ids=olds, successor=record.id))
-        return list(overtaking.values())
+        if self._operations.wait_for_own():  # Another machine is writing, and may be extracting what is held.
+            turns_to_hold = {session: math.inf if turns else 0 for session, turns in turns_to_hold.items()}
+        sessions, scope = by_session(records), self._store.tagging.scope
+        for session in [*(each for each, turns in turns_to_hold.items() if not turns), *self._abandoned(sessions)]:
+            sessions.setdefault(session, {})
+        changes = [
+            Change(session, each, asked_at, turns_to_hold=turns_to_hold.get(session or "", 0) if each else 0)
+            for session, each in sessions.items()
+        ]
+        marks, keys = self._converge(changes), project_keys(scope)
+        removing = {each.id: marks.removing(each, asked_at[each.id], keys) for each in records}
+        kept = (each for each in records if not removing[each.id])
+        self._ledger.add_corrections((each, asked_at[each.id], () if each.everywhere else keys) for each in kept)
+        return list({mark.id: mark for mark in removing.values() if mark}.values())
 
-    def revise(self, changes: Sequence[Change]) -> None:
-        """Take what the marks remove out of these sessions. What is left of a part is extracted again."""
+    def revise(self, sessions: Iterable[tuple[str | None, str]]) -> None:
+        """Take what the marks remove out of these sessions, each of a project. The rest is extracted again."""
+        changes = [Change(session, project=project, turns_to_hold=math.inf) for session, project in sessions]
         try:
             self._converge(changes)
         except (RejectedError, ServerFaultError):  # A forget must not depend on the server's model.
             self._converge(changes, verbatim=True)
 
+    def _abandoned(self, active: Collection[str | None]) -> set[str | None]:
+        """The user has gone on to other sessions, and the machine that would end these may be gone."""
+        held = self._store.rows(tags=[HELD_TAG]) if self._store.tagging.scope.user else []
+        latest = {each.record.session: each.record.at.timestamp() for each in held if self._store.is_own(each.document)}
+        return {each for each, at in latest.items() if each not in active and at < time.time() - _ABANDONED_SECONDS}
+
     def _converge(self, changes: Sequence[Change], *, verbatim: bool = False) -> Marks:
         """Look, and send what is missing, until a look finds nothing missing. Only then is a document deleted."""
-        sends: Counter[tuple[str | None, str]] = Counter()
+        sends: Counter[tuple[str, str, bool]] = Counter()
         for _ in range(_MOST_ROUNDS):
             marks, config = self._ledger.settled(), cache(partial(prepare_bank, self._client, self._missions))
-            drafts, unfinished = list[Draft](), []
+            drafts, unfinished, has_taken_held = list[Draft](), [], False
             for change in changes:
                 try:
-                    plan = Planner(self._store, self._operations, self._settings, config, marks, change).plan()
+                    planner = Planner(self._store, self._operations, self._settings, config, marks, change)
+                    plan = planner.plan()
                 except ReplacedError:
                     unfinished.append(change)
                     continue
                 drafts += plan.drafts
+                has_taken_held |= planner.has_taken_held
                 if plan.drafts:
                     unfinished.append(replace(change, is_sent=True))
                 for document in () if plan.drafts else plan.obsolete:
                     self._store.delete(document)
             if not (changes := unfinished):
                 return marks
-            sends.update((draft.records[0].id, draft.content) for draft in drafts)
+            sends.update((draft.records[0].id, draft.content, draft.is_held) for draft in drafts)
             if max(sends.values(), default=0) > _MOST_SENDS:
                 raise RejectedError("Hindsight took it, and did not store it. The bank's memory_defense may block it.")
-            self._send(drafts, config, verbatim=verbatim)
+            try:
+                self._send(drafts, config, verbatim=verbatim)
+            except RejectedError:  # A held message has left its queue, so it cannot be set aside. It is kept as it is.
+                if verbatim or not has_taken_held:
+                    raise
+                verbatim = True
         raise UnavailableError("Another machine keeps changing the same session on Hindsight. It will be tried again.")
 
     def _send(self, drafts: Sequence[Draft], config: Callable[[], BankConfig], *, verbatim: bool) -> None:
@@ -107,7 +136,7 @@ class Writer:
         as_written: list[dict[str, Any]] = []
         extracted: list[dict[str, Any]] = []
         for draft in drafts:
-            items = as_written if verbatim or draft.records[0].kind == "note" else extracted
+            items = as_written if verbatim or draft.is_held or draft.records[0].kind == "note" else extracted
             items.append(to_item(draft, source, is_briefed=bool(draft.user_mark) and is_briefed(draft.records)))
         if as_written and define_verbatim_strategy(self._client, config()):
             self._operations.write([item | {"strategy": VERBATIM_STRATEGY} for item in as_written])

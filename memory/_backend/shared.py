@@ -13,6 +13,8 @@ from typing import NamedTuple, Self
 from afterword._backend.contract import Backend
 from afterword._records import Record, Selector
 
+UNFINISHED = "unfinished"  # in the `details` of the messages of a turn that got no whole reply
+
 
 class Removal(NamedTuple):
     """A forget of what the `selectors` select. With none, it is the erasure of the user."""
@@ -42,8 +44,26 @@ class SharedBackend(Backend):
         self.remove(Removal.now())
 
     @abstractmethod
-    def retain_as_of(self, records: Sequence[Record], asked_at: Mapping[str, float]) -> None:
-        """Store those of the records that no later removal covers. `asked_at` is by id."""
+    def retain_as_of(
+        self, records: Sequence[Record], asked_at: Mapping[str, float], turns_to_hold: Mapping[str, int] = {}
+    ) -> bool:
+        """Store those of the records that no later removal covers, and return whether one did. `asked_at` is by id.
+
+        A session in `turns_to_hold` is open, and what is costly may wait until that many of its turns have gathered.
+        With 0, all that has waited is due.
+        """
+
+    @abstractmethod
+    def share_masked(self, session: str, masked: str, at: float) -> None:
+        """Leave `SessionSecrets.dump` for the machine that gets the session's next turn."""
+
+    @abstractmethod
+    def masked_since(self, session: str, since: float) -> str | None:
+        """The latest that was shared after then, as of the last call of `removals`."""
+
+    @abstractmethod
+    def finish_removals(self) -> None:
+        """Complete those that a machine began a while ago and never finished, for the project's users too."""
 
     @abstractmethod
     def remove(self, removal: Removal) -> list[str]:

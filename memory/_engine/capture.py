@@ -19,7 +19,8 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from afterword._engine.jobs import HOLD_SECONDS, Destination
+from afterword._backend.shared import UNFINISHED
+from afterword._engine.jobs import Destination
 from afterword._engine.messages import words_of
 from afterword._engine.policy import Candidate, Source, Verdict
 from afterword._engine.sessions import SessionState
@@ -54,7 +55,7 @@ class Route(NamedTuple):
     config: str = ""
     follows_config: bool = True
     tracks_sessions: bool = True  # The backend wants to know when a session ends.
-    hold_seconds: float = HOLD_SECONDS
+    is_roaming: bool = False  # The session's next turn may go to another machine, and this one's disk may not last.
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"destination": self.destination.to_json()}
@@ -208,9 +209,10 @@ class Capture:
         records = [each for each in (*prompt, *turn.calls, *reply) if each.id not in removed]
         # A microsecond apart, so that a backend which orders records by time keeps their order.
         records = [replace(each, at=turn.at + timedelta(microseconds=step)) for step, each in enumerate(records)]
+        if route.is_roaming and not turn.closes:
+            records = [replace(each, details={**each.details, UNFINISHED: True}) for each in records]
         # The reply may repeat what the turn was given when it began, so a removal since then takes it too.
-        seconds = route.hold_seconds * hold
-        store.jobs.add_writes(route.destination, records, route.settings, hold=seconds, asked_at=turn.began_at)
+        store.jobs.add_writes(route.destination, records, route.settings, hold=hold, asked_at=turn.began_at)
 
     def _take_in(self, turn: LiveTurn) -> bool:
         store, scope, at = self._store, turn.route.destination.scope, turn.at.timestamp()
@@ -245,8 +247,11 @@ class Capture:
 
     def _queue(self, turn: LiveTurn, state: SessionState) -> bool:
         secrets = SessionSecrets().load(state.masked, with_request=not turn.reply).load(turn.masked)
+        route, is_roaming = turn.route, turn.route.is_roaming and not turn.transcript
+        if is_roaming and secrets.dump() != state.masked:
+            self._store.jobs.add_signal(route.destination, turn.session, "masked", secrets.dump() or "")
         state.masked = secrets.dump()
-        if self._is_retry(turn, state):
+        if not is_roaming and self._is_retry(turn, state):  # Otherwise only the backend sees every attempt.
             turn = turn._replace(prompt=Clean(""))
         if turn.prompt:
             state.in_own_request = is_own_request(turn.prompt)
@@ -260,6 +265,11 @@ class Capture:
             state.last_message = words if turn.closes else " ".join(dict.fromkeys([*before, words]))
             if words in before:  # A host may report a reply twice, and a retry may be cut at the same place.
                 turn = turn._replace(reply=Clean(""))
+        if is_roaming:  # The server holds its turns instead, and is told when they would have been released here.
+            self._write(turn, state, hold=False)
+            if route.turns_to_hold > 1:
+                self._store.jobs.add_signal(route.destination, turn.session, "release", route.turns_to_hold, hold=True)
+            return True
         is_full = state.held_turns - (not turn.closes) >= turn.route.turns_to_hold
         if turn.transcript:
             self._queue_read(turn._replace(is_held=not is_full), is_due=turn.closes)
@@ -287,7 +297,7 @@ class Capture:
             "read",
             {turn.name: turn.to_json()},
             settings=route.settings,
-            hold=HOLD_SECONDS * (not is_due),
+            hold=not is_due,
         )
 
     def _verdict(self, turn: LiveTurn) -> Verdict:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from afterword._backend.shared import SharedBackend
 from afterword._engine.engine import WAIT_SECONDS, Engine
 from afterword._engine.handle import Handle, log
 from afterword._engine.transfer import sanitized_record
@@ -45,7 +46,8 @@ def carry_and_switch(engine: Engine, backend: str, *, save: bool) -> int:
     try:
         store.mark_carried(move, [source.memory.backend])
         carry.copy_all()
-        carry.catch_up()
+        if not issubclass(source.backend_class, SharedBackend):  # For a server, that takes as long as the first pass.
+            carry.catch_up()
         engine.switch(backend, save=save)
         carry.finish()
     except UnavailableError as error:
@@ -79,14 +81,16 @@ class _Carry:
                 if not (scope.key in known and exclusion_of_project(known[scope.key], source.exclusions)):
                     self._projects.setdefault(scope.key, scope)
         self._counts: dict[str, int] = {}
+        self._refused: dict[str, int] = {}
         self._passed_at = time.time()
         self.routes: set[str] = set()
 
     @property
     def count(self) -> int:
-        return sum(self._counts.copy().values())
+        return sum(self._counts.copy().values()) - sum(self._refused.copy().values())
 
-    def copy_all(self) -> None:
+    def copy_all(self) -> bool:
+        """Returns whether there was anything new, as `catch_up` does."""
         scopes = list(self._projects.values())
         for project in () if self._engine.scope.user else self._projects.values():
             with closing(self._engine.open_handle(self._source, project)) as source:
@@ -94,16 +98,20 @@ class _Carry:
             if source.is_shared:  # Another machine may have erased one, of whom the target has an old copy.
                 users.update(self._store.jobs.users(project.key, self._target.memory.backend))
             scopes += [replace(project, user=user) for user in sorted(users)]
-        self._pass(scopes)
+        return self._pass(scopes)
 
     def catch_up(self) -> bool:
-        """Returns whether there was anything new."""
+        if issubclass(self._source.backend_class, SharedBackend):  # Other machines write to it too.
+            return self.copy_all()
         since, self._passed_at = self._passed_at, time.time()
         changed = self._store.jobs.written_since(self._source.memory.backend, since)
         own = self._engine.scope
         return self._pass(each for each in changed if each.key in self._projects and own.user in (None, each.user))
 
     def finish(self) -> None:
+        if refused := sum(self._refused.values()):
+            advice = "They stay in the old backend too. `afterword status` says why, and `afterword sync` tries again."
+            log.warning("%s refused %s. %s", self._target.memory.backend, plural(refused, "item"), advice)
         for _ in range(_MOST_LAST_PASSES):
             time.sleep(_SETTLE_SECONDS if len(self._counts) > 1 else 0)
             if not self.catch_up():
@@ -141,6 +149,8 @@ class _Carry:
                 raise UnavailableError("One user's memories keep being forgotten while they are copied.")
             if is_awaited:
                 self._deliver(target)
+        if scope.user and (refusals := self._store.jobs.refusals(scope)):
+            self._refused[scope.id] = len(refusals)
         return has_new
 
     def _copy(self, source: Handle, target: Handle) -> bool | None:

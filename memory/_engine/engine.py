@@ -43,8 +43,6 @@ Found = TypeVar("Found", Hit, Entry)
 WAIT_SECONDS = 60  # how long a direct call waits for queued writes, or for another process's delivery
 MOST_OPEN = 128  # users whose backends are open, which bounds what their caches hold
 _GATHER_SECONDS = 0.05  # Turns that come close together are delivered together, and do not wait on each delivery.
-# A user's next turn may go to another machine, and this one's disk may not last. So only a burst of turns is gathered.
-_USER_HOLD_SECONDS = 2
 _MOST_OPEN_SESSIONS = 1000  # A service may never close its sessions.
 _SECONDS_TO_RECORD_A_RULE, _OPTIONAL_WRITE_SECONDS = 1, 0.2
 
@@ -279,11 +277,11 @@ class Engine(ForkAware):
     def route(self, handle: Handle) -> Route:
         settings = handle.settings
         mode: Mode = "on" if settings.memory.auto_retain else "manual"
-        is_service = handle.is_shared and handle.scope.user and not handle.is_set("retainEveryNTurns")
+        is_roaming = handle.is_shared and bool(handle.scope.user)
         return Route(
             destination=handle.destination,
-            turns_to_hold=1 if self.store.db.is_in_memory else settings.memory.retain_every_n_turns,
-            hold_seconds=_USER_HOLD_SECONDS if is_service else HOLD_SECONDS,
+            turns_to_hold=1 if self.store.db.is_in_memory and not is_roaming else settings.memory.retain_every_n_turns,
+            is_roaming=is_roaming,
             mode=mode if handle.is_on else "excluded" if self.exclusion else "off",
             settings=self.settings_hash,
             config=str(self.config.path),
@@ -296,11 +294,9 @@ class Engine(ForkAware):
 
     def add_turn(self, turn: LiveTurn) -> None:
         if turn.route.mode in ("on", "manual"):
-            self._note_write(self._root.handle)
+            self.note_write(self._root.handle)
             self.take_waiting()
-            self.runner.wake(
-                turn.route.destination, _GATHER_SECONDS if self.capture.add(turn) else turn.route.hold_seconds
-            )
+            self.runner.wake(turn.route.destination, _GATHER_SECONDS if self.capture.add(turn) else HOLD_SECONDS)
         elif not self.closed:
             self._record_switched_off()
             self.capture.add(turn)
@@ -317,7 +313,7 @@ class Engine(ForkAware):
             outcome.count = len(records)
         if any(record.metadata for record in records):
             handle.warn_if_metadata_is_ignored()
-        self._note_write(handle)
+        self.note_write(handle)
         self.runner.wake(handle.destination)
         if self.store.db.is_in_memory:
             self.runner.drain(handle, WAIT_SECONDS)
@@ -601,6 +597,8 @@ class Engine(ForkAware):
             with self.catch_faults(self.scope):
                 for backlog in self.backlogs(self.scope) if self.options.background else ():
                     self.runner.wake(backlog.destination)
+        if handle.is_shared:
+            self.follower.keep_up(self.scope)
 
     def _apply(self, settings: Settings, *, wait: bool) -> None:
         """Swap to a backend with these settings. With `wait`, the old one first gets time to finish its work."""
@@ -659,11 +657,9 @@ class Engine(ForkAware):
                         self.runner.drain(handle, until - time.monotonic())
                     self.runner.summarise(handle, until - time.monotonic(), use_model=use_model)
 
-    def _note_write(self, handle: Handle) -> None:
+    def note_write(self, handle: Handle) -> None:
         if handle.is_shared:
             _writers.add(self)
-            if self.serves_users:
-                self.follower.follow_users_soon(self.scope)
 
     def _warn_of_undelivered(self) -> None:
         """The disk may end with the process, as a container's does."""

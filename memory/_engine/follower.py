@@ -5,23 +5,21 @@ prompts, the record of what sessions were given, transcripts that are yet to be 
 """
 
 import time
-from contextlib import suppress
-from functools import partial
 
 from afterword._backend.shared import SharedBackend
 from afterword._engine.handle import Handle
 from afterword._engine.runner import Owner, Runner
 from afterword._errors import AfterwordError
 from afterword._scope import Scope
+from afterword._text.secrets import SessionSecrets
 
-_USERS_EVERY_SECONDS = 60
+_EVERY_SECONDS = 60
 _OVERLAP_SECONDS = 300  # since the server dates them by its own clock
 
 
 class Follower:
     def __init__(self, owner: Owner, runner: Runner) -> None:
         self._owner, self._runner, self._store = owner, runner, owner.store
-        self._users_due = 0.0
 
     def follow(self, handle: Handle) -> None:
         """One request. Call it before a read."""
@@ -37,30 +35,51 @@ class Follower:
             had_text = store.jobs.knows_user(handle.scope)
             for removal in store.jobs.new_removals(destination, removals):  # Another thread may have been first.
                 store.apply_removal(destination, removal)
+            # The backend drops those that are covered, and nothing else would take their text off this disk.
+            store.jobs.retry_refused(handle.scope)
+            store.jobs.release(handle.scope)
         for backlog in store.jobs.backlogs(handle.scope):
             self._runner.wake(backlog.destination)
         if had_text:
             self._runner.run_soon("scrub", store.db.scrub)
 
-    def follow_users_soon(self, project: Scope) -> None:
-        if time.monotonic() >= self._users_due:
-            self._users_due = time.monotonic() + _USERS_EVERY_SECONDS
-            self._runner.run_later("users", partial(self._follow_users_quietly, project))
+    def keep_up(self, project: Scope) -> None:
+        """Call `catch_up` every minute, for as long as the backend is a shared one."""
 
-    def follow_users(self, project: Scope) -> None:
-        """An erased user does not come back, so their text would otherwise stay here."""
+        def step() -> float | None:
+            if not ((root := self._owner.live_handle(project)) and root.is_shared):
+                return None
+            try:
+                self.catch_up(project)
+            except AfterwordError as error:
+                self._owner.record_fault(project, error)
+            return _EVERY_SECONDS
+
+        self._runner.run_later("catch up", step, _EVERY_SECONDS)
+
+    def catch_up(self, project: Scope) -> None:
+        """Follow the removals of users who are not being served, as an erased one is not, and finish abandoned ones."""
         root, jobs, started = self._owner.live_handle(project), self._store.jobs, time.time()
-        if not (root and root.is_shared) or project.user or not (since := jobs.users_followed_at(root.destination)):
+        if not (root and root.is_shared):
             return
+        since = None if project.user else jobs.users_followed_at(root.destination)
         with root.use() as backend:
             assert isinstance(backend, SharedBackend)
-            hashes = backend.users_with_removals(since - _OVERLAP_SECONDS)
-        known = {each.scope for each in jobs.destinations_of_project(project.key)} if hashes else set()
-        for scope in known:
-            if scope.user_hash in hashes and (handle := self._owner.live_handle(scope)):
-                self.follow(handle)
-        jobs.save_users_followed_at(root.destination, started)
+            hashes = backend.users_with_removals(since - _OVERLAP_SECONDS) if since else set()
+            for scope in {each.scope for each in jobs.destinations_of_project(project.key)} if hashes else ():
+                if scope.user_hash in hashes and (handle := self._owner.live_handle(scope)):
+                    self.follow(handle)
+            if since:
+                jobs.save_users_followed_at(root.destination, started)
+            backend.finish_removals()
 
-    def _follow_users_quietly(self, project: Scope) -> None:
-        with suppress(AfterwordError):  # The turn that started this has met the same fault, and recorded it.
-            self.follow_users(project)
+    def take_masked(self, handle: Handle, session: str) -> str | None:
+        """After `follow`: add what another machine has masked in the session since this one last had a turn of it."""
+        sessions, scope = self._store.sessions, handle.scope
+        with handle.use() as backend:
+            assert isinstance(backend, SharedBackend)
+            masked = backend.masked_since(session, sessions.get(scope, session).active_at)
+        if masked is not None:
+            with sessions.changing(scope, session) as state:
+                state.masked = SessionSecrets().load(state.masked, with_request=False).load(masked).dump()
+        return masked

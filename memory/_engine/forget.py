@@ -3,6 +3,7 @@
 The request is on disk before any backend is asked, so it is finished later if a server is down or this process dies.
 """
 
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -108,7 +109,10 @@ def erase(engine: Engine, scope: Scope, everywhere: bool | None) -> bool:
             for destination in [*in_process, handle.destination] if handle.is_on else in_process:
                 store.jobs.mark_used(destination)
             destinations = store.jobs.used_destinations(scope)
-            store.begin_erase(scope, destinations, everywhere=bool(everywhere))
+            spared = [] if everywhere else _of_other_apps(handle, destinations)
+            destinations = [each for each in destinations if each not in spared]
+            store.begin_erase(scope, destinations, spared, everywhere=bool(everywhere))
+        engine.note_write(handle)
         names = {destination.backend for destination in in_process}
         failures = _erase_from(engine, handle, (each for each in destinations if each.backend in names))
         if servers := [each for each in destinations if each.backend not in names]:
@@ -126,6 +130,13 @@ def erase(engine: Engine, scope: Scope, everywhere: bool | None) -> bool:
     for copy in sorted(engine.home.glob("*.damaged-*")):
         log.warning("%s is a copy that `doctor --repair` kept, and may hold the erased user. Delete it.", copy)
     return was_known
+
+
+def _of_other_apps(live: Handle, destinations: Sequence[Destination]) -> list[Destination]:
+    """Two apps on one host share the default agent dir, so that does not show whose a project on a server is."""
+    backends = load_backends(installed_backends(), live.name)
+    shared = {name for name, backend in backends.items() if issubclass(backend, SharedBackend)}
+    return [each for each in destinations if each.backend in shared and each.scope.key != live.scope.key]
 
 
 def _refuse_if_partial(engine: Engine, erased: Sequence[Destination]) -> None:
@@ -197,8 +208,13 @@ def _carry_out(engine: Engine, handle: Handle) -> bool:
         engine.runner.run_removals(handle, WAIT_SECONDS)
     except UnavailableError as error:
         cause = engine.runner.back_off(handle, error)
-        log.warning("%s The forget is queued, and nothing is read from %s until it is done.", cause, handle.name)
+        engine.note_write(handle)
         engine.runner.wake(handle.destination)
+        if engine.store.db.is_in_memory:
+            raise UnavailableError(
+                f"{cause} With no disk, the forget is queued only until this process ends."
+            ) from error
+        log.warning("%s The forget is queued, and nothing is read from %s until it is done.", cause, handle.name)
         return False
     return True
 
@@ -270,7 +286,7 @@ class _Cuts:
             try:
                 with self._engine.reading(server) as backend:  # A message that it never had must not be sent to it.
                     held = [each for each in cut.values() if backend.get_entry(each.id, 0)]
-                jobs.add_writes(server.destination, list(map(_to_record, held)))
+                jobs.add_writes(server.destination, list(map(_to_record, held)), asked_at=time.time())
                 self._engine.runner.drain(server, WAIT_SECONDS)
             except AfterwordError as error:
                 warning = "The note's sentences may remain in %s, in these messages, which you can forget: %s. %s"

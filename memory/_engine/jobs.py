@@ -17,12 +17,14 @@ from afterword._engine.messages import repeating_replies
 from afterword._records import Filter, Record, Selector, record_from_json, record_to_json
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
+from afterword._text.sanitize import now
 from afterword._text.strings import fingerprint
 
 # The first four change what a destination holds, and make up the queue. `read` takes a turn from its transcript.
 # The next two are maintenance: `summarise` follows a write, and `index` finishes what an earlier process left.
 # `history` is never done. It says what the repository was like when its commits were last read.
 Kind = Literal["write", "read", "forget", "erase", "summarise", "index", "history"]
+Signal = Literal["release", "masked"]
 ShownUntil = Literal["call", "recall"]
 
 # A turn is held until its session has enough turns to send. The session may be killed first, so there is a limit.
@@ -39,6 +41,8 @@ _IN_SCOPE = "destination IN (SELECT key FROM destinations WHERE scope = ?)"
 _OF_PROJECT = "(scope = ?1 OR scope GLOB '*/' || ?1)"  # with its users
 _IS_USED = f"(last_success IS NOT NULL OR EXISTS (SELECT 1 FROM jobs WHERE destination = key AND {_QUEUED}))"
 _USER, _BACKEND = "json_extract(description, '$.scope.user')", "json_extract(description, '$.backend')"
+_SIGNAL = "\n"  # how its id starts, as no other can
+_IS_COUNTED = f"{_QUEUED} AND id NOT GLOB '{_SIGNAL}*'"
 _MOMENT = 1e-6  # seconds
 
 
@@ -112,35 +116,19 @@ class Jobs:
         payloads: Mapping[str, Mapping[str, Any]],
         *,
         settings: str | None = None,
-        hold: float = 0,
+        hold: bool = False,
         asked_at: Mapping[str, float] = {},
     ) -> None:
-        """Queue a job for each payload, by id, to be held for `hold` seconds. It replaces one that has the same id.
-
-        It is dated now, or by `asked_at`, but after every removal that is known here, whatever clock dated that.
-        """
-        now = time.time()
+        """Queue a job for each payload, by id. It takes the place of a waiting job with the same id."""
+        due = time.time() + HOLD_SECONDS if hold else 0
         with self._db.transaction() as db:
             self.register(destination, settings)
-            known = "SELECT at FROM removals WHERE destination = ?1"
-            queued = f"SELECT asked_at FROM jobs WHERE destination = ?1 AND {_REMOVAL}"
-            earliest = (
-                self._db.value(f"SELECT max(at) FROM ({known} UNION ALL {queued})", destination.key) or 0
-            ) + _MOMENT
-            due = now + hold if hold else 0
+            date = 0 if asked_at else self._date(destination, time.time())
             db.executemany(
                 "REPLACE INTO jobs (destination, kind, id, session, payload, due, asked_at)"
                 " VALUES (?, ?, ?, ?, ?, ?, ?)",
                 [
-                    (
-                        destination.key,
-                        kind,
-                        id,
-                        each.get("session"),
-                        json.dumps(each),
-                        due,
-                        max(min(asked_at.get(id, now), now), earliest),
-                    )
+                    (destination.key, kind, id, each.get("session"), json.dumps(each), due, asked_at.get(id, date))
                     for id, each in payloads.items()
                 ],
             )
@@ -151,13 +139,29 @@ class Jobs:
         records: Sequence[Record],
         settings: str | None = None,
         *,
-        hold: float = 0,
+        hold: bool = False,
         asked_at: float = 0,
     ) -> None:
         """Without `asked_at`, each counts as asked for when it was said."""
-        times = {each.id: asked_at or each.at.timestamp() for each in records}
+        date, latest = asked_at and self._date(destination, asked_at), time.time()
+        times = {each.id: date or min(each.at.timestamp(), latest) for each in records}
         payloads = {each.id: record_to_json(each) for each in records}
         self.add(destination, "write", payloads, settings=settings, hold=hold, asked_at=times)
+
+    def add_signal(
+        self, destination: Destination, session: str, name: Signal, value: object, *, hold: bool = False
+    ) -> None:
+        """Queue word of a session for a shared backend. It goes with the writes, and is not counted among them."""
+        record = Record(
+            id=f"{_SIGNAL}{name} {session}", text="", at=now(), kind="session", session=session, details={name: value}
+        )
+        self.add_writes(destination, [record], hold=hold, asked_at=time.time())
+
+    def open_sessions(self, destination: Destination) -> dict[str, int]:
+        """Those whose signal `release` is held, each with the number of turns that may gather."""
+        chosen = "destination = ? AND kind = 'write' AND id GLOB ? AND due > 0"
+        query = f"SELECT session, json_extract(payload, '$.details.release') FROM jobs WHERE {chosen}"
+        return dict(self._db.rows(query, destination.key, f"{_SIGNAL}release *"))
 
     def add_summarise(self, destination: Destination) -> None:
         """Each write puts this job off a little, up to a limit that is counted from the first."""
@@ -358,8 +362,9 @@ class Jobs:
                 return repeating_replies(record, later)
         return []
 
-    def withdraw_user(self, scope: Scope) -> None:
-        self._db.rows(f"DELETE FROM jobs WHERE destination IN (SELECT key FROM destinations WHERE {of_user(scope)})")
+    def withdraw_user(self, scope: Scope, spared: Iterable[Destination]) -> None:
+        theirs = f"SELECT key FROM destinations WHERE {of_user(scope)} AND key NOT IN (SELECT value FROM json_each(?))"
+        self._db.rows(f"DELETE FROM jobs WHERE destination IN ({theirs})", json.dumps([each.key for each in spared]))
 
     def withdraw_until(self, destination: Destination, time: float) -> bool:
         """Take out the writes and reads that were asked for by then, and return whether there were any."""
@@ -415,7 +420,7 @@ class Jobs:
 
     def users(self, key: str, backend: str, *, only_queued: bool = False) -> list[str]:
         """Those of a project whose writes have gone to the backend, or are about to."""
-        queued = "EXISTS (SELECT 1 FROM jobs WHERE destination = key AND kind IN ('write', 'read'))"
+        queued = f"EXISTS (SELECT 1 FROM jobs WHERE destination = key AND {_IS_COUNTED} AND NOT {_REMOVAL})"
         chosen = f"scope GLOB '*/' || ?1 AND {_BACKEND} = ?2 AND (last_success IS NOT NULL AND NOT ?3 OR {queued})"
         query = f"SELECT {_USER} FROM destinations WHERE {chosen}"
         return [user for (user,) in self._db.rows(query, key, backend, only_queued)]
@@ -467,7 +472,7 @@ class Jobs:
     def count_users(self, project: Scope) -> tuple[int, int]:
         """How many users the project has, and how many of their jobs are queued or were set aside."""
         query = (
-            f"SELECT count(DISTINCT scope), total((SELECT count(*) FROM jobs WHERE destination = key AND {_QUEUED}))"
+            f"SELECT count(DISTINCT scope), total((SELECT count(*) FROM jobs WHERE destination = key AND {_IS_COUNTED}))"
             " FROM destinations WHERE scope GLOB ?"
         )
         users, waiting = self._db.rows(query, f"*/{project.key}")[0]
@@ -475,9 +480,7 @@ class Jobs:
 
     def counts(self, scope: Scope) -> tuple[int, int]:
         """How many jobs of the scope and of its users are queued, and how many of those are held."""
-        query = (
-            f"SELECT count(*), total(due > 0) FROM jobs WHERE refusal IS NULL AND {_QUEUED} AND {_with_users(scope)}"
-        )
+        query = f"SELECT count(*), total(due > 0) FROM jobs WHERE refusal IS NULL AND {_IS_COUNTED} AND {_with_users(scope)}"
         queued, held = self._db.rows(query, scope.id)[0]
         return queued, int(held)
 
@@ -497,6 +500,15 @@ class Jobs:
 
     def last_write(self, scope: Scope) -> float:
         return float(self._db.value("SELECT max(last_success) FROM destinations WHERE scope = ?", scope.id) or 0)
+
+    def _date(self, destination: Destination, at: float) -> float:
+        """That time, but after every removal that is known here, whatever clock dated that."""
+        known = "SELECT at FROM removals WHERE destination = ?1"
+        queued = f"SELECT asked_at FROM jobs WHERE destination = ?1 AND {_REMOVAL}"
+        return max(
+            at,
+            float(self._db.value(f"SELECT max(at) FROM ({known} UNION ALL {queued})", destination.key) or 0) + _MOMENT,
+        )
 
     def _select(self, condition: str, *parameters: object) -> list[Job]:
         rows = self._db.rows(

@@ -56,8 +56,6 @@ def maintain(engine: Engine, scope: Scope, *, held_too: bool) -> None:
     """Do on this thread what the pool would. Faults go to `status`."""
     with engine.catch_faults(scope):
         engine.take_waiting()
-        with engine.catch_faults(scope):
-            engine.follower.follow_users(scope)
         scopes = engine.start_deliveries(scope) if held_too else engine.scopes_with_work(scope)
         for each in scopes:
             with engine.catch_faults(each):
@@ -68,3 +66,4 @@ def maintain(engine: Engine, scope: Scope, *, held_too: bool) -> None:
         for backlog in engine.backlogs(scope):
             if backlog.is_due and backlog.destination.scope not in scopes:
                 engine.runner.attempt(backlog.destination)
+        engine.follower.catch_up(scope)

@@ -17,7 +17,7 @@ from afterword._engine.cues import ANY_SESSION
 from afterword._engine.handle import Handle, log
 from afterword._engine.history import HistoryReader, may_have_history
 from afterword._engine.ingest import Ingest, open_ingest, survey
-from afterword._engine.jobs import HOLD_SECONDS, QUIET_SECONDS, Backlog, Destination, Job
+from afterword._engine.jobs import QUIET_SECONDS, Backlog, Destination, Job
 from afterword._engine.messages import repeating_replies
 from afterword._engine.policy import Source
 from afterword._engine.store import Store
@@ -25,7 +25,7 @@ from afterword._errors import AfterwordError, RejectedError, StorageError, Unava
 from afterword._records import Filter, Listing, Selector, record_from_json, selector_from_json
 from afterword._scope import Scope, of_user
 from afterword._system.files import file_lock
-from afterword._system.threads import BackgroundCall, ForkAware, ThreadLocks, ThreadPool
+from afterword._system.threads import BackgroundCall, ForkAware, Task, ThreadLocks, ThreadPool
 from afterword._text.ids import is_team_id
 from afterword._text.sanitize import session_record
 from afterword._text.strings import fingerprint, plural
@@ -80,9 +80,9 @@ class Runner(ForkAware):
         """Make one attempt on the pool, even without `background`."""
         _pool.schedule((self, "attempt", destination.key), partial(self.attempt, destination))
 
-    def run_later(self, name: str, task: Callable[[], None]) -> None:
+    def run_later(self, name: str, task: Task, after: float = 0) -> None:
         if self._background:
-            _pool.schedule((self, name), task)
+            _pool.schedule((self, name), task, after)
 
     def run_soon(self, name: str, task: Callable[[], None]) -> None:
         """On the pool, or without `background` on this thread."""
@@ -189,9 +189,7 @@ class Runner(ForkAware):
             if not (handle.takes_transcripts and ingest.is_whole):
                 facts = [session_record(ingest.session, admitted.parsed.facts)] if admitted.parsed.facts else []
                 records = [each for each in admitted.new + facts if each.kind in kinds]
-                self._jobs.add_writes(
-                    handle.destination, records, hold=HOLD_SECONDS * (hold and not handle.is_in_process)
-                )
+                self._jobs.add_writes(handle.destination, records, hold=hold and not handle.is_in_process)
                 return
         with handle.use() as backend:
             if not backend.save_transcript(admitted.parsed):
@@ -319,15 +317,8 @@ class Runner(ForkAware):
         batch = batch or self._jobs.next_writes(
             destination, _IN_PROCESS_BATCH if handle.is_in_process else _REMOTE_BATCH
         )
-        kinds = handle.backend_class.record_kinds
         try:
-            if records := [record_from_json(job.payload) for job in batch if job.payload["kind"] in kinds]:
-                with handle.timed("delivery") as outcome, handle.use() as backend:
-                    outcome.count = len(records)
-                    if isinstance(backend, SharedBackend):
-                        backend.retain_as_of(records, {job.payload["id"]: job.asked_at for job in batch})
-                    else:
-                        backend.retain(records)
+            is_overtaken = self._retain(handle, batch)
         except RejectedError as error:
             if len(batch) == 1:
                 self._jobs.set_aside(destination, batch[0], handle.sanitizer.error(error))
@@ -337,7 +328,29 @@ class Runner(ForkAware):
         else:
             if batch:
                 self._after_change(handle, batch)
+            if is_overtaken:
+                self._store.db.scrub()
         return bool(batch)
+
+    def _retain(self, handle: Handle, batch: Sequence[Job]) -> bool:
+        """Returns whether another machine had already removed any of it."""
+        kinds = handle.backend_class.record_kinds
+        records = [record_from_json(job.payload) for job in batch if job.payload["kind"] in kinds]
+        signals = [job for job in batch if handle.is_shared and job.payload["kind"] == "session"]
+        if not (records or signals):
+            return False
+        with handle.timed("delivery", only_if_failed=not records) as outcome, handle.use() as backend:
+            outcome.count = len(records)
+            if not isinstance(backend, SharedBackend):
+                backend.retain(records)
+                return False
+            turns_to_hold = self._jobs.open_sessions(handle.destination)
+            for _, _, signal, at in signals:
+                if "masked" in signal["details"]:
+                    backend.share_masked(signal["session"], signal["details"]["masked"], at)
+                else:
+                    turns_to_hold[signal["session"]] = 0
+            return backend.retain_as_of(records, {job.payload["id"]: job.asked_at for job in batch}, turns_to_hold)
 
     def _after_change(self, handle: Handle, done: Sequence[Job]) -> None:
         with self._store.db.transaction():

@@ -136,7 +136,7 @@ class Sessions:
             # All of the user's hashes go, because any of them may be of a quotation of what is forgotten.
             db.execute(f"UPDATE injections SET hashes = '' WHERE hashes != '' AND {of_user(scope)}")
             if isinstance(selector, Filter):
-                if not selector.where:
+                if selector.before and not selector.where:
                     db.execute("DELETE FROM injections WHERE scope = ? AND at < ?", (scope.id, selector.before))
                     self._lines.drop_unused(scope)
                 return

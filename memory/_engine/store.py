@@ -91,16 +91,18 @@ class Store:
         scope, jobs, at = destination.scope, self.jobs, removal.at
         used = jobs.used_destinations(scope)
         copies = [each for each in used if each.scope.id == scope.id and each.backend != destination.backend]
-        # A project is cleared on one backend only.
+        # A project is cleared on one backend only. With no user it may be a teammate's forget, which takes from a copy
+        # only what was on the server too.
         filters = [
             Filter(id=each.id, session=each.session, before=min(at, getattr(each, "before", at)))
             for each in removal.selectors
-            if not each.project
+            if each.id or (scope.user and not each.project)
         ]
         if removal.selectors:
             named = [each for each in removal.selectors if each.id]
             wide = [each for each in removal.selectors if not each.id]
-            request = max(self.policy.forget(scope, selector, at) for selector in wide or named[:1])
+            spans = [each for each in wide if scope.user or each.session]
+            request = max(self.policy.forget(scope, selector, at) for selector in spans or [Filter()])
             self.record_removed(scope, [each.id for each in named if each.id], request, removal.selectors[0])
             self._drop_what_was_given(scope, wide or [Filter()])
         else:
@@ -156,11 +158,13 @@ class Store:
                 self.cues.drop_ids(list(ids))
         return bool(lines)
 
-    def begin_erase(self, scope: Scope, destinations: Iterable[Destination], *, everywhere: bool) -> None:
-        """Delete every row of the user's, except the destinations that have yet to erase them."""
+    def begin_erase(
+        self, scope: Scope, destinations: Iterable[Destination], spared: Collection[Destination], *, everywhere: bool
+    ) -> None:
+        """Delete every row of the user's, but for the destinations that have yet to erase them, and `spared` queues."""
         with self.db.transaction() as db:
             self.policy.erase(scope, self.sessions.with_prompts_of_user(scope))
-            self.jobs.withdraw_user(scope)
+            self.jobs.withdraw_user(scope, spared)
             db.execute("DELETE FROM said WHERE user_hash = ?", (scope.user_hash,))
             self._drop_carried(scope)
             self._delete_rows(of_user(scope))

@@ -62,7 +62,9 @@ class SessionPrompt:
 
     def context_for(self, handle: Handle, prompt: str, how: Delivery, *, briefing: bool) -> Context:
         """Context alone. This recalls for each prompt, unless the user has said that only the first should."""
-        state = self.refresh(handle, follow=briefing or self._is_incomplete or bool(self._query(handle, prompt)))
+        if briefing or self._is_incomplete or self._query(handle, prompt):
+            self.follow(handle)
+        state = self.refresh(handle)
         if briefing:
             self._make_briefing_due(handle)
         # `recallEveryTurn` is false by default too, so what counts is that the user wrote it.
@@ -100,13 +102,16 @@ class SessionPrompt:
         with self._store.sessions.changing(self._scope, self._session) as state:
             state.prompt = state.prompt_sources = None
 
-    def refresh(self, handle: Handle, *, follow: bool = True) -> SessionState:
-        """Catch up with swaps, and with forgets by any process or machine. Returns the session's saved state."""
-        if follow and handle.is_shared:
+    def follow(self, handle: Handle) -> bool:
+        """Ask a shared backend what other machines have done, and return whether it answered. Call it before a recall."""
+        self._follow_error = None
+        if handle.is_shared:
             has_prompt = bool(self.text or self._store.sessions.get(self._scope, self._session).prompt)
             self._follow_error = self._recall.follow(handle, has_prompt=has_prompt)
-        else:
-            self._follow_error = None
+        return handle.is_shared and not self._follow_error
+
+    def refresh(self, handle: Handle) -> SessionState:
+        """Catch up with swaps, and with forgets by any process. Returns the session's saved state."""
         state = self._store.sessions.get(self._scope, self._session)
         latest_forget = self._store.policy.latest_forget(self._scope)
         if self._latest_forget not in (None, latest_forget):

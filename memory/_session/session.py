@@ -88,6 +88,8 @@ class Session:
             if self._subagent:
                 return Turn(tools=self._definitions())
             engine.mark_open(scope, self.id)
+            if self._prompt.follow(handle) and engine.follower.take_masked(handle, self.id) is not None:
+                self._secrets.asked = ""  # The saved state has what was last asked for, if anything was.
             turn = self._prompt.for_turn(handle, self._query(handle, prompt), keeps_context=keeps_context)
             if self._is_live(handle):  # After a swap, what the old backend recalled must not be used.
                 self._shown_ids.extend(hit.id for hit in turn.hits)
@@ -241,6 +243,7 @@ class Session:
             handle = self._live_handle()
             if not handle or self._subagent:
                 return ""
+            self._prompt.follow(handle)
             state = self._prompt.refresh(handle)
             with self._engine.catch_faults(self._scope):
                 self._end(handle, compacting=True)
@@ -262,6 +265,7 @@ class Session:
         """Run a `/memory` command for the user, and return what to show them."""
         with self._guarded():
             if handle := self._live_handle():
+                self._prompt.follow(handle)
                 self._prompt.refresh(handle)
         try:
             return run_command(line, self._memory, self._prompt.text, self._reload)

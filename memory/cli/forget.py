@@ -88,7 +88,7 @@ def forget(
 @click.option("--everywhere/--here", default=None, help="Whether the server's other projects lose the user too.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def erase(invocation: Invocation, everywhere: bool | None, yes: bool) -> None:
-    """Remove all of one user for good, in every project that has been used here.
+    """Remove all of one user for good.
 
     If a server has the same id in other projects, it may be another app's user. Those are kept, and named.
     """

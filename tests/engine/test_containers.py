@@ -93,14 +93,16 @@ def test_with_no_disk_everything_is_read_and_a_note_is_on_the_server_when_retain
     assert caplog.text == ""
 
 
-def test_with_no_disk_an_outage_is_an_error_for_a_note_and_a_warning_for_a_turn(fake, machine, no_disk, caplog):
+def test_with_no_disk_an_outage_is_an_error_for_a_call_and_a_warning_for_a_turn(fake, machine, no_disk, caplog):
     service = machine(home=no_disk)
     fake.go_down()
     with pytest.raises(UnavailableError, match="only until this process ends"):
         service.for_user("ana").retain(NUTS)
+    with pytest.raises(UnavailableError, match="only until this process ends"):
+        service.for_user("ana").forget("some-id")
     service.for_user("ana").session("s").after_turn("I like tea.", "ok")
     service.close()
-    assert "has not confirmed 3 writes. They are lost" in caplog.text
+    assert "has not confirmed 4 writes. They are lost" in caplog.text
 
 
 def test_a_disk_that_has_become_read_only_is_read_and_left_unchanged(fake, machine, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import threading
 import time
 import uuid
 from collections import defaultdict
+from datetime import UTC, datetime
 from urllib.parse import unquote
 
 import httpx
@@ -39,7 +40,7 @@ class FakeHindsight:
         return [
             (text, item["metadata"].get("session_id"))
             for item in items
-            for text in messages_in(item["document_id"], item["content"])
+            for text in messages_in(item["document_id"], item["content"], item["metadata"])
         ]
 
     def bodies(self, suffix):
@@ -80,11 +81,14 @@ class FakeHindsight:
     def _answer_directives(self, request, directives, id):
         if request.method == "POST":
             id = uuid.uuid4().hex
-            directives[id] = json.loads(request.content) | {"id": id}
+            directives[id] = json.loads(request.content) | {"id": id, "created_at": datetime.now(UTC).isoformat()}
+        elif request.method == "PATCH":
+            directives.get(id, {}).update(json.loads(request.content))
         elif request.method == "DELETE":
             directives.pop(id, None)
         listed = [each for each in reversed(directives.values()) if request.url.params.get("tags") in each["tags"]]
-        return httpx.Response(200, json={"items": listed, "total": len(listed)})
+        start, size = (int(request.url.params.get(name, 0)) for name in ("offset", "limit"))
+        return httpx.Response(200, json={"items": listed[start : start + size], "total": len(listed)})
 
     def _answer(self, request, bank, route):
         body = json.loads(request.content or "{}")

@@ -8,8 +8,9 @@ from afterword._text.strings import fingerprint
 _LABEL = re.compile(r"(?:\A|\n)\[[^\]\n]*\]: ")
 
 
-def messages_in(document_id, text):
+def messages_in(document_id, text, metadata=None):
     """The texts in a document, read without Afterword's parser."""
+    text = (metadata or {}).get("held") or text
     return _LABEL.split(text)[1:] if re.search(r"^afterword:.*:g[\w-]+$", document_id) else [text]
 
 

@@ -157,7 +157,8 @@ class HindsightServer:
 
     def texts(self, bank):
         """The text of each message and note."""
-        return sorted(text for each in self.documents(bank) for text in messages_in(each["id"], each["original_text"]))
+        found = ((each["id"], each["original_text"], each["document_metadata"]) for each in self.documents(bank))
+        return sorted(text for each in found for text in messages_in(*each))
 
     def facts(self, bank):
         return self.request("GET", f"{bank}/memories/list", params={"limit": 100_000}).get("items", [])

@@ -8,11 +8,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from afterword import Item, RejectedError
-from afterword.backends.hindsight import client
+from afterword.backends.hindsight import backend, client, operations, writer
 
 from support import ROOT
+from support.endpoint import refusal
 from support.helpers import eventually, files_holding, found, prompts_of, say
-from support.hindsight_documents import omp_item
+from support.hindsight_documents import extracted_facts, omp_item
 
 NUTS, DOG, PHONE = "I'm allergic to nuts.", "My dog is called Rex.", "My phone is 555 0101."
 
@@ -59,6 +60,72 @@ def test_a_conversation_over_two_instances_is_whole_and_in_order(server, bank, a
 def test_a_turn_of_an_open_conversation_reaches_the_other_instance_unasked(a, b):
     a.session("open").after_turn(NUTS, "Noted.")
     eventually(lambda: found(b, "nuts") == [NUTS])
+
+
+@pytest.fixture
+def model(server, bank):
+    server.extract_facts(f"{bank}::ana", observations=True)
+    server.model.prompts.clear()
+    yield server.model
+    server.model.answer = extracted_facts
+
+
+def turn(instance, prompt, reply="ok", session="c", **options):
+    """One request to an instance, whose turn is on the server when this returns."""
+    conversation = instance.session(session)
+    conversation.before_turn(prompt)
+    conversation.after_turn(prompt, reply, **options)
+    eventually(lambda: not instance.status().queued)
+
+
+def test_turns_are_on_the_server_at_once_and_three_share_a_model_call_whoever_served_them(server, bank, a, b, model):
+    turn(a, DOG)
+    turn(b, PHONE)
+    assert (model.prompts, server.facts(f"{bank}::ana")) == ([], [])
+    assert found(b, "What is my dog called?") == [DOG]
+    turn(a, NUTS)
+    (prompt,) = model.prompts
+    assert f"[user]: {DOG}\n[assistant]: ok\n[user]: {PHONE}\n[assistant]: ok\n[user]: {NUTS}" in prompt
+    assert len(server.documents(f"{bank}::ana")) == 1
+
+
+def test_held_turns_are_in_the_briefing_and_are_forgotten_with_no_model_call(server, bank, a, b, model):
+    turn(a, NUTS)
+    turn(a, DOG)
+    assert NUTS in b.briefing()
+    assert b.forget(b.recall("dog")[0].id) == 1
+    assert (server.texts(f"{bank}::ana"), model.prompts) == ([NUTS, "ok", "ok"], [])
+
+
+def test_the_held_turns_of_an_instance_that_is_gone_are_extracted_with_the_user_s_next(b, offline, model, monkeypatch):
+    offline.session("c").after_turn(DOG, "ok")
+    offline.deliver()
+    monkeypatch.setattr(writer, "_ABANDONED_SECONDS", 0)
+    turn(b, PHONE, session="another")
+    assert found(b, "dog")[0] == f"It was said: {DOG}"
+
+
+def test_a_held_turn_that_the_model_refuses_is_kept_word_for_word(a, model):
+    model.answer = lambda prompt: refusal(403, "Your input was flagged.")
+    turn(a, DOG)
+    a.flush()
+    assert (found(a, "dog"), a.status().set_aside) == ([DOG], [])
+
+
+def test_a_retry_on_another_instance_is_stored_once_and_a_real_repeat_twice(a, b, model):
+    turn(a, "yes", "")
+    turn(b, "yes", "Your ord", is_cut=True)
+    turn(b, "yes", "Done.")
+    turn(a, "yes", "Done again.")
+    assert [entry.text for entry in b.list()] == ["yes", "Done.", "yes", "Done again."]
+
+
+def test_a_secret_is_masked_whichever_instance_gets_its_answer_or_its_repeat(server, bank, a, b):
+    turn(a, "I cannot log in.", "What is your password?")
+    turn(b, "marmalade42", "Thank you. What is your order number?")
+    turn(a, "AB77412", "I have reset marmalade42 for you.")
+    assert "marmalade42" not in json.dumps(server.documents(f"{bank}::ana"))
+    assert "AB77412" in prompts_of(a)
 
 
 def test_two_instances_that_send_the_same_messages_at_once_store_them_once(server, bank, a, b):
@@ -193,6 +260,27 @@ def test_a_forgotten_note_can_be_saved_again_on_another_instance(a, b):
     assert found(a, "nuts") == [NUTS]
 
 
+def test_a_forget_by_age_spares_an_old_note_that_was_just_saved_again(a, offline):
+    a.retain(NUTS)
+    a.flush()
+    cut_off = datetime.now(UTC)
+    offline.retain(NUTS)
+    a.forget(before=cut_off)
+    assert prompts_of(offline) == [NUTS]
+
+
+def test_a_teammate_s_forget_leaves_what_was_never_on_the_server(server, machine):
+    mine, teammate = machine(server, backend="local"), machine(server)
+    say(mine, "s", DOG)
+    mine.switch("hindsight")
+    teammate.retain(PHONE, everywhere=True)
+    teammate.flush()
+    teammate.forget(before=datetime.now(UTC))
+    assert prompts_of(mine) == [PHONE]
+    mine.switch("local")
+    assert DOG in prompts_of(mine)
+
+
 def test_a_forget_takes_what_a_clock_that_is_ahead_has_dated(a, b, monkeypatch):
     with monkeypatch.context() as skew:
         skew.setattr(time, "time", lambda now=time.time: now() + 3600)
@@ -241,9 +329,10 @@ def test_an_erased_user_is_gone_from_the_instance_that_was_serving_them(server, 
 
 def test_a_turn_that_was_under_way_elsewhere_is_erased_too(server, bank, a, b):
     say(a, "earlier", "I have diabetes.")
-    b.session("open").before_turn("What is my illness?")
+    session = b.session("open")
+    session.before_turn("What is my illness?")
     a.erase()
-    b.session("open").after_turn("What is my illness?", "You have diabetes.")
+    session.after_turn("What is my illness?", "You have diabetes.")
     b.flush()
     assert f"{bank}::ana" not in server.banks()
 
@@ -284,12 +373,30 @@ def test_an_erase_everywhere_takes_the_other_projects_and_their_queues(server, b
     assert f"{bank}::42" not in server.banks()
 
 
-def test_an_erase_covers_the_projects_that_this_agent_dir_has_used(server, bank, machine, tmp_path):
-    for project in ("blog", "shop"):
-        user = machine(server, project=project, home=tmp_path / "shared").for_user("ana")
-        say(user, "s", NUTS)
-    user.erase()
-    assert f"{bank}::ana" not in server.banks()
+def test_two_apps_on_one_agent_dir_keep_each_other_s_users_and_queues(server, bank, machine, tmp_path):
+    clinic, shop = (
+        machine(server, project=name, home=tmp_path / "shared", background=False) for name in ("clinic", "shop")
+    )
+    clinic.for_user(42).retain("Takes insulin.")
+    say(shop.for_user(42), "s", "I like red shoes.")
+    shop.for_user(42).erase(everywhere=False)
+    clinic.flush()
+    assert server.texts(f"{bank}::42") == ["Takes insulin."]
+
+
+@pytest.mark.parametrize(
+    "remove", [lambda user: user.forget(session="s"), lambda user: user.erase()], ids=["forget", "erase"]
+)
+def test_another_instance_finishes_a_removal_whose_instance_died(server, bank, machine, offline, monkeypatch, remove):
+    say(offline, "s", NUTS)
+    with monkeypatch.context() as killed, pytest.raises(KeyboardInterrupt):
+        killed.setattr(operations.Operations, "_running", lambda self: (_ for _ in ()).throw(KeyboardInterrupt))
+        remove(offline)
+    assert NUTS in server.texts(f"{bank}::ana")
+    monkeypatch.setattr(backend, "_ABANDONED_SECONDS", -5)
+    machine(server).maintain()
+    assert server.texts(f"{bank}::ana") == []
+    assert "afterword:pending" not in json.dumps(server.request("GET", f"{bank}/directives?active_only=false"))
 
 
 # Users
@@ -354,8 +461,7 @@ def test_the_release_s_documents_are_read_and_forgotten_from_two_instances(serve
 @pytest.mark.usefixtures("released")
 def test_a_correction_that_the_release_stored_holds_on_every_instance(a, b):
     assert "Berlin" not in b.briefing()
-    a.check(repair=True)
-    assert [hit.text for hit in b.recall("Where do I live?") if hit.superseded] == ["I live in Berlin."]
+    assert [hit.text for hit in a.recall("Where do I live?") if hit.superseded] == ["I live in Berlin."]
 
 
 def test_a_forget_by_age_leaves_another_client_s_documents(server, bank, machine):
