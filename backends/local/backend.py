@@ -311,7 +311,7 @@ class LocalBackend(Backend):
             for project in bulk.all_projects(self._db):
                 self._files.of_project(project).rewrite()
         self._store.passages.scrub()
-        self.update_index(MaintenanceRun())
+        self.update_index(MaintenanceRun(is_explicit=True))
         return [
             Check("redaction", "ok", f"Removed secrets from {plural(changed, 'stored text')}."),
             Check("repair", "ok", "Rebuilt the search index, the digests and the summaries."),

@@ -3,18 +3,19 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 from tokenizers import Tokenizer, Truncation
 
+from afterword._system.threads import BackgroundCall
 from afterword.backends.local.search.index import Floats, byte_scale
 
 _MAX_TOKENS = 256
 _BATCH_TOKENS = 256
-_MANY_TEXTS = 64
+_MOST_CORES = 4
 
 
 @dataclass(frozen=True)
@@ -35,39 +36,55 @@ class Embedding:
         """
         return np.packbits(self.tokens > 0, axis=1).tobytes()
 
+    def token_matches(self, signs: Sequence[bytes]) -> Floats:
+        """For each passage's `packed_signs` and each of these tokens, the similarity of the passage's closest token."""
+        dimensions = self.tokens.shape[1]
+        width = (dimensions + 7) // 8
+        blobs = [blob or bytes(width) for blob in signs]
+        bits = np.unpackbits(np.frombuffer(b"".join(blobs), np.uint8)).reshape(-1, 8 * width)[:, :dimensions]
+        tokens = np.rint(self.tokens.T * (127 / np.abs(self.tokens).max(axis=1))).astype(np.int8, order="C")
+        agreement = _multiplier().run(None, {"a": bits, "b": tokens})[0]
+        best = np.maximum.reduceat(agreement, np.cumsum([0, *(len(blob) // width for blob in blobs[:-1])]))
+        return np.asarray((2 * best - tokens.sum(axis=0)) / np.abs(tokens).sum(axis=0), np.float32)
+
 
 class Embedder:
     def __init__(self, weights: Path, tokenizer: Path) -> None:
         onnxruntime.disable_telemetry_events()  # for Windows, which ignores the variable that the loader sets
-        self._weights = weights
-        self._session = _session(weights, threads=min(os.cpu_count() or 1, 4))
+        self._session = _session(weights)
         self._inputs = {spec.name for spec in self._session.get_inputs()}
         self._tokenizer = Tokenizer.from_file(tokenizer).compile()
 
-    def embed(self, texts: Sequence[str]) -> list[Embedding]:
+    def embed(self, texts: Sequence[str], *, is_awaited: bool = False) -> list[Embedding]:
+        """It takes one core, and leaves the others to the agent, unless a caller is waiting for the result."""
         encoded = [self._tokenizer.encode(text, padding=None, truncation=Truncation(_MAX_TOKENS)).ids for text in texts]
-        session = self._bulk_session if len(texts) >= _MANY_TEXTS else self._session
-        embeddings: dict[int, Embedding] = {}
+        embeddings, batches = dict[int, Embedding](), []
         # Batching texts of similar length keeps the padding small.
         waiting = sorted(range(len(texts)), key=lambda index: -len(encoded[index]))
         while waiting:
             size = max(_BATCH_TOKENS // len(encoded[waiting[0]]), 1)
-            batch, waiting = waiting[:size], waiting[size:]
-            embeddings |= zip(batch, self._run(session, [encoded[index] for index in batch]), strict=True)
+            batches.append(waiting[:size])
+            del waiting[:size]
+        unclaimed = iter(batches)
+
+        def work() -> None:
+            for batch in unclaimed:
+                embeddings.update(zip(batch, self._run([encoded[index] for index in batch]), strict=True))
+
+        cores = min(os.cpu_count() or 1, _MOST_CORES, len(batches)) if is_awaited else 1
+        helpers = [BackgroundCall(work) for _ in range(cores - 1)]
+        work()
+        for helper in helpers:
+            helper.result(None)
         return [embeddings[index] for index in range(len(texts))]
 
-    @cached_property
-    def _bulk_session(self) -> onnxruntime.InferenceSession:
-        """More threads answer a query sooner, but take a third more CPU, and a backfill would keep every core busy."""
-        return _session(self._weights, threads=1)
-
-    def _run(self, session: onnxruntime.InferenceSession, batch: Sequence[list[int]]) -> list[Embedding]:
+    def _run(self, batch: Sequence[list[int]]) -> list[Embedding]:
         ids = np.zeros((len(batch), len(batch[0])), np.int64)
         mask = np.zeros_like(ids)
         for row, sequence in enumerate(batch):
             ids[row, : len(sequence)], mask[row, : len(sequence)] = sequence, 1
         feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        states = session.run(None, {name: feed[name] for name in self._inputs})[0]
+        states = self._session.run(None, {name: feed[name] for name in self._inputs})[0]
         embeddings = []
         for state, sequence in zip(states, batch, strict=True):
             mean = state[: len(sequence)].mean(axis=0)
@@ -77,9 +94,26 @@ class Embedder:
         return embeddings
 
 
-def _session(weights: Path, threads: int) -> onnxruntime.InferenceSession:
+@cache
+def _multiplier() -> onnxruntime.InferenceSession:
+    """A model of one operator, which multiplies matrices of bytes. numpy is much slower, as it needs floats."""
+
+    def field(number: int, *parts: bytes) -> bytes:  # as onnx.proto numbers them
+        return bytes([number << 3 | 2, sum(map(len, parts))]) + b"".join(parts)
+
+    def tensor(number: int, name: bytes, element_type: int) -> bytes:
+        return field(number, field(1, name), field(2, field(1, bytes([8, element_type]))))
+
+    uint8, int8, int32 = 2, 3, 6
+    node = field(1, field(1, b"a"), field(1, b"b"), field(2, b"y"), field(4, b"MatMulInteger"))
+    graph = field(7, node, field(2, b"g"), tensor(11, b"a", uint8), tensor(11, b"b", int8), tensor(12, b"y", int32))
+    ir_version, opset = bytes([8, 7]), field(8, bytes([16, 13]))
+    return _session(ir_version + opset + graph)
+
+
+def _session(model: Path | bytes) -> onnxruntime.InferenceSession:
+    """On one thread. More make a short query little faster, take more CPU, and slow it down on a busy machine."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # no busy waiting after a run
-    return onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -103,6 +103,7 @@ class EmbeddingBacklog:
         self._store, self._loader = store, loader
         self._lock = threading.Lock()
         self._done_up_to = 0  # No passage up to this id needs embedding, so later scans start here.
+        self._awaiting: set[int] = set()  # the threads whose callers wait, for whom any run hurries
 
     def count(self) -> int:
         return self._store.passages.count_without_vector(self._loader.name, after=self._done_up_to)
@@ -114,6 +115,14 @@ class EmbeddingBacklog:
 
     def embed_all(self, run: MaintenanceRun) -> bool:
         """Return False if the run had to stop early. Without a model there is nothing to do, which counts as done."""
+        if run.is_explicit:
+            self._awaiting.add(threading.get_ident())
+        try:
+            return self._embed_all(run)
+        finally:
+            self._awaiting.discard(threading.get_ident())
+
+    def _embed_all(self, run: MaintenanceRun) -> bool:
         done = total = 0
         while not self._loader.is_disabled and self.exceeds(0):
             if run.must_stop:
@@ -124,7 +133,7 @@ class EmbeddingBacklog:
             total = total or self.count()
             run.progress("Embedding", done, total)
             with self._lock:
-                self._embed(embedder, self._next(_BATCH))
+                self._embed(embedder, self._next(_BATCH), is_awaited=bool(self._awaiting))
             done += _BATCH
         return True
 
@@ -137,7 +146,7 @@ class EmbeddingBacklog:
             try:
                 waiting = self._next(most + 1)
                 if len(waiting) <= most:
-                    self._embed(embedder, waiting)
+                    self._embed(embedder, waiting, is_awaited=True)
             finally:
                 self._lock.release()
 
@@ -148,10 +157,10 @@ class EmbeddingBacklog:
             self._done_up_to = min(texts) - 1 if texts else passages.latest_changes().passages
         return texts
 
-    def _embed(self, embedder: Embedder, texts: Mapping[int, str]) -> None:
+    def _embed(self, embedder: Embedder, texts: Mapping[int, str], *, is_awaited: bool) -> None:
         if not texts:
             return
-        embeddings = embedder.embed([plain_text(text) for text in texts.values()])
+        embeddings = embedder.embed([plain_text(text) for text in texts.values()], is_awaited=is_awaited)
         with self._store.transaction():
             for id, embedding in zip(texts, embeddings, strict=True):
                 vector, signs = embedding.packed_vector(), embedding.packed_signs()

@@ -9,19 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from afterword.backends.local.search.candidates import Choice, Match
 from afterword.backends.local.search.index import NOWHERE, Floats, Index, Mask, Positions, Role
-
-if TYPE_CHECKING:
-    from afterword.backends.local.search.embedder import Embedding
-
-_BLOCK_ROWS, _BLOCK_COLUMNS = 32, 20
-_BLOCKS_AT_ONCE = 4  # As floats, this many stay in the processor's cache.
 
 _EITHER_WAY = {
     "outcome": 1.5,
@@ -81,10 +75,11 @@ def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], li
     index, positions = match.index, choice.positions
     before, after = index["before"][positions], index["after"][positions]
     # Each column holds five positions: a candidate in row 2, and the two passages on each side of it.
-    window = np.stack([index.step("before", before), before, positions, after, index.step("after", after)])
-    meaning, meaning_before = match.meaning(positions), np.zeros(len(positions), np.float32)
+    window = np.array([index.step("before", before), before, positions, after, index.step("after", after)])
     answers = (before != NOWHERE) & index["asks"][before] & (index["role"][positions] != Role.NARRATION)
-    meaning_before[answers] = match.meaning(before[answers])
+    both = match.meaning(np.concatenate([positions, before[answers]]))
+    meaning, meaning_before = both[: len(positions)], np.zeros(len(positions), np.float32)
+    meaning_before[answers] = both[len(positions) :]
     signals = {
         "keywords": match.keywords[positions],
         "meaning": meaning,
@@ -105,11 +100,11 @@ def measure(match: Match, choice: Choice, signs_of: Callable[[Sequence[int]], li
     signals["echo"] = _echo(signals, index["role"][positions])
     ids, sessions = index["id"][positions], index["session"][positions]
     if match.embedding:
-        closest = _token_matches(match.embedding, signs_of(ids.tolist()))
+        closest = match.embedding.token_matches(signs_of(ids.tolist()))
         has_no_vector = ~index["embedded"][positions]
         closest[has_no_vector] = 0.15 + 0.5 * signals["keywords"][has_no_vector, None]
         signals |= _token_signals(closest, window, sessions)
-    floats = {name: values.astype(np.float32) for name, values in signals.items()}
+    floats = dict(zip(signals, np.array(list(signals.values()), np.float32), strict=True))
     records, turns, roles = (index[column][positions] for column in ("record", "turn", "role"))
     return Candidates(ids, records, turns, sessions, roles, floats, index.count, match, positions)
 
@@ -178,27 +173,11 @@ def _token_signals(closest: Floats, window: Positions, sessions: Positions) -> d
     return {"tokens": closest.mean(axis=1), "tokens_nearby": nearby @ spread, "tokens_in_session": in_session @ spread}
 
 
-def _token_matches(query: Embedding, signs: Sequence[bytes]) -> Floats:
-    """For each passage and query token, the similarity of the passage's closest token."""
-    width = (query.tokens.shape[1] + 7) // 8
-    blobs = [blob or bytes(width) for blob in signs]
-    packed = np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, width)
-    # Multiply in small blocks, because BLAS would start other threads for a large matrix.
-    padded = np.concatenate([packed, np.zeros((-len(packed) % _BLOCK_ROWS, width), np.uint8)])
-    bits = np.unpackbits(padded).reshape(-1, _BLOCK_ROWS, 8 * width)[:, :, : query.tokens.shape[1]]
-    tokens = (query.tokens / np.abs(query.tokens).sum(axis=1, keepdims=True)).T
-    columns = [tokens[:, at : at + _BLOCK_COLUMNS].copy() for at in range(0, tokens.shape[1], _BLOCK_COLUMNS)]
-    parts = (bits[start : start + _BLOCKS_AT_ONCE].astype(np.float32) for start in range(0, len(bits), _BLOCKS_AT_ONCE))
-    products = [np.concatenate([part @ each for each in columns], axis=2) for part in parts]
-    agreement = np.concatenate(products).reshape(len(padded), -1)
-    starts = np.cumsum([0, *(len(blob) // width for blob in blobs[:-1])])
-    return np.asarray(2 * np.maximum.reduceat(agreement[: len(packed)], starts, axis=0) - tokens.sum(axis=0))
-
-
 def scores(candidates: Candidates, weights: Mapping[str, float] | None = None) -> Floats:
     signals = candidates.signals
     weights = weights or (WITH_EMBEDDINGS if "tokens" in signals else KEYWORDS_ONLY)
-    return np.array(list(weights.values()), np.float32) @ np.stack([signals[name] for name in weights])
+    table: Floats = np.array([signals[name] for name in weights])
+    return np.array(list(weights.values()), np.float32) @ table
 
 
 def in_order(
@@ -207,12 +186,20 @@ def in_order(
     """The best candidate of each message, best first, with their scores. In a tie, the newer is first."""
     score, places = scores(candidates, weights), np.flatnonzero(allowed)
     places = places[np.lexsort((-candidates.ids[places], -score[places]))]
-    places = places[np.sort(np.unique(candidates.records[places], return_index=True)[1])]
+    places = places[_earlier_equals(candidates.records[places]) == 0]
     sessions = candidates.sessions[places]
-    better_in_session = np.tril(sessions[:, None] == sessions, -1).sum(axis=1) * (sessions != NOWHERE)
+    better_in_session = _earlier_equals(sessions) * (sessions != NOWHERE)
     score = score[places] - _SAME_SESSION_COST * better_in_session.astype(np.float32)
     order = np.argsort(-score, kind="stable")
     return places[order], score[order]
+
+
+def _earlier_equals(values: Positions) -> Positions:
+    """For each value, how many before it are the same."""
+    order = values.argsort(kind="stable")
+    counts = np.empty_like(order)
+    counts[order] = np.arange(len(order)) - values[order].searchsorted(values[order])
+    return counts
 
 
 def evidence(candidates: Candidates) -> Floats:
