@@ -6,7 +6,7 @@ it searched. Every hook runs this, so it uses no model and no large pattern.
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 _MOST_CHARS = 120
@@ -153,7 +153,15 @@ def is_small_talk(prompt: str) -> bool:
     text = _plain(re.sub(_SLASH_COMMAND, "", text) if text.startswith("/") else text)
     parts = text.replace("..", " ").translate(_SEPARATORS).split()
     words = [part.strip(".:") for part in parts if any(map(str.isalnum, part))]
-    return any(_is_made_of(words, vocabulary) for vocabulary in _vocabularies(_is_real_question(text, words)))
+    is_question = _is_real_question(text, words)
+    shared = (_SHARED_REPLIES,) if is_question else (_SHARED_REPLIES, _SHARED_ORDERS)
+
+    def is_in(*listings: str) -> bool:
+        return _is_made_of(words, _vocabulary(*shared, *listings))
+
+    # Most text fails in all the other languages at once, which spares trying each.
+    is_english = is_in(_ENGLISH_REPLIES, "" if is_question else _ENGLISH_ORDERS)
+    return is_english or (is_in(*_OTHER_LANGUAGES) and any(map(is_in, _OTHER_LANGUAGES)))
 
 
 def _is_real_question(text: str, words: Sequence[str]) -> bool:
@@ -164,16 +172,9 @@ def _is_real_question(text: str, words: Sequence[str]) -> bool:
     return "?" in text and not any(phrase in spaced for phrase in _ASKS_THE_AGENT)
 
 
-def _vocabularies(is_question: bool) -> Iterator[frozenset[str]]:
-    shared = (_SHARED_REPLIES,) if is_question else (_SHARED_REPLIES, _SHARED_ORDERS)
-    yield _vocabulary(*shared, _ENGLISH_REPLIES, "" if is_question else _ENGLISH_ORDERS)
-    for language in _OTHER_LANGUAGES:
-        yield _vocabulary(*shared, language)
-
-
 @cache
 def _vocabulary(*listings: str) -> frozenset[str]:
-    entries = _plain("|".join("".join(listings).split())).replace("_", " ").split("|")
+    entries = _plain("|".join(" ".join(listings).split())).replace("_", " ").split("|")
     return frozenset(" ".join(entry.split()) for entry in entries)
 
 

@@ -5,6 +5,7 @@ Terms are part of the local backend's format: a change to them needs a migration
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
 
@@ -59,7 +60,12 @@ def terms(text: str) -> list[str]:
 
 def whole_terms(text: str) -> frozenset[str]:
     """The terms of a text, where an identifier counts as one term and is not split into its parts."""
-    return frozenset(found[0] for found in map(terms_of_token, tokens(text)) if found)
+    return whole_terms_of(tokens(text))
+
+
+def whole_terms_of(words: Iterable[str]) -> frozenset[str]:
+    """`whole_terms`, for a text that is already split into `tokens`."""
+    return frozenset([found[0] for found in map(terms_of_token, set(words) - STOP_WORDS) if found])
 
 
 @lru_cache(maxsize=65_536)

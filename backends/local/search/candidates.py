@@ -173,6 +173,8 @@ def _best(scores: Floats, count: int) -> Positions:
 
     A cut-off is estimated from a sample, because `np.partition` is slow when many scores are equal.
     """
+    if len(scores) <= count:
+        return (-scores).argsort(kind="stable")
     sample = np.sort(scores[:: max(len(scores) // (count * 8), 1)])
     floor = sample[-count] if len(sample) > count else -np.inf
     above = np.flatnonzero(scores > floor)
@@ -203,7 +205,7 @@ def _keyword_scores(postings: Sequence[tuple[float, Positions]], index: Index) -
     scores = np.zeros(index.count, np.float32)
     for share, positions in postings:
         scores[positions] += share
-    hit = np.flatnonzero(scores)
+    hit = np.flatnonzero(scores > 0)  # It is much faster on a mask than on floats.
     # BM25's length normalisation, with k1 = 1.2, b = 0.3 and a term frequency of 1.
     scores[hit] *= 2.2 / (1 + 1.2 * (0.7 + 0.3 * index["size"][hit] / max(index["size"].mean(), 1)))
     return scores

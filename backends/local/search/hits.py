@@ -154,7 +154,8 @@ def _is_near_copy(one: Found, other: Found) -> bool:
 def within_budget(found: Sequence[Found], max_tokens: int) -> list[Hit]:
     """The best hit is cut to fit if it must be. A later one that does not fit is skipped."""
     hits: list[Hit] = []
-    all_fit = 2 * sum(len(each.passage.text.encode()) for each in found) < max_tokens  # This spares estimating.
+    # This spares estimating, which counts at most a token and a half for each byte.
+    all_fit = 1.5 * sum(len(each.passage.text.encode()) for each in found) < max_tokens
     for each in found:
         text = each.passage.text
         size = 0 if all_fit else estimate_tokens(text)
@@ -163,7 +164,8 @@ def within_budget(found: Sequence[Found], max_tokens: int) -> list[Hit]:
         if size <= max_tokens:
             max_tokens -= size
             hit = each.passage.record.as_hit(round(each.score, 3))
-            hits.append(replace(hit, text=text, superseded=each.superseded))
+            is_changed = each.superseded or text != hit.text
+            hits.append(replace(hit, text=text, superseded=each.superseded) if is_changed else hit)
     return hits
 
 

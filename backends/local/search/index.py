@@ -116,8 +116,8 @@ class Index:
             self._read_vectors(np.unique(unread))
         if not self._vector_count:
             return np.zeros(len(positions), np.float32)
-        # einsum runs on this thread. BLAS would start threads that busy-wait and slow down the embedder.
-        products: Floats = np.einsum("ij,j->i", self._vectors[self["slot"][positions]].astype(np.float32), vector)
+        # A row at a time. For a whole matrix, BLAS would start threads that busy-wait and slow down the embedder.
+        products: Floats = np.vecdot(self._vectors.take(self["slot"][positions], axis=0).astype(np.float32), vector)
         return products / np.float32(byte_scale(len(vector)))
 
     def containing(self, term: str) -> Positions:

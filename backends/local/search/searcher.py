@@ -99,7 +99,7 @@ class Searcher:
         embedder = self._embedder_for(query)
         embedding = embedder.embed([plain_text(question.subject.rstrip("? ") or "?")])[0] if embedder else None
         with index.lock:
-            if embedder:
+            if embedder and index.waiting().size:
                 index.refresh(with_vectors=True)
             eligible = eligible_for(query, index)
             if question.names_latest_session and not question.spans:

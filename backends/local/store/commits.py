@@ -80,6 +80,9 @@ class Commits(Tables):
 
     def records(self, ids: Iterable[str]) -> dict[str, Record]:
         """Those of the ids that are a commit, or a tool call that made one, with the call as their details."""
+        calls = "SELECT 1 FROM records INDEXED BY records_kind WHERE scope = ? AND kind IN ('tool', 'commit') LIMIT 1"
+        if not self.db.value(calls, self.scope):  # An assistant has none, and every search asks.
+            return {}
         query = _RECORDS.format(index="sqlite_autoindex_records_1")
         query += " AND r.id IN (SELECT value FROM json_each(:ids)) AND commits != '[]'"
         return {row["id"]: self._with_call(row) for row in self.named_rows(query, ids=json.dumps(list(ids)))}

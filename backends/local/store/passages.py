@@ -6,7 +6,7 @@ All of this is derived from the records, and can be made again.
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
@@ -15,7 +15,7 @@ from afterword._backend.tool_call import ToolCall
 from afterword._records import Record
 from afterword._system.sqlite import Database
 from afterword._text.strings import shorten
-from afterword._text.terms import terms, terms_of_token, tokens
+from afterword._text.terms import terms, tokens, whole_terms_of
 from afterword._types import Metadata
 from afterword.backends.local.store.tables import CALL_COLUMNS, HAS_METADATA, Tables, call_in
 from afterword.backends.local.text import split
@@ -89,7 +89,7 @@ class Passage:
     """
 
     text: str
-    record: Record
+    record: Record = field(hash=False)  # `seq` stands for it
     seq: int
     source: Source = "text"
     start: int = 0
@@ -106,7 +106,7 @@ class Passage:
 
     @cached_property
     def terms(self) -> frozenset[str]:
-        return frozenset(found[0] for found in map(terms_of_token, self.words) if found)
+        return whole_terms_of(self.words)
 
 
 class PassageFacts(NamedTuple):
