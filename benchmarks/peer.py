@@ -32,7 +32,7 @@ def bm25(stop_words: list[str]) -> tuple[Callable[[Texts], None], Search]:
 
 
 def mem0_memory() -> Any:
-    """No LLM, its default Qdrant store, and the same quantized MiniLM with the same threads as Afterword's."""
+    """No LLM, its default Qdrant store, and the same quantized MiniLM as Afterword's, on up to four cores."""
     import numpy as np
     import onnxruntime
     from huggingface_hub import hf_hub_download
@@ -124,7 +124,22 @@ def measure(name: str, job: dict[str, Any]) -> list[dict[str, Any]]:
     return results
 
 
+def take_turns() -> None:
+    """Time mem0 on request. Each line of input has a call's name and a list of arguments, and gets a list of times."""
+    calls = dict(zip(("add", "search"), mem0(), strict=True))
+    for name, arguments in map(json.loads, sys.stdin):
+        times = []
+        for argument in arguments:
+            started = time.perf_counter()
+            calls[name](argument)
+            times.append((time.perf_counter() - started) * 1000)
+        print(json.dumps(times), flush=True)
+
+
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    exchange = Path(sys.argv[2])
-    exchange.write_text(json.dumps(measure(sys.argv[1], json.loads(exchange.read_bytes()))))
+    if sys.argv[1:]:
+        exchange = Path(sys.argv[2])
+        exchange.write_text(json.dumps(measure(sys.argv[1], json.loads(exchange.read_bytes()))))
+    else:
+        take_turns()

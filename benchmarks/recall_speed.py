@@ -1,6 +1,9 @@
 """How fast local recall and ingest are, against mem0 and as the store grows."""
 
+import json
 from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import Any
 
 from corpora import history, projects, sample_questions
 from harness import in_fresh_process, peak_megabytes, percentile, report, scratch, timed
@@ -10,10 +13,14 @@ from afterword import Item, Memory
 from support.helpers import backend_of
 
 UNRELATED = (Path(__file__).parent / "unrelated.txt").read_text().splitlines()
+_QUESTIONS_AT_A_TIME = 20
 
 
 def throughput(data: Path) -> None:
-    _time_ours(history(data, 6000), sample_questions(data, 200))
+    turns, questions = history(data, 6000), sample_questions(data, 200)
+    with scratch(), Memory.open() as memory:
+        ingest = timed(fill, memory, turns) / len(turns)
+        _report("Afterword", ingest, percentile(timed(memory.recall, question) for question in questions))
     for project in projects(data):
         with scratch() as root, Memory.open(background=False) as memory:
             files = project.unpack(root)
@@ -21,27 +28,37 @@ def throughput(data: Path) -> None:
         report(f"Consolidating {project.name}, with no model", f"{first:.1f} s; unchanged {again:.2f} s")
 
 
-def _time_ours(turns: list[dict[str, object]], questions: list[str]) -> tuple[float, float]:
-    with scratch(), Memory.open() as memory:
-        ingest = timed(fill, memory, turns) / len(turns)
-        recall = percentile(timed(memory.recall, question) for question in questions)
-    report("Afterword", f"ingest {ingest:.1f} ms an item; recall p50 {recall:.1f} ms")
-    return ingest, recall
-
-
 def against_peers(data: Path) -> None:
-    from recall_quality import run_peer
+    """The two take turns, so that a change in the machine's pace falls on both."""
+    from recall_quality import peer_python
 
     turns, questions = history(data, 6000), sample_questions(data, 200)
-    ingest, recall = _time_ours(turns, questions)
-    (peer,) = run_peer(
-        "mem0", [{"texts": [f"{turn['speaker']}: {turn['text']}" for turn in turns], "questions": questions}]
-    )
-    their_ingest, their_recall = peer["ingest_ms"] / len(turns), percentile(peer["ms"])
-    report("mem0", f"ingest {their_ingest:.1f} ms an item; recall p50 {their_recall:.1f} ms")
+    command = [peer_python(), "-P", Path(__file__).with_name("peer.py")]
+    with scratch(), Memory.open() as memory, Popen(command, stdin=PIPE, stdout=PIPE, text=True) as peer:
+
+        def time_peer(name: str, arguments: list[Any]) -> list[float]:
+            print(json.dumps([name, arguments]), file=peer.stdin, flush=True)
+            return json.loads(peer.stdout.readline())
+
+        texts = [f"{turn['speaker']}: {turn['text']}" for turn in turns]
+        (first_half,) = time_peer("add", [texts[:3000]])
+        ingest = timed(fill, memory, turns) / len(turns)
+        their_ingest = (first_half + time_peer("add", [texts[3000:]])[0]) / len(turns)
+        ours, theirs = [], []
+        for start in range(0, len(questions), _QUESTIONS_AT_A_TIME):
+            some = questions[start : start + _QUESTIONS_AT_A_TIME]
+            ours += [timed(memory.recall, question) for question in some]
+            theirs += time_peer("search", some)
+    recall, their_recall = percentile(ours), percentile(theirs)
+    _report("Afterword", ingest, recall)
+    _report("mem0", their_ingest, their_recall)
     report(
         "Afterword is faster by", f"ingest {their_ingest / ingest:.1f} times; recall {their_recall / recall:.1f} times"
     )
+
+
+def _report(name: str, ingest: float, recall: float) -> None:
+    report(name, f"ingest {ingest:.1f} ms an item; recall p50 {recall:.1f} ms")
 
 
 def at_scale(data: Path) -> None:

@@ -42,6 +42,7 @@ BENCHMARKS = {
     "hook-replay": "hook_replay:replay",
     "service": "service:local",
     "service-on-hindsight": "service:hindsight",
+    "users": "users:measure",
     "viewer": "viewer:measure",
 }
 

@@ -24,7 +24,7 @@ _AT_A_TIME = 20
 _FEW, _ROUNDS_OF_FEW = 10, 20
 _TURNS_PER_USER = 3
 _ERASED = 100
-_MARKER = re.compile(r"\bZq[a-z]{8}\b")
+MARKER = re.compile(r"\bZq[a-z]{8}\b")
 # Many users say the same thing but for one word, so a mix-up between users would be found by the question.
 _FACTS = [
     ("My dog is called {}.", "What is my dog called?"),
@@ -107,7 +107,7 @@ class Service:
         results.turns += _TURNS_PER_USER * len(users)
         for user, first, answer in zip(users, told, asked, strict=True):
             results.recalled_own += user.marker in str(answer["recalled"])
-            results.recalled_others += bool(set(_MARKER.findall(str([first, answer]))) - {user.marker})
+            results.recalled_others += bool(set(MARKER.findall(str([first, answer]))) - {user.marker})
             results.degraded += sum(reply["degraded"] for reply in (*first, answer))
 
     def erase(self, users: Sequence[User]) -> None:
@@ -230,9 +230,7 @@ def local(data: Path) -> None:
         ratio = many.cpu_ms_per_turn / few.cpu_ms_per_turn
         report("local: CPU per turn with 10 users; 1,000 against 10", f"{few.cpu_ms_per_turn:.1f} ms; {ratio:.2f}")
         briefings = for_each(lambda user: service.request("GET", "/briefing", user).text, users)
-        mixed = [
-            text for user, text in zip(users, briefings, strict=True) if set(_MARKER.findall(text)) - {user.marker}
-        ]
+        mixed = [text for user, text in zip(users, briefings, strict=True) if set(MARKER.findall(text)) - {user.marker}]
         report("local: briefings with another's fact", str(len(mixed)))
         _erase_some("local", service, users)
     with serving("", python=peer_python(), app=Path(__file__).with_name("peer_service.py"), workers=1) as service:
