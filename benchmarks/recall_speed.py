@@ -13,14 +13,14 @@ from afterword import Item, Memory
 from support.helpers import backend_of
 
 UNRELATED = (Path(__file__).parent / "unrelated.txt").read_text().splitlines()
-_QUESTIONS_AT_A_TIME = 20
 
 
 def throughput(data: Path) -> None:
     turns, questions = history(data, 6000), sample_questions(data, 200)
     with scratch(), Memory.open() as memory:
         ingest = timed(fill, memory, turns) / len(turns)
-        _report("Afterword", ingest, percentile(timed(memory.recall, question) for question in questions))
+        recall = percentile(timed(memory.recall, question) for question in questions)
+    report("Afterword", f"ingest {ingest:.1f} ms an item; recall p50 {recall:.1f} ms")
     for project in projects(data):
         with scratch() as root, Memory.open(background=False) as memory:
             files = project.unpack(root)
@@ -29,10 +29,10 @@ def throughput(data: Path) -> None:
 
 
 def against_peers(data: Path) -> None:
-    """The two take turns, so that a change in the machine's pace falls on both."""
+    """Short turns spread a change in the machine's pace over both sides, but leave each with colder caches."""
     from recall_quality import peer_python
 
-    turns, questions = history(data, 6000), sample_questions(data, 200)
+    turns, questions = history(data, 6000), sample_questions(data, 400)
     command = [peer_python(), "-P", Path(__file__).with_name("peer.py")]
     with scratch(), Memory.open() as memory, Popen(command, stdin=PIPE, stdout=PIPE, text=True) as peer:
 
@@ -44,21 +44,17 @@ def against_peers(data: Path) -> None:
         (first_half,) = time_peer("add", [texts[:3000]])
         ingest = timed(fill, memory, turns) / len(turns)
         their_ingest = (first_half + time_peer("add", [texts[3000:]])[0]) / len(turns)
-        ours, theirs = [], []
-        for start in range(0, len(questions), _QUESTIONS_AT_A_TIME):
-            some = questions[start : start + _QUESTIONS_AT_A_TIME]
-            ours += [timed(memory.recall, question) for question in some]
-            theirs += time_peer("search", some)
-    recall, their_recall = percentile(ours), percentile(theirs)
-    _report("Afterword", ingest, recall)
-    _report("mem0", their_ingest, their_recall)
-    report(
-        "Afterword is faster by", f"ingest {their_ingest / ingest:.1f} times; recall {their_recall / recall:.1f} times"
-    )
+        _compare("Ingest, an item", ingest, their_ingest)
+        for batch, at_a_time in ((questions[:200], 200), (questions[200:], 20)):
+            ours, theirs = [], []
+            for start in range(0, len(batch), at_a_time):
+                ours += [timed(memory.recall, question) for question in batch[start : start + at_a_time]]
+                theirs += time_peer("search", batch[start : start + at_a_time])
+            _compare(f"Recall p50, {at_a_time} questions at a time", percentile(ours), percentile(theirs))
 
 
-def _report(name: str, ingest: float, recall: float) -> None:
-    report(name, f"ingest {ingest:.1f} ms an item; recall p50 {recall:.1f} ms")
+def _compare(label: str, ours: float, theirs: float) -> None:
+    report(f"{label}: Afterword; mem0", f"{ours:.1f} ms; {theirs:.1f} ms (faster by {theirs / ours:.1f} times)")
 
 
 def at_scale(data: Path) -> None:
