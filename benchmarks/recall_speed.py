@@ -1,6 +1,9 @@
 """How fast local recall and ingest are, against mem0 and as the store grows."""
 
+import json
 from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import Any
 
 from corpora import history, projects, sample_questions
 from harness import in_fresh_process, peak_megabytes, percentile, report, scratch, timed
@@ -13,7 +16,11 @@ UNRELATED = (Path(__file__).parent / "unrelated.txt").read_text().splitlines()
 
 
 def throughput(data: Path) -> None:
-    _time_ours(history(data, 6000), sample_questions(data, 200))
+    turns, questions = history(data, 6000), sample_questions(data, 200)
+    with scratch(), Memory.open() as memory:
+        ingest = timed(fill, memory, turns) / len(turns)
+        recall = percentile(timed(memory.recall, question) for question in questions)
+    report("Afterword", f"ingest {ingest:.1f} ms an item; recall p50 {recall:.1f} ms")
     for project in projects(data):
         with scratch() as root, Memory.open(background=False) as memory:
             files = project.unpack(root)
@@ -21,27 +28,33 @@ def throughput(data: Path) -> None:
         report(f"Consolidating {project.name}, with no model", f"{first:.1f} s; unchanged {again:.2f} s")
 
 
-def _time_ours(turns: list[dict[str, object]], questions: list[str]) -> tuple[float, float]:
-    with scratch(), Memory.open() as memory:
-        ingest = timed(fill, memory, turns) / len(turns)
-        recall = percentile(timed(memory.recall, question) for question in questions)
-    report("Afterword", f"ingest {ingest:.1f} ms an item; recall p50 {recall:.1f} ms")
-    return ingest, recall
-
-
 def against_peers(data: Path) -> None:
-    from recall_quality import run_peer
+    """Short turns spread a change in the machine's pace over both sides, but leave each with colder caches."""
+    from recall_quality import peer_python
 
-    turns, questions = history(data, 6000), sample_questions(data, 200)
-    ingest, recall = _time_ours(turns, questions)
-    (peer,) = run_peer(
-        "mem0", [{"texts": [f"{turn['speaker']}: {turn['text']}" for turn in turns], "questions": questions}]
-    )
-    their_ingest, their_recall = peer["ingest_ms"] / len(turns), percentile(peer["ms"])
-    report("mem0", f"ingest {their_ingest:.1f} ms an item; recall p50 {their_recall:.1f} ms")
-    report(
-        "Afterword is faster by", f"ingest {their_ingest / ingest:.1f} times; recall {their_recall / recall:.1f} times"
-    )
+    turns, questions = history(data, 6000), sample_questions(data, 400)
+    command = [peer_python(), "-P", Path(__file__).with_name("peer.py")]
+    with scratch(), Memory.open() as memory, Popen(command, stdin=PIPE, stdout=PIPE, text=True) as peer:
+
+        def time_peer(name: str, arguments: list[Any]) -> list[float]:
+            print(json.dumps([name, arguments]), file=peer.stdin, flush=True)
+            return json.loads(peer.stdout.readline())
+
+        texts = [f"{turn['speaker']}: {turn['text']}" for turn in turns]
+        (first_half,) = time_peer("add", [texts[:3000]])
+        ingest = timed(fill, memory, turns) / len(turns)
+        their_ingest = (first_half + time_peer("add", [texts[3000:]])[0]) / len(turns)
+        _compare("Ingest, an item", ingest, their_ingest)
+        for batch, at_a_time in ((questions[:200], 200), (questions[200:], 20)):
+            ours, theirs = [], []
+            for start in range(0, len(batch), at_a_time):
+                ours += [timed(memory.recall, question) for question in batch[start : start + at_a_time]]
+                theirs += time_peer("search", batch[start : start + at_a_time])
+            _compare(f"Recall p50, {at_a_time} questions at a time", percentile(ours), percentile(theirs))
+
+
+def _compare(label: str, ours: float, theirs: float) -> None:
+    report(f"{label}: Afterword; mem0", f"{ours:.1f} ms; {theirs:.1f} ms (faster by {theirs / ours:.1f} times)")
 
 
 def at_scale(data: Path) -> None:
