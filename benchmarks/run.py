@@ -37,6 +37,8 @@ BENCHMARKS = {
     "turns": "lifecycle:turns",
     "hindsight": "lifecycle:hindsight",
     "hindsight-backfill": "hindsight_backfill:measure",
+    "hindsight-turns": "hindsight_backfill:turns",
+    "machines": "machines:measure",
     "import": "lifecycle:importing",
     "hooks": "lifecycle:hooks",
     "hook-replay": "hook_replay:replay",

@@ -169,7 +169,8 @@ class Planner:
         resent = [self._records[id] for id in document.ids if id in self._records]
         if resent and not document.number:
             has_tags = set(self._tagging.for_record(resent[0]).names) == set(document.tags.names)
-            if resent[0].kind == "note" and not (document.has_facts and has_tags):
+            is_newer = self._asked_at[resent[0].id] > document.asked_at[0]  # A removal may lie between the two times.
+            if resent[0].kind == "note" and (is_newer or not (document.has_facts and has_tags)):
                 return True
         return not all(map(document.holds, resent))
 

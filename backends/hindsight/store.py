@@ -68,7 +68,7 @@ class Store:
         # Before format 3, only the machine that made a correction knew of it.
         older = (each for each in rows if each.document.is_ours and not each.document.generation)
         marks = self._ledger.add_corrections(
-            (each.record, *each.document.asked_at[:1], each.document.projects) for each in older
+            (each.record, each.document.asked_at[0], each.document.projects) for each in older
         )
         return [Stored(marks.marked(each.record, each.document), each.document) for each in rows]
 

@@ -118,6 +118,10 @@ class LocalBackend(Backend):
     def _commit_makers(self) -> dict[str, set[str]]:
         return self._store.commits.makers()
 
+    def _users(self) -> list[str]:
+        known = bulk.all_projects(self._db) if self._db.path.exists() else []
+        return [each.user for each in known if each.user and each.key == self.context.scope.key]
+
     def erase_user(self) -> None:
         if self._db.path.exists() or self._files.folder.exists():
             self._files.erase_user()

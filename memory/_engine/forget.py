@@ -54,6 +54,7 @@ def forget(engine: Engine, handle: Handle, selector: Selector) -> int:
         others = []
     with ExitStack() as stack:
         stack.callback(store.db.scrub)
+        stack.enter_context(engine.runner.awaiting(scope))
         other_handles = []
         for other in others:
             with _warning_if_not_reached(handle, other):
@@ -101,7 +102,7 @@ def erase(engine: Engine, scope: Scope, everywhere: bool | None) -> bool:
     handle, store = engine.open_or_raise(scope), engine.store
     if not (handle.is_on or any(engine.home.glob("*.db"))):
         return False
-    with handle.timed("erase") as outcome:
+    with handle.timed("erase") as outcome, engine.runner.awaiting(scope):
         engine.capture.add_waiting()
         was_known = store.jobs.knows_user(scope)
         in_process = _in_process_destinations(engine, handle)

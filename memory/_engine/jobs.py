@@ -471,16 +471,15 @@ class Jobs:
 
     def count_users(self, project: Scope) -> tuple[int, int]:
         """How many users the project has, and how many of their jobs are queued or were set aside."""
-        query = (
-            f"SELECT count(DISTINCT scope), total((SELECT count(*) FROM jobs WHERE destination = key AND {_IS_COUNTED}))"
-            " FROM destinations WHERE scope GLOB ?"
-        )
+        queued = f"SELECT count(*) FROM jobs WHERE destination = key AND {_IS_COUNTED}"
+        query = f"SELECT count(DISTINCT scope), total(({queued})) FROM destinations WHERE scope GLOB ?"
         users, waiting = self._db.rows(query, f"*/{project.key}")[0]
         return users, int(waiting)
 
     def counts(self, scope: Scope) -> tuple[int, int]:
         """How many jobs of the scope and of its users are queued, and how many of those are held."""
-        query = f"SELECT count(*), total(due > 0) FROM jobs WHERE refusal IS NULL AND {_IS_COUNTED} AND {_with_users(scope)}"
+        chosen = f"refusal IS NULL AND {_IS_COUNTED} AND {_with_users(scope)}"
+        query = f"SELECT count(*), total(due > 0) FROM jobs WHERE {chosen}"
         queued, held = self._db.rows(query, scope.id)[0]
         return queued, int(held)
 

@@ -4,8 +4,8 @@ import atexit
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -63,13 +63,13 @@ class Runner(ForkAware):
 
     def __init__(self, owner: Owner, *, background: bool) -> None:
         self._owner, self._store, self._jobs, self._background = owner, owner.store, owner.store.jobs, background
+        self._awaited: list[tuple[str | None, float]] = []
         self.erased: set[str] = set()  # the keys of the destinations whose erasure found anything, until `erase` asks
-        self.after_fork(in_child=True)
+        self._maintenance, self._locks = ThreadPool("afterword-jobs", _MOST_MAINTAINED), ThreadLocks()
         super().__init__()
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:
-            self._maintenance_slots = threading.Semaphore(_MOST_MAINTAINED)
             self._locks = ThreadLocks()
 
     def wake(self, destination: Destination, after: float = 0) -> None:
@@ -90,7 +90,9 @@ class Runner(ForkAware):
 
     def stop(self, timeout: float) -> None:
         """Drop what is planned, and wait for what is running. The jobs stay in the table."""
+        until = time.monotonic() + timeout
         _pool.cancel(lambda key: isinstance(key, tuple) and key[0] is self, timeout)
+        self._maintenance.cancel(lambda key: True, until - time.monotonic())
 
     def lock(self, destination: Destination, wait: float) -> AbstractContextManager[bool]:
         """Only its holder may change a destination. That keeps writes in order, and stops one from undoing a forget."""
@@ -115,6 +117,15 @@ class Runner(ForkAware):
                 except AfterwordError as error:
                     self.back_off(handle, error)
                     return
+
+    @contextmanager
+    def awaiting(self, scope: Scope) -> Iterator[None]:
+        """The caller waits for the removals that are queued in this block, whichever thread carries them out."""
+        self._awaited.append(call := (scope.user, time.time()))
+        try:
+            yield
+        finally:
+            self._awaited.remove(call)
 
     def run_removals(self, handle: Handle, wait: float) -> None:
         """Carry out the destination's forgets on this thread, or raise. Until then it must not be read."""
@@ -256,12 +267,11 @@ class Runner(ForkAware):
 
     def _removal(self, destination: Destination, job: Job, selectors: Sequence[Selector] = ()) -> Removal:
         """It has the same id at each try, and is not taken for another machine's when it is read back."""
-        fault = self._jobs.history(destination)[1]
         removal = Removal(
             id=job.payload.get("removal") or fingerprint(destination.key, job.seq, job.asked_at),
             at=job.asked_at,
             selectors=selectors,
-            is_awaited=not (fault and fault.at > job.asked_at) and time.time() < job.asked_at + _LOCK_SECONDS,
+            is_awaited=any(user == destination.scope.user and at <= job.asked_at for user, at in list(self._awaited)),
             everywhere=job.payload.get("everywhere", False),
         )
         self._jobs.mark_applied(destination, removal)
@@ -432,7 +442,7 @@ class Runner(ForkAware):
     def index(self, handle: Handle, timeout: float, progress: Progress) -> None:
         """Make everything searchable, or raise `UnavailableError`."""
         run = self.new_run(handle, timeout)
-        run.progress = progress
+        run.progress, run.is_explicit = progress, True
 
         def update_index() -> bool:
             with handle.use() as backend:
@@ -468,11 +478,9 @@ class Runner(ForkAware):
 
     def _wake_maintenance(self, handle: Handle, after: float) -> None:
         if self._background and handle.backend_class.needs_maintenance:
-            _pool.schedule((self, "maintenance", handle.scope), partial(self._maintenance_step, handle.scope), after)
+            self._maintenance.schedule(handle.scope, partial(self._maintenance_step, handle.scope), after)
 
     def _maintenance_step(self, scope: Scope) -> float | None:
-        if not self._maintenance_slots.acquire(blocking=False):
-            return QUIET_SECONDS
         try:
             if not (handle := self._owner.live_handle(scope)):
                 return None
@@ -484,8 +492,6 @@ class Runner(ForkAware):
         except Exception as error:  # noqa: BLE001 - it shows in `status`, and the next write brings another try
             self._owner.record_fault(scope, error)
             return None
-        finally:
-            self._maintenance_slots.release()
 
     def _summarise(self, handle: Handle, run: MaintenanceRun) -> None:
         self._jobs.take_maintenance(handle.destination, "summarise")

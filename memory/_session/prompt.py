@@ -103,7 +103,7 @@ class SessionPrompt:
             state.prompt = state.prompt_sources = None
 
     def follow(self, handle: Handle) -> bool:
-        """Ask a shared backend what other machines have done, and return whether it answered. Call it before a recall."""
+        """Ask a shared backend what other machines have done, before a recall. Returns whether it answered."""
         self._follow_error = None
         if handle.is_shared:
             has_prompt = bool(self.text or self._store.sessions.get(self._scope, self._session).prompt)

@@ -17,6 +17,7 @@ from afterword._system.threads import ForkAware
 
 _OLDEST_VERSION = (3, 35)  # for RETURNING, DROP COLUMN, and ON CONFLICT without a target
 _BUSY_SECONDS = 0.05  # SQLite itself waits only this long, so that other threads get a turn between tries.
+_CACHE_KILOBYTES = 32_000  # at most. With SQLite's 2,000, each search reads most of its pages from the file again.
 
 
 class Schema(NamedTuple):
@@ -198,6 +199,7 @@ class Database(ForkAware):
             self._refuse_newer(connection)
             connection.execute("PRAGMA journal_mode = WAL")
             connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; PRAGMA foreign_keys = ON")
+            connection.execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
             self._migrate(connection)
         except (sqlite3.Error, StorageError):
             connection.close()

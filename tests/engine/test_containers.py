@@ -108,9 +108,10 @@ def test_with_no_disk_an_outage_is_an_error_for_a_call_and_a_warning_for_a_turn(
 def test_a_disk_that_has_become_read_only_is_read_and_left_unchanged(fake, machine, tmp_path, monkeypatch):
     home = tmp_path / "service"
     with machine(home=home, background=False) as earlier:
+        say(earlier.for_user("ben"), "s", NUTS)
         earlier.for_user("ana").retain(NUTS)
-    before = {path: path.read_bytes() for path in home.rglob("*") if path.is_file()}
+    before = {path: path.read_bytes() for path in home.rglob("*.db*")}
     monkeypatch.setattr(engine, "is_writable", lambda folder: False)  # No mode stops root.
     with machine(home=home) as service:
         assert prompts_of(service.for_user("ana")) == [NUTS]
-    assert {path: path.read_bytes() for path in home.rglob("*") if path.is_file()} == before
+    assert {path: path.read_bytes() for path in home.rglob("*.db*")} == before

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import httpx
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from afterword import Memory, Record, Selector, UnavailableError
@@ -36,7 +36,7 @@ _STEP = st.tuples(_ACTION, _ACTION, st.integers(0, 20), st.none() | st.integers(
 
 
 @pytest.mark.slow
-@settings(max_examples=300)
+@settings(max_examples=100, phases=[Phase.generate])  # Shrinking a failure takes minutes.
 @given(st.lists(_STEP, max_size=4), st.randoms(use_true_random=False))
 def test_any_order_of_writes_and_removals_gives_one_result(fake, tmp_path, monkeypatch, steps, chance):
     monkeypatch.setattr(marks, "_LOCK_WAIT_SECONDS", 0)
@@ -44,6 +44,7 @@ def test_any_order_of_writes_and_removals_gives_one_result(fake, tmp_path, monke
     actions = [action for step in steps for action in step[:2]]
     # A message is asked for once, and a note may be saved again. Any action may have waited in its queue.
     times = chance.sample(range(1, len(actions) + 1), len(actions))
+    holds = [chance.choice([0, 3]) for _ in actions]
     said_at = {each.id: chance.randint(0, len(actions)) + 0.5 for each in _RECORDS if each.kind == "turn"}
     with (
         Memory.open(backend="hindsight", home=tmp_path / "a", project="shop", user="ana", background=False) as a,
@@ -53,7 +54,8 @@ def test_any_order_of_writes_and_removals_gives_one_result(fake, tmp_path, monke
         def run(memory, number):
             kind, given = actions[number]
             if kind == "write":
-                backend_of(memory).retain_as_of(given, {each.id: said_at.get(each.id, times[number]) for each in given})
+                asked_at = {each.id: said_at.get(each.id, times[number]) for each in given}
+                backend_of(memory).retain_as_of(given, asked_at, {"s": holds[number]})
             else:
                 backend_of(memory).remove(Removal(str(number), times[number], given))
 

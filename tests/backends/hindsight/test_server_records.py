@@ -49,12 +49,10 @@ def add_model(server, bank, query):
     ids=["id", "session", "erase"],
 )
 def test_no_table_has_what_was_forgotten(server, user_bank, ana, word, forget):
-    say(ana, "s", f"My safe opens with the phrase {word}.", reply="ok")
-    say(ana, "s", "My safe stands in the cellar.", reply="ok")
+    say(ana, "s", f"My safe opens with the phrase {word}.", "My safe stands in the cellar.", reply="ok")
     say(ana, "t", "My bicycle stands beside the safe.", reply="ok")
-    eventually(
-        lambda: any(each["fact_type"] == "observation" and word in each["text"] for each in server.facts(user_bank))
-    )
+    eventually(lambda: server.is_idle(user_bank))
+    assert any(each["fact_type"] == "observation" and word in each["text"] for each in server.facts(user_bank))
     add_model(server, user_bank, "What opens my safe?")
     assert {"documents", "memory_units", "mental_models"} <= set(traces(server, user_bank, word))
     forget(ana)
