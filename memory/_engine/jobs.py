@@ -199,6 +199,13 @@ class Jobs:
         )
         return bool(self._db.value(query, destination.key, by or time.time(), *kinds))
 
+    def last_seq(self) -> int:
+        return int(self._db.value("SELECT coalesce(max(seq), 0) FROM jobs"))
+
+    def is_due_up_to(self, destination: Destination, seq: int) -> bool:
+        query = f"SELECT 1 FROM jobs WHERE destination = ? AND refusal IS NULL AND {_QUEUED} AND due <= ? AND seq <= ?"
+        return bool(self._db.value(f"{query} LIMIT 1", destination.key, time.time(), seq))
+
     def has_work(self, destination: Destination) -> bool:
         """Whether a worker would find anything to do for the destination's scope."""
         soon = time.time() + QUIET_SECONDS

@@ -152,12 +152,15 @@ class Runner(ForkAware):
         keep_trying: bool = False,
         all_forgets: bool = False,
     ) -> None:
-        """Wait until none of the scope's queue is due, or raise `UnavailableError`.
+        """Wait for what is due in the scope's queue, or raise `UnavailableError`.
 
+        Under traffic the queue is never empty. So this waits for what is there now, and then once more for what has
+        been added meanwhile, which takes in the writes that its reads have led to.
         A former server may be gone for good, so the forgets that wait for one are awaited only with `all_forgets`.
         """
         started, until = time.time(), time.monotonic() + timeout
         attempts: dict[str, tuple[BackgroundCall[None], float]] = {}
+        last_seq, is_second_round = self._jobs.last_seq(), False
 
         def has_failed(backlog: Backlog) -> bool:
             return bool(backlog.retry_at) and (backlog.last_error_at or 0) >= started
@@ -179,6 +182,11 @@ class Runner(ForkAware):
             waiting = [each for each in due if each.has_writes or all_forgets or each.destination == handle.destination]
             if not waiting:
                 return
+            if not any(self._jobs.is_due_up_to(each.destination, last_seq) for each in waiting):
+                if is_second_round:
+                    return
+                last_seq, is_second_round = self._jobs.last_seq(), True
+                continue
             if all(map(is_stuck, waiting)) or time.monotonic() >= until or not self._owner.may_deliver(handle):
                 worst = max(waiting, key=lambda backlog: (is_stuck(backlog), has_failed(backlog)))
                 raise self._undelivered(handle, worst, timeout)

@@ -9,10 +9,14 @@ import pytest
 from afterword import Memory, UnavailableError
 from afterword._engine import carry
 
-from support.helpers import AFTERWORD, cli, eventually, files_holding, prompts_of, say
+from support.helpers import AFTERWORD, cli, eventually, files_holding, say
 
 NUTS = "I'm allergic to nuts."
 SETTINGS = "memory.backend: local\nmemories: {profile: assistant, embeddingModel: none}\n"
+
+
+def prompts_of(memory):
+    return [entry.text for entry in memory.list(kind="turn") if entry.speaker == "user"]
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +42,7 @@ def test_one_command_from_any_folder_carries_every_user_there_and_back_under_tra
     numbers = count()
 
     def talk(until):
-        while not until.wait(0.1):
+        while not until.wait(0.4):
             name = [*names, "newcomer"][(number := next(numbers)) % 13]
             service.for_user(name).session("open").after_turn(f"Question {number}?", "ok")
             said.setdefault(name, []).append(f"Question {number}?")

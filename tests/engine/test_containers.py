@@ -1,6 +1,7 @@
 """Processes that end soon, whose disk ends with them or cannot be written."""
 
 import json
+from itertools import count
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -65,6 +66,7 @@ def test_a_process_that_ends_without_close_sends_its_turn_or_says_that_it_has_no
     settings = {"hindsight": {"apiUrl": server.url, "apiToken": server.token, "bankId": bank}, **HELD}
     done = python(f"""
 import json
+from itertools import count
 from afterword import Memory
 settings = json.loads({json.dumps(settings | {"memory.closeDeadlineMs": 60_000})!r})
 memory = Memory.open(backend="hindsight", project="shop", settings=settings, background={background})
@@ -115,3 +117,18 @@ def test_a_disk_that_has_become_read_only_is_read_and_left_unchanged(fake, machi
     with machine(home=home) as service:
         assert prompts_of(service.for_user("ana")) == [NUTS]
     assert {path: path.read_bytes() for path in home.rglob("*.db*")} == before
+
+
+def test_flush_returns_under_traffic_that_never_lets_the_queue_empty(fake, machine, monkeypatch):
+    memory, answer, numbers = machine(), fake._answer, count()
+
+    def answer_while_more_arrives(request, bank, route):
+        if request.method == "POST":
+            memory.session("busy").after_turn(f"Question {next(numbers)}?", "ok")
+        return answer(request, bank, route)
+
+    monkeypatch.setattr(fake, "_answer", answer_while_more_arrives)
+    memory.session("s").after_turn(NUTS, "ok")
+    memory.flush(20)
+    assert NUTS in fake.texts() and memory.status().queued
+    monkeypatch.setattr(fake, "_answer", answer)
