@@ -313,7 +313,7 @@ def _audit(run: _Run, server: Any, root: Path) -> dict[str, int]:
     files = (path for instance in run.instances for path in instance.home.rglob("*") if path.is_file())
     on_disk = {each[0] for path in files for each in _MARKER.finditer(path.read_bytes().decode("latin-1"))}
     report("To be kept; to be gone", f"{sum(len(user.kept) for user in run.users.values()):,}; {len(removed):,}")
-    tables = server.tables_holding("|".join(removed))
+    tables = sorted({table for table, marker in server.search_tables(r"zq\d+x\d+z") if marker in removed})
     return dict(faults) | {
         f"Tables of the server that hold anything forgotten{''.join(f' {each}' for each in tables)}": len(tables),
         "Forgotten, on an instance's disk": len(on_disk & removed),

@@ -15,7 +15,7 @@ from afterword._engine.messages import Messages
 from afterword._engine.policy import Policy
 from afterword._engine.reviews import Reviews
 from afterword._engine.sessions import SavedPrompt, Sessions
-from afterword._records import Filter, Record, Selector, replaced_by
+from afterword._records import GROUP_PREFIX, Filter, Record, Selector, replaced_by
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 from afterword._text.ids import is_hash, is_team_id, team_id
@@ -105,6 +105,9 @@ class Store:
             request = max(self.policy.forget(scope, selector, at) for selector in spans or [Filter()])
             self.record_removed(scope, [each.id for each in named if each.id], request, removal.selectors[0])
             self._drop_what_was_given(scope, wide or [Filter()])
+            # Only the machine that forgot knows which groups of messages held them.
+            given = self.injected_lines.all(scope).items()
+            self.injected_lines.drop(n for n, line in given if any(id.startswith(GROUP_PREFIX) for id in line.ids))
         else:
             request, filters = _NO_REQUEST, [Filter(before=at)]
             self.policy.erase_in_project(scope, at)

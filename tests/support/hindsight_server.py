@@ -31,8 +31,10 @@ import asyncio, sys, asyncpg
 async def search(url, pattern):
     database = await asyncpg.connect(url)
     for (table,) in await database.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
-        if await database.fetchval(f'SELECT 1 FROM "{table}" t WHERE t::text ~* $1 LIMIT 1', pattern):
-            print(table)
+        row = "(to_jsonb(t) - 'embedding')::text"
+        query = f'SELECT DISTINCT (regexp_matches(lower({row}), $1, $$g$$))[1] FROM "{table}" t'
+        for (match,) in await database.fetch(query, pattern.lower()):
+            print(table, match, sep="\\t")
 
 asyncio.run(search(*sys.argv[1:]))
 """
@@ -139,10 +141,14 @@ class HindsightServer:
         )
         return not any(each.get("total") for each in listings)
 
-    def tables_holding(self, pattern):
-        """The tables of the server's database that have a row which matches, whether or not the API shows it."""
+    def search_tables(self, pattern):
+        """Each table and match in the server's database, in lower case, whether or not the API shows it."""
         command = [_ENVIRONMENT / "bin/python", "-c", _SEARCH_TABLES, self._database_url, pattern]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return [tuple(line.split("\t")) for line in output.splitlines()]
+
+    def tables_holding(self, word):
+        return sorted({table for table, _ in self.search_tables(word)})
 
     def banks(self):
         url, headers = f"{self.url}/v1/default/banks", {"Authorization": f"Bearer {self.token}"}

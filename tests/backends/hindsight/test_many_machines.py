@@ -303,6 +303,17 @@ def test_an_open_conversation_on_another_instance_loses_what_is_forgotten(a, b):
     eventually(lambda: not files_holding(home_of(b), "Rex"))
 
 
+def test_another_instance_drops_a_fact_that_it_was_given_from_several_messages(server, bank, a, b):
+    say(a, "first", NUTS)
+    server.extract_facts(f"{bank}::ana")
+    say(a, "earlier", "Where is locker 4711?")
+    assert b.session("open").before_turn("Where is my locker?").hits
+    assert any(id.startswith("turns-") for each in b.injections("open") for id in each.ids)
+    a.forget(id_of(a, "Where is locker 4711?"))
+    b.list()
+    eventually(lambda: not files_holding(home_of(b), "locker 4711"))
+
+
 def test_a_transcript_is_not_stored_again_after_another_machine_forgot_it(server, bank, machine, session_file):
     path = session_file(["The quokka guards the vault.", "ok", "Backups run on Sunday.", "ok"])
     first, second = machine(server), machine(server)
