@@ -12,13 +12,17 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 EDITABLE := --config-settings editable_mode=strict --editable
 SOURCE_FOLDERS := $(shell find memory backends migrations -type d ! -name __pycache__)
 
-.PHONY: demo ui check test lint dev bench soak
+.PHONY: demo ui service check test lint dev bench soak
 
 demo: $(VENV)/.linked
 	@$(BIN)/python examples/demo.py
 
 ui: $(VENV)/.linked
 	@$(BIN)/python examples/viewer.py $(ARGS)
+
+service: $(VENV)/.linked
+	@$(BIN)/python -c "import fastapi" 2>/dev/null || $(PIP) install --constraint constraints.txt fastapi
+	@$(BIN)/python examples/service.py $(ARGS)
 
 # For daily work. It compiles nothing, and installs and starts no real server or host program.
 check: lint

@@ -8,7 +8,7 @@ memory:
   autoRecall: true            # recall for prompts, without being asked
   autoRetain: true            # capture turns
   readCommits: true           # keep the repository's commit messages searchable; see docs/branches.md
-  retainEveryNTurns: 3        # how often captured turns go to the backend; each is on disk at once
+  retainEveryNTurns: 3        # how often captured turns are processed; each is on disk at once, a user's on the server
   recallEveryTurn:            # recall for later prompts too; if unset, hooks do and before_turn does not
   recallBudget: mid           # low, mid or high
   recallMaxTokens: 1024       # the most that one recall adds to a prompt; if you set it, it caps direct calls too

@@ -1,18 +1,18 @@
 """A chat service in which each user has a memory that they can list, export and erase.
 
-pip install fastapi uvicorn
-AFTERWORD_HOME=./data AFTERWORD_BACKEND=local uvicorn service:app --app-dir examples --workers 2
-
-curl localhost:8000/conversations/monday -H 'X-User: ana' --json '{"text": "I am allergic to nuts."}'
-curl localhost:8000/conversations/friday -H 'X-User: ana' --json '{"text": "Can I eat a nut bar?"}'
+`make service` starts it, and docs/services.md takes it from one machine to many.
 """
 
+import argparse
 import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated
 
+import uvicorn
 from fastapi import Depends, FastAPI, Header, HTTPException, Query, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
@@ -35,6 +35,12 @@ class Reply(BaseModel):
     text: str
     recalled: list[Remembered]
     degraded: bool
+
+
+class Health(BaseModel):
+    backend: str
+    queued: int
+    set_aside: int
 
 
 @asynccontextmanager
@@ -73,7 +79,7 @@ async def chat(conversation: str, message: Message, memory: UsersMemory) -> Repl
 
 @app.post("/conversations/{conversation}/end", status_code=204)
 async def end_conversation(conversation: str, memory: UsersMemory) -> None:
-    """Optional. Without it, the last turns are sent on when the user's next conversation starts, or in ten minutes."""
+    """Optional. Without it, the last turns are processed in the user's next conversation, or in ten minutes."""
     await memory.session(conversation).aclose()
 
 
@@ -105,6 +111,13 @@ async def erase(memory: UsersMemory) -> None:
     await memory.erase()
 
 
+@app.get("/health")
+async def health(request: Request) -> Health:
+    """The queue is this instance's, for all its users."""
+    status = await request.app.state.memory.status()
+    return Health(backend=status.backend, queued=status.queued, set_aside=len(status.set_aside))
+
+
 @app.exception_handler(AfterwordError)
 async def report_error(request: Request, error: AfterwordError) -> JSONResponse:
     if isinstance(error, InputError):
@@ -116,3 +129,17 @@ async def report_error(request: Request, error: AfterwordError) -> JSONResponse:
 
 def remembered(found: Hit | Entry) -> Remembered:
     return Remembered(id=found.id, text=found.text, speaker=found.speaker, at=found.at)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--workers", type=int, default=1)
+    options = parser.parse_args()
+    # The file chooses the backend, and not the code, so that `afterword use` can move the running service.
+    config = Path(os.environ.setdefault("AFTERWORD_HOME", "data"), "config.yml")
+    if not config.exists():
+        config.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        config.touch(mode=0o600)
+        config.write_text("memory:\n  backend: local\nmemories:\n  profile: assistant\n")
+    uvicorn.run("service:app", app_dir=str(Path(__file__).parent), port=options.port, workers=options.workers)

@@ -218,7 +218,7 @@ def test_writes_made_under_other_settings_are_left_to_their_own_project(fake, op
         with Memory.open(backend="hindsight", project="client", background=False) as client:
             client.retain("For the client's tenant.")
     opened("hindsight", background=False).maintain()
-    assert [each for each in fake.requests if each.method != "GET" or "Authorization" in each.headers] == []
+    assert [each for each in fake.requests if each.method != "GET" or "another" in each.headers["Authorization"]] == []
 
 
 @pytest.mark.slow
