@@ -27,7 +27,7 @@ from harness import percentile, report, scratch
 
 from afterword import AfterwordError, Memory
 
-_USERS, _REQUESTS, _CLIENTS = 200, 1800, 3
+_USERS, _REQUESTS, _CLIENTS = 200, 1200, 3
 _SECONDS_BETWEEN_RESTARTS, _OUTAGE_SECONDS = (3, 9), 15
 _MARKER = re.compile(r"zq(\d+)x\d+z")  # with its user's number
 _SERVER = {"RETAIN_EXTRACTION_MODE": "concise", "ENABLE_OBSERVATIONS": "true", "VECTOR_INDEX_MIN_ROWS": "10000"}
@@ -181,6 +181,7 @@ class _Run:
             ) == "refused":
                 time.sleep(0.05)
             self._check(name, reply)
+            time.sleep("error" in reply or reply.get("degraded", 0))  # or most requests would be spent in the outage
             self.counts[action if "error" not in reply else "failed"] += 1
             return reply
 
@@ -192,7 +193,7 @@ class _Run:
                     reply := ask(do="turn", session=user.said[marker], text=f"I prefer locker {marker}.")
                 ):
                     user.kept.add(marker)
-                    self.turn_seconds.append(time.perf_counter() - started)
+                    self.turn_seconds += [] if reply["degraded"] else [time.perf_counter() - started]
                     self.counts["degraded"] += reply["degraded"]
             elif action == "note":
                 old = user.notes[-1] if user.notes and user.notes[-1] in user.kept else None
@@ -235,7 +236,7 @@ class _Run:
         self.counts["given"] += len(given)
         self.counts["another's"] += sum(int(each[1]) != name for each in given)
         if returned := {each[0] for each in given} & self.users[name].gone:
-            self.counts["returned, degraded" if reply.get("degraded") else "returned"] += len(returned)
+            self.counts["returned"] += len(returned)
 
 
 def measure(data: Path) -> None:
@@ -250,9 +251,7 @@ def measure(data: Path) -> None:
                 for request in requests:
                     request.result()
             seconds = time.monotonic() - started
-            set_aside = [
-                each for _ in range(2) for instance in run.instances for each in instance.ask(do="settle")["set_aside"]
-            ]
+            set_aside = _settle(run, server)
         finally:
             for instance in run.instances:
                 instance.stop()
@@ -265,11 +264,13 @@ def measure(data: Path) -> None:
         ", ".join(f"{counts[each]:,} {each}" for each in ("turn", "note", "read", "forget", "forget session", "erase")),
     )
     report("Failed requests; degraded turns", f"{counts['failed']}; {counts['degraded']}")
-    report("A turn, p50 and p95", " and ".join(f"{percentile(run.turn_seconds, each):.2f} s" for each in (0.5, 0.95)))
+    report(
+        "A turn with memory, p50 and p95",
+        " and ".join(f"{percentile(run.turn_seconds, each):.2f} s" for each in (0.5, 0.95)),
+    )
     report("Extraction calls for each turn", f"{len(server.model.requests) / counts['turn']:.2f}")
     report("Memories that replies held", f"{counts['given']:,}")
     faults |= {"Another user's, in a reply": counts["another's"], "Forgotten, in a reply": counts["returned"]}
-    faults |= {"Forgotten, in the system prompt of a degraded turn": counts["returned, degraded"]}
     for name, count in faults.items():
         report(name, str(count))
     if any(faults.values()):
@@ -294,25 +295,47 @@ def _disturb(run: _Run, server: Any, requests: list[Any]) -> None:
             run.counts["replaced"] += chance.choice(run.instances).replace()
 
 
+def _settle(run: _Run, server: Any) -> list[str]:
+    """Until the queues are empty and no forget is unfinished. Returns what was set aside."""
+    unfinished = {"tags": "afterword:pending", "active_only": False}
+    for number in range(20):
+        set_aside = [each for instance in run.instances for each in instance.ask(do="settle")["set_aside"]]
+        if number and not server.request("GET", "fleet/directives", params=unfinished)["items"]:
+            break
+        time.sleep(10 * bool(number))
+    return set_aside
+
+
+def _stored(server: Any, bank: str) -> tuple[Counter[str], Counter[str]]:
+    """The markers in the documents that the server has made facts of, and in the held ones, which have none."""
+    from support.hindsight_documents import messages_in
+
+    counts = Counter[str](), Counter[str]()
+    for document in server.documents(bank):
+        texts = messages_in(document["id"], document["original_text"], document["document_metadata"])
+        counts["afterword:held" in document["tags"]].update(each[0] for each in _MARKER.finditer(" ".join(texts)))
+    return counts
+
+
 def _audit(run: _Run, server: Any, root: Path) -> dict[str, int]:
     faults = Counter(dict.fromkeys(["Lost", "Doubled", "In another user's bank", "Corrections that do not hold"], 0))
-    removed = {marker for user in run.users.values() for marker in user.removed}
+    removed, held_twice = {marker for user in run.users.values() for marker in user.removed}, 0
     with Memory.open(home=root / "auditor", config=root / "home/config.yml", project="shop") as memory:
         for name, user in run.users.items():
-            stored = Counter(each[0] for text in server.texts(f"fleet::user-{name}") for each in _MARKER.finditer(text))
-            listed = {
-                found[0]: each
-                for each in memory.for_user(f"user-{name}").list()
-                if (found := _MARKER.search(each.text))
-            }
+            extracted, held = _stored(server, f"fleet::user-{name}")
+            stored, held_twice = extracted + held, held_twice + len(held.keys() & extracted.keys())
+            entries = memory.for_user(f"user-{name}").list()
+            shown = Counter(marker[0] for each in entries for marker in _MARKER.finditer(each.text))
+            listed = {found[0]: each for each in entries if (found := _MARKER.search(each.text))}
             faults["Lost"] += len(user.kept - (stored.keys() & listed.keys()))
-            faults["Doubled"] += sum(count > 1 for count in stored.values())
+            faults["Doubled"] += sum(count > 1 for count in (extracted | shown).values())
             faults["In another user's bank"] += len(stored.keys() - user.said.keys())
             corrected = (old for old, new in user.replaced.items() if old in listed and new in listed)
             faults["Corrections that do not hold"] += sum(not listed[old].superseded for old in corrected)
     files = (path for instance in run.instances for path in instance.home.rglob("*") if path.is_file())
     on_disk = {each[0] for path in files for each in _MARKER.finditer(path.read_bytes().decode("latin-1"))}
     report("To be kept; to be gone", f"{sum(len(user.kept) for user in run.users.values()):,}; {len(removed):,}")
+    report("Extracted turns whose held copy waits for the user's next write to delete it", str(held_twice))
     tables = sorted({table for table, marker in server.search_tables(r"zq\d+x\d+z") if marker in removed})
     return dict(faults) | {
         f"Tables of the server that hold anything forgotten{''.join(f' {each}' for each in tables)}": len(tables),

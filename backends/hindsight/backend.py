@@ -55,6 +55,7 @@ class HindsightBackend(SharedBackend):
         self._ledger = ledger = Ledger(client, context.scope, settings.recall_timeout_ms)
         self._store = store.Store(client, self._tagging, ledger)
         operations = Operations(client, context, self._interrupted)
+        self._operations = operations
         self._search = Search(client, self._store, ledger, settings, missions)
         self._writer = Writer(client, self._store, operations, ledger, settings, missions)
         self._forgetter = Forgetter(client, self._store, operations, ledger, self._writer)
@@ -70,6 +71,9 @@ class HindsightBackend(SharedBackend):
         elif overtaking:
             self._forgetter.sweep()
         return bool(overtaking)
+
+    def idle_sessions(self) -> set[str]:
+        return self._writer.idle_sessions()
 
     def share_masked(self, session: str, masked: str, at: float) -> None:
         self._ledger.add_masked(session, masked, at, project_keys(self.context.scope))
@@ -95,6 +99,8 @@ class HindsightBackend(SharedBackend):
             if theirs := scopes.get(user_hash):
                 bank = self._bank.id.removesuffix(user_suffix(scope)) + user_suffix(theirs)
                 with self._at(bank, theirs, sees_all=not mark.projects) as backend:
+                    if backend._operations.has_write_from_before(mark.at + _ABANDONED_SECONDS):
+                        continue
                     backend._eraser.finish(mark) if mark.kind == "erase" else backend._forgetter.sweep()
             if theirs or not scope.user:  # A user who has no bank has nothing left.
                 self._ledger.clear_pending(directive, tags)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -51,8 +52,10 @@ class Forgetter:
         mark = self.add_mark(mark, listed, is_awaited=removal.is_awaited)
         theirs = [each for each in listed if not each.is_ours and self._is_named(each, mark)]
         self._operations.wait_for_own()  # A killed process may have left a write running.
+        is_quiet = self._operations.wait_for_project()
         gone = {each.id for each in theirs} | self.sweep(theirs, is_resumed=is_resumed)
-        self._ledger.finish(mark)
+        if is_quiet:  # Otherwise a write may yet bring the text back, with its machine dead, so it is swept again.
+            self._ledger.finish(mark)
         secrets = (each for each in self._ledger.latest.all if each.masked and each.holds_in(mark.projects))
         self._ledger.drop({each.id for each in secrets if mark.kind == "clear" or each.masked.keys() & mark.sessions})
         if mark.before and not mark.where:  # A nightly forget by age would otherwise leave a mark for each night.
@@ -88,8 +91,6 @@ class Forgetter:
     def sweep(self, theirs: Sequence[Document] = (), *, is_resumed: bool = True) -> set[str]:
         """Take out all that the marks remove, and these documents of other clients. Returns the ids that went."""
         gone = self._sweep_documents()
-        if self._operations.wait_for_project():
-            gone |= self._sweep_documents()
         marks, deleted = self._ledger.latest, {each.id for each in theirs}
 
         def is_removed(item: Mapping[str, Any]) -> bool:
@@ -112,8 +113,13 @@ class Forgetter:
     def _sweep_documents(self) -> set[str]:
         marks, listed = self._ledger.read(), [each for each in self._store.visible() if each.is_ours]
         live = {document: marks.live(document) for document in listed}
-        left = {record.id for records in live.values() for record in records}
-        changed = (each for each in listed if tuple(live[each]) != each.records or each.quoted.keys() - left)
+        copies = Counter(record.id for records in live.values() for record in records)
+        left, doubled = set(copies), {id for id, count in copies.items() if count > 1}  # by an earlier try of this
+        changed = (
+            each
+            for each in listed
+            if tuple(live[each]) != each.records or each.quoted.keys() - left or doubled.intersection(each.ids)
+        )
         sessions = dict.fromkeys((filed_under(each.records[0]), self._store.project_of(each)) for each in changed)
         if sessions:
             self._writer.revise(sessions)

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from afterword._backend.contract import BackendContext
 from afterword._errors import BackendError, RejectedError, StorageError, UnavailableError
 from afterword._system.files import file_lock, storage_errors, write_atomically
 from afterword._text.server_errors import Cause, cause_of
-from afterword._text.strings import fingerprint
+from afterword._text.strings import fingerprint, parse_time
 from afterword.backends.hindsight.client import Client, ForbiddenError, shown
 from afterword.backends.hindsight.documents import project_keys
 
@@ -83,14 +83,16 @@ class Operations:
         return any(writer_of(id) != self.writer and self._is_of_project(id) for id in running)
 
     def wait_for_project(self) -> bool:
-        """Wait a little for the project's writes from other machines, and return whether there were any.
-
-        Each looks for new marks once it is stored, so this matters only if its machine has died.
-        """
+        """Wait a little for the project's writes from other machines, and return whether they have all ended."""
         running = list(filter(self._is_of_project, self._running()))
         with suppress(StillRunningError):
             self._wait(running, min(self._timeout_ms / 1000, _OTHERS_SECONDS))
-        return bool(running)
+            return True
+        return False
+
+    def has_write_from_before(self, at: float) -> bool:
+        """Whether one of the project's that the server was given by then is still running."""
+        return any(self._is_of_project(id) and since < at for id, since in self._running().items())
 
     def wait_for_all(self) -> None:
         self._wait(self._running(), self._timeout_ms / 1000)
@@ -156,14 +158,16 @@ class Operations:
     def _is_of_project(self, operation: str) -> bool:
         return operation.replace("-", "")[_WRITER_DIGITS:].startswith(self._project)
 
-    def _running(self) -> list[str]:
+    def _running(self) -> dict[str, float]:
+        """By id, when the server was given each."""
         with suppress(ForbiddenError):  # A key that is limited to some tags may not list operations.
             # The operation that a client is told of stays `pending` until all of its sub-operations have ended.
             params = {"status": "pending", "type": "batch_retain"}
-            return [each["id"] for each in self._client.pages("operations", key="operations", params=params)]
-        return []
+            listed = self._client.pages("operations", key="operations", params=params)
+            return {each["id"]: at.timestamp() if (at := parse_time(each.get("created_at"))) else 0 for each in listed}
+        return {}
 
-    def _wait(self, operations: Sequence[str], seconds: float) -> None:
+    def _wait(self, operations: Iterable[str], seconds: float) -> None:
         polls = self._polls(seconds)
         for operation in operations:
             self._outcome(operation, polls)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -39,7 +39,7 @@ from afterword.backends.hindsight.settings import HindsightSettings
 from afterword.backends.hindsight.store import ReplacedError, Store
 
 _MOST_ROUNDS = 10
-_ABANDONED_SECONDS = 60
+_IDLE_SECONDS = 60
 _MOST_SENDS = 2  # of one text, which is missing after each
 
 _ESTIMATE_TIMEOUT_MS = 5000
@@ -72,7 +72,7 @@ class Writer:
         if self._operations.wait_for_own():  # Another machine is writing, and may be extracting what is held.
             turns_to_hold = {session: math.inf if turns else 0 for session, turns in turns_to_hold.items()}
         sessions, scope = by_session(records), self._store.tagging.scope
-        for session in [*(each for each, turns in turns_to_hold.items() if not turns), *self._abandoned(sessions)]:
+        for session in (each for each, turns in turns_to_hold.items() if not turns):
             sessions.setdefault(session, {})
         changes = [
             Change(session, each, asked_at, turns_to_hold=turns_to_hold.get(session or "", 0) if each else 0)
@@ -92,11 +92,10 @@ class Writer:
         except (RejectedError, ServerFaultError):  # A forget must not depend on the server's model.
             self._converge(changes, verbatim=True)
 
-    def _abandoned(self, active: Collection[str | None]) -> set[str | None]:
-        """The user has gone on to other sessions, and the machine that would end these may be gone."""
+    def idle_sessions(self) -> set[str]:
         held = self._store.rows(tags=[HELD_TAG]) if self._store.tagging.scope.user else []
         latest = {each.record.session: each.record.at.timestamp() for each in held if self._store.is_own(each.document)}
-        return {each for each, at in latest.items() if each not in active and at < time.time() - _ABANDONED_SECONDS}
+        return {each for each, at in latest.items() if each and at < time.time() - _IDLE_SECONDS}
 
     def _converge(self, changes: Sequence[Change], *, verbatim: bool = False) -> Marks:
         """Look, and send what is missing, until a look finds nothing missing. Only then is a document deleted."""

@@ -54,6 +54,10 @@ class SharedBackend(Backend):
         """
 
     @abstractmethod
+    def idle_sessions(self) -> set[str]:
+        """Those in which something has waited for a while. The machine that would end them may be gone."""
+
+    @abstractmethod
     def share_masked(self, session: str, masked: str, at: float) -> None:
         """Leave `SessionSecrets.dump` for the machine that gets the session's next turn."""
 

@@ -368,6 +368,12 @@ class Runner(ForkAware):
                     backend.share_masked(signal["session"], signal["details"]["masked"], at)
                 else:
                     turns_to_hold[signal["session"]] = 0
+            # The user has gone on to another session. Ending the idle ones is a job, so that it survives a kill.
+            active = {job.payload["session"] for job in batch}
+            for session in backend.idle_sessions() - active if records else ():
+                with self._store.db.transaction():
+                    if self._jobs.exists(batch[0]):  # The user may have been erased meanwhile.
+                        self._jobs.add_signal(handle.destination, session, "release", 0)
             return backend.retain_as_of(records, {job.payload["id"]: job.asked_at for job in batch}, turns_to_hold)
 
     def _after_change(self, handle: Handle, done: Sequence[Job]) -> None:

@@ -58,6 +58,8 @@ class SessionPrompt:
         text, context = self.text, self._context(handle, query, state, Delivery(is_kept=keeps_context))
         if query and keeps_context and not (is_every_turn or context.is_degraded):
             self._save_has_recalled()
+        if self._follow_error and self._scope.user:  # They may have had it forgotten on another machine.
+            text = ""
         return Turn(text, context.text, degraded=context.is_degraded, hits=list(context.hits))
 
     def context_for(self, handle: Handle, prompt: str, how: Delivery, *, briefing: bool) -> Context:

@@ -118,14 +118,15 @@ def test_a_key_that_may_not_add_marks_still_forgets_and_warns(fake, machine, cap
     assert "other machines are not told" in caplog.text
 
 
-def test_an_outage_keeps_the_system_prompt_and_the_first_turn_after_it_checks_it(fake, machine):
+def test_a_user_s_system_prompt_is_withheld_for_as_long_as_it_cannot_be_checked(fake, machine):
     a, b = machine().for_user("ana"), machine().for_user("ana")
     say(a, "s", "I'm allergic to nuts.")
     session = b.session()
-    prompt = session.before_turn("Hello").system_prompt
+    assert "nuts" in (prompt := session.before_turn("Hello").system_prompt)
     fake.go_down()
     turn = session.before_turn("Go on")
-    assert (turn.system_prompt, turn.degraded) == (prompt, True)
+    assert (turn.system_prompt, turn.degraded) == ("", True)
     fake.come_up()
+    assert session.before_turn("Go on").system_prompt == prompt
     a.erase()
     assert session.before_turn("Go on").system_prompt == ""

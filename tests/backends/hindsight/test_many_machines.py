@@ -1,13 +1,14 @@
 """Instances of one service, each with a disk of its own, against the real server."""
 
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from afterword import Item, RejectedError
+from afterword import Item, RejectedError, UnavailableError
 from afterword.backends.hindsight import backend, client, operations, writer
 
 from support import ROOT
@@ -100,9 +101,57 @@ def test_held_turns_are_in_the_briefing_and_are_forgotten_with_no_model_call(ser
 def test_the_held_turns_of_an_instance_that_is_gone_are_extracted_with_the_user_s_next(b, offline, model, monkeypatch):
     offline.session("c").after_turn(DOG, "ok")
     offline.deliver()
-    monkeypatch.setattr(writer, "_ABANDONED_SECONDS", 0)
+    monkeypatch.setattr(writer, "_IDLE_SECONDS", 0)
     turn(b, PHONE, session="another")
-    assert found(b, "dog")[0] == f"It was said: {DOG}"
+    eventually(lambda: found(b, "dog")[0] == f"It was said: {DOG}")
+
+
+def give_up_once_the_model_is_asked(monkeypatch, model):
+    def polls(self, seconds):
+        while not model.prompts:
+            time.sleep(0.05)
+            yield True
+
+    monkeypatch.setattr(operations.Operations, "_polls", polls)
+
+
+def test_an_extraction_of_another_session_that_was_given_up_on_is_seen_through(
+    server, bank, machine, offline, model, monkeypatch
+):
+    offline.session("c").after_turn(DOG, "ok")
+    offline.deliver()
+    impatient, may_answer = machine(server, background=False).for_user("ana"), threading.Event()
+    model.answer = lambda prompt: may_answer.wait(30) and extracted_facts(prompt)
+    with monkeypatch.context() as patch, pytest.raises(UnavailableError):
+        patch.setattr(writer, "_IDLE_SECONDS", 0)
+        give_up_once_the_model_is_asked(patch, model)
+        impatient.session("another").after_turn(PHONE, "ok")
+        impatient.deliver()
+    may_answer.set()
+    eventually(lambda: server.is_idle(f"{bank}::ana"))
+    impatient.flush()
+    assert server.texts(f"{bank}::ana") == [DOG, PHONE, "ok", "ok"]
+
+
+def test_a_write_that_lands_after_a_forget_is_swept_though_its_instance_is_gone(
+    server, bank, machine, a, offline, model, monkeypatch
+):
+    may_answer = threading.Event()
+    model.answer = lambda prompt: may_answer.wait(30) and extracted_facts(prompt)
+    with offline.session("s") as session:
+        session.after_turn("My locker is zq4711z.", "ok")
+    with monkeypatch.context() as patch, pytest.raises(UnavailableError):
+        give_up_once_the_model_is_asked(patch, model)
+        offline.flush(2)
+    monkeypatch.setattr(operations, "_OTHERS_SECONDS", 0)
+    a.forget(session="s")
+    monkeypatch.setattr(backend, "_ABANDONED_SECONDS", 0)
+    machine(server).maintain()
+    may_answer.set()
+    eventually(lambda: server.is_idle(f"{bank}::ana"))
+    assert server.tables_holding("zq4711z") and found(a, "locker") == []
+    machine(server).maintain()
+    assert server.tables_holding("zq4711z") == []
 
 
 def test_a_held_turn_that_the_model_refuses_is_kept_word_for_word(a, model):
