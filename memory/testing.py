@@ -177,7 +177,7 @@ class BackendConformance:
             memory.retain("I prefer small commits.", everywhere=True)
             _with(memory, Item("I adopted a greyhound.", "Ana", _THEN, "a"))
         api.for_user("ana").session("b").after_turn("This turn is still held.", "Yes.")
-        api.for_user("ana").erase()
+        api.for_user("ana").erase(everywhere=True)
         assert api.for_user("ana").list() == []
         assert web.for_user("ana").recall("greyhound") == []
         assert len(api.for_user("ben").list()) == 2

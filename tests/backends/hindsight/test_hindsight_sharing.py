@@ -200,9 +200,9 @@ def test_an_erase_reaches_unknown_projects_and_nobody_else(
     server, bank, set_up, opened, home, tmp_path, settings, left
 ):
     set_up(bankId="afterword-staging")
-    keep(opened("hindsight", project="shop", user="alice"), NOMAD).close()
-    set_up(**settings)
     elsewhere = {"home": tmp_path / "elsewhere", "config": home / "config.yml"}
+    keep(opened("hindsight", project="shop", user="alice", **elsewhere), NOMAD).close()
+    set_up(**settings)
     for project, user in (("Blog", "alice"), ("a/b", "alice"), ("alice", None), ("shop", "bob")):
         keep(opened("hindsight", project=project, user=user, **elsewhere), NOMAD)
     erase(keep(opened("hindsight", project="shop", user="alice"), NOMAD))
