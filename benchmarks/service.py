@@ -138,7 +138,7 @@ class Service:
         if not outbox.exists():
             return False
         with closing(sqlite3.connect(outbox)) as db:
-            return bool(db.execute("SELECT 1 FROM outbox WHERE due = 0").fetchone())
+            return bool(db.execute("SELECT 1 FROM jobs WHERE kind = 'write' AND due = 0").fetchone())
 
 
 def for_each(call: Callable[[User], Any], users: Sequence[User]) -> list[Any]:
