@@ -244,7 +244,7 @@ def local(data: Path) -> None:
 
 
 def hindsight(data: Path) -> None:
-    """Every user ends their conversation here, since a server cannot recall a turn that is still held."""
+    """Every user ends their conversation here, since a held turn is found only by its words."""
     users, results = make_users(100, "many", share_who_end=1), Results()
     with HindsightServer() as server:
         config = "memory.backend: hindsight\n" + server.config("shop")
