@@ -54,8 +54,7 @@ class HindsightBackend(SharedBackend):
         self._client = client = Client(bank, token, timeout_ms=settings.request_timeout_ms, debug=settings.debug)
         self._ledger = ledger = Ledger(client, context.scope, settings.recall_timeout_ms)
         self._store = store.Store(client, self._tagging, ledger)
-        operations = Operations(client, context, self._interrupted)
-        self._operations = operations
+        self._operations = operations = Operations(client, context, self._interrupted)
         self._search = Search(client, self._store, ledger, settings, missions)
         self._writer = Writer(client, self._store, operations, ledger, settings, missions)
         self._forgetter = Forgetter(client, self._store, operations, ledger, self._writer)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from afterword._backend.shared import UNFINISHED
+from afterword._backend.shared import RETRY_SECONDS, UNFINISHED
 from afterword._records import Record, is_prompt
 from afterword._text.strings import plural
 from afterword.backends.hindsight import documents
@@ -25,7 +25,6 @@ log = logging.getLogger("afterword.hindsight")
 # Each message adds a row to the metadata that is copied to every fact.
 _MOST_MESSAGES = 20
 _MOST_HELD_CHARS = 20_000  # since they come with every listing
-_RETRY_SECONDS = 600
 _QUOTED_CHARS = 500
 
 
@@ -121,7 +120,7 @@ class Planner:
             if is_prompt(message.speaker):
                 if (
                     attempt
-                    and _time(message) - _time(attempt[0]) < _RETRY_SECONDS
+                    and _time(message) - _time(attempt[0]) < RETRY_SECONDS
                     and words(message) == words(attempt[0])
                 ):
                     retried.update(each.id for each in attempt)

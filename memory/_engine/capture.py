@@ -19,7 +19,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from afterword._backend.shared import UNFINISHED
+from afterword._backend.shared import RETRY_SECONDS, UNFINISHED
 from afterword._engine.jobs import Destination
 from afterword._engine.messages import words_of
 from afterword._engine.policy import Candidate, Source, Verdict
@@ -38,7 +38,6 @@ from afterword._types import Metadata
 # A host may stamp a message in its transcript a little before it tells us, or a little after.
 TRANSCRIPT_LEAD_SECONDS, _TRANSCRIPT_LAG_SECONDS = 5, 1
 _MOST_IN_MEMORY = 1000
-_RETRY_SECONDS = 600  # An unanswered prompt that comes again within this time is a retry.
 
 # `manual` means that memory is on, and `memory.autoRetain` is false. `unknown` means that the settings do not load,
 # though their privacy settings are understood. Then nothing is captured, and the transcript may be read later.
@@ -287,7 +286,7 @@ class Capture:
         ):
             return False
         forgets = (at for at, _, _ in self._store.policy.forgets(turn.route.destination.scope))
-        return state.turn_began_at > max(turn.began_at - _RETRY_SECONDS, state.reset_at, *forgets)
+        return state.turn_began_at > max(turn.began_at - RETRY_SECONDS, state.reset_at, *forgets)
 
     def _queue_read(self, turn: LiveTurn, *, is_due: bool) -> None:
         """The job keeps the turn's texts, in case the transcript never gets them."""

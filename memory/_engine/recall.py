@@ -225,8 +225,8 @@ class AutoRecall:
     def follow(self, handle: Handle, *, has_prompt: bool) -> str | None:
         """Learn what other machines have removed. If that fails, do not `fetch`. Returns the name of the error.
 
-        A session that `has_prompt` goes on giving it meanwhile, and a late result may be waiting. For those it asks
-        even during a pause, but does not wait long.
+        A session that `has_prompt` needs to know whether that still holds, and a late result may be waiting. For those
+        it asks even during a pause, but does not wait long.
         """
         late, waiting = (self._late.get((handle.scope, is_following)) for is_following in (True, False))
         with handle.timed("recall", automatic=True, only_if_failed=True) as outcome:

@@ -182,7 +182,7 @@ def test_an_unanswered_prompt_is_no_retry_after(opened, monkeypatch, between):
     elif between == "reset":
         session.reset()
     else:
-        monkeypatch.setattr("afterword._engine.capture._RETRY_SECONDS", 0)
+        monkeypatch.setattr("afterword._engine.capture.RETRY_SECONDS", 0)
     session.after_turn(PROMPT, "Once upon a time.")
     assert said(memory)[-2:] == [ASKED, WHOLE]
     assert len(said(memory)) == (2 if between == "forget" else 3)
