@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from afterword._scope import Scope, find_repository, origin_address, path_key, r
 from afterword._settings.exclude import Exclusion, entry_for, exclusion_of
 from afterword._settings.load import ConfigFile
 from afterword._system import deadline
+from afterword._system.cached import cached_property
 from afterword._system.files import file_lock, storage_errors, write_atomically
 from afterword._text.strings import fingerprint, printable
 from afterword._types import Project

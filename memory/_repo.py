@@ -6,11 +6,11 @@ import subprocess
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from afterword._scope import find_repository, find_worktree
+from afterword._system.cached import cached_property
 
 # `unmerged` is a branch that is still there. One that has gone without a trace is `unknown`.
 Fate = Literal["merged", "unmerged", "unknown"]

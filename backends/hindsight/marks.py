@@ -12,13 +12,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cached_property
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from afterword._errors import UnavailableError
 from afterword._records import Record, replaced_by
 from afterword._scope import Scope
+from afterword._system.cached import cached_property
 from afterword._text.strings import fingerprint, parse_time
 from afterword.backends.hindsight.client import Client, ForbiddenError
 from afterword.backends.hindsight.documents import Document, metadata_tags

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ from afterword._backend.commits import CommitChanges, KnownCommit
 from afterword._backend.contract import Backend, BackendContext, HostView, MaintenanceRun, ParsedTranscript
 from afterword._errors import AfterwordError
 from afterword._records import Listing, Query, Record, Selector, replaced_by
+from afterword._system.cached import cached_property
 from afterword._system.sqlite import Database
 from afterword._system.sqlite_repair import check_database
 from afterword._text.strings import plural

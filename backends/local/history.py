@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from afterword._errors import InputError
 from afterword._records import Query, Record, has_filter
 from afterword._repo import Repository
 from afterword._scope import find_repository
+from afterword._system.cached import cached_property
 from afterword._text.render import within_size
 from afterword._text.sanitize import Sanitizer, now
 from afterword._text.strings import one_line

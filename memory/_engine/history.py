@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 from afterword._backend.commits import CommitChanges, CommitState, KnownCommit, reverted_subject, subject_key
@@ -25,6 +25,7 @@ from afterword._records import ROLES, Record, Selector
 from afterword._repo import Repository
 from afterword._settings.exclude import exclusion_of
 from afterword._system import limits
+from afterword._system.cached import cached_property
 from afterword._text.strings import fingerprint, one_line, shorten
 
 _LONGEST_SECONDS = 120  # for git, in one run. The next goes on where it stopped.

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cache, cached_property
+from functools import cache
 from itertools import chain, takewhile, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from afterword._engine.store import Store
 from afterword._errors import InputError
 from afterword._records import Record, Selector
 from afterword._scope import find_repository
+from afterword._system.cached import cached_property
 from afterword._text.sanitize import Clean, Sanitizer, now
 from afterword._text.secrets import SessionSecrets
 from afterword._text.small_talk import is_small_talk

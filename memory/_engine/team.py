@@ -7,7 +7,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from afterword._backend.contract import Backend, HostView
@@ -20,6 +19,7 @@ from afterword._engine.team_files import NoteFile
 from afterword._errors import InputError
 from afterword._records import TEAM, Query
 from afterword._scope import find_worktree
+from afterword._system.cached import cached_property
 from afterword._text.ids import TEAM_PREFIX, is_long_enough
 from afterword._text.render import Evidence, evidence_only, numbered
 from afterword._text.sanitize import now

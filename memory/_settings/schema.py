@@ -8,13 +8,13 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
 from typing import Any
 
 from afterword._backend.contract import DAY_MS, Backend, setting
 from afterword._settings.exclude import EXCLUDE_VARIABLE, Exclusion
 from afterword._settings.privacy import BACKEND as BACKEND
 from afterword._settings.privacy import Privacy
+from afterword._system.cached import cached_property
 from afterword._types import Budget
 
 BACKEND_VARIABLE = "AFTERWORD_BACKEND"

@@ -12,7 +12,6 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +25,7 @@ from afterword._session.context import Context, Injector
 from afterword._settings.exclude import Exclusion, exclusion_of
 from afterword._settings.paths import agent_dir, config_path
 from afterword._system import deadline, limits
+from afterword._system.cached import cached_property
 from afterword._system.files import decode
 from afterword._text.injected import WORKER_VARIABLE, origin_of, typed_by_user
 from afterword._text.sanitize import Sanitizer

@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
-from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
 from afterword._backend.tool_arguments import script_in
 from afterword._backend.tool_call import ToolStatus
+from afterword._system.cached import cached_property
 from afterword._text.injected import is_built_by_codex
 from afterword._text.strings import parse_time
 from afterword._types import Origin

@@ -8,13 +8,14 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from afterword._errors import InputError
 from afterword._projects import Filing, FolderHistory
 from afterword._scope import find_repository
+from afterword._system.cached import cached_property
 from afterword._system.files import decode, walk, why_unreadable
 from afterword.transcripts.cursor import encoded, find_folder, project_folder, workspace
 from afterword.transcripts.model import Transcript

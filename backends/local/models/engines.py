@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from afterword._backend.contract import BackendContext
 from afterword._errors import ConfigError, UnavailableError
+from afterword._system.cached import cached_property
 from afterword._text.server_errors import Cause, cause_of, retry_after_seconds
 from afterword._text.strings import one_line, shorten
 from afterword.backends.local.models import downloads

@@ -13,13 +13,13 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 from afterword._backend.contract import BackendContext
 from afterword._errors import ConfigError, UnavailableError
 from afterword._system import limits
+from afterword._system.cached import cached_property
 from afterword._text.injected import WORKER_VARIABLE
 from afterword._text.server_errors import cause_of
 from afterword._text.strings import one_line, shorten

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from afterword._backend.commits import subject_of
 from afterword._repo import Fate, Repository
+from afterword._system.cached import cached_property
 from afterword._text.strings import one_line, shorten
 from afterword.backends.local.search.hits import Found
 from afterword.backends.local.store import Store

@@ -8,12 +8,12 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from afterword._records import Query, Record
+from afterword._system.cached import cached_property
 from afterword._text.sentences import overlap
 from afterword._text.terms import terms
 from afterword.backends.local.search import wording

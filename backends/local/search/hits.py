@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from afterword._records import Query, Record, has_metadata
+from afterword._system.cached import cached_property
 from afterword._text.sentences import all_sentences, is_copy, sentence_starts, split
 from afterword._text.strings import estimate_tokens
 from afterword._text.terms import STOP_WORDS

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
+from afterword._system.cached import cached_property
 from afterword._text.sentences import overlap
 from afterword._text.terms import terms
 from afterword.backends.local.search import ranking, wording

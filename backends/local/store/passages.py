@@ -7,12 +7,12 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
 from afterword._backend.commits import is_distinctive, subject_of, without_trailers
 from afterword._backend.tool_call import ToolCall
 from afterword._records import Record
+from afterword._system.cached import cached_property
 from afterword._system.sqlite import Database
 from afterword._text.sentences import split
 from afterword._text.strings import shorten

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from afterword._records import NOT_PROMPTS, Query
+from afterword._system.cached import cached_property
 from afterword.backends.local.store.tables import HAS_METADATA, Tables
 
 _SEQS = "(SELECT value FROM json_each(:seqs))"

@@ -12,9 +12,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
 from itertools import islice
 
+from afterword._system.cached import cached_property
 from afterword._text.revisions import Revision, Revisions
 from afterword._text.sentences import overlap
 from afterword._text.strings import estimate_tokens, fingerprint, one_line, plural, shorten

@@ -8,11 +8,11 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from afterword._repo import Repository
+from afterword._system.cached import cached_property
 from afterword._system.files import decode
 from afterword._text.sentences import all_sentences, overlap
 from afterword._text.terms import whole_terms

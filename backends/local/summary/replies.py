@@ -8,13 +8,13 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from afterword._errors import UnavailableError
+from afterword._system.cached import cached_property
 from afterword._text.sentences import all_sentences, overlap
 from afterword._text.strings import one_line
 from afterword._text.terms import terms, tokens

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 
+from afterword._system.cached import cached_property
 from afterword._text.sanitize import Sanitizer
 from afterword._text.sentences import overlap
 from afterword._text.strings import one_line, printable, shorten
