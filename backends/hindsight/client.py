@@ -7,10 +7,12 @@ import json
 import logging
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
@@ -27,6 +29,7 @@ from afterword.backends.hindsight.settings import Bank
 log = logging.getLogger("afterword.hindsight")
 
 _CONNECTIONS = 32
+_BUSY_REQUESTS, _WRITES_WHILE_BUSY = 8, 2
 _PAGE = 200
 _OPERATIONS_PAGE = 100  # The server refuses more.
 _LONGEST_PAUSE_SECONDS = 3600
@@ -57,7 +60,36 @@ class _Pool:
 
         client = http.new_client(url, token, connections=_CONNECTIONS)
         self.request = partial(http.bounded_request, client)
+        self._under_way: list[None] = []  # A list is a counter that needs no lock.
+        self._writes = threading.Semaphore(_WRITES_WHILE_BUSY)
         weakref.finalize(self, client.close).atexit = False  # Closing memory at exit may still need them.
+
+    @contextmanager
+    def slot(self, seconds: float) -> Iterator[None]:
+        """On a busy server, the requests of writes take turns, or they would make every user's recall late."""
+        is_queued = (
+            _is_writing.get() and len(self._under_way) >= _BUSY_REQUESTS and self._writes.acquire(timeout=seconds)
+        )
+        self._under_way.append(None)
+        try:
+            yield
+        finally:
+            self._under_way.pop()
+            if is_queued:
+                self._writes.release()
+
+
+_is_writing = ContextVar("is_writing", default=False)
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """No turn waits for the requests that this thread makes in the block."""
+    token = _is_writing.set(True)
+    try:
+        yield
+    finally:
+        _is_writing.reset(token)
 
 
 # By URL, token and process id, since a forked child must not read from its parent's connections.
@@ -134,7 +166,8 @@ class Client:
     def _send(self, method: str, route: str, *, timeout_ms: float | None = None, **options: Any) -> dict[str, Any]:
         pool, started = self.connect(), time.perf_counter()
         url, seconds = f"{self.bank.url}/v1/default/banks{route}", (timeout_ms or self._timeout_ms) / 1000
-        response, content = pool.request(method, url, seconds, self._peer, **options)
+        with pool.slot(seconds):
+            response, content = pool.request(method, url, seconds, self._peer, **options)
         self._trace(f"{method} {route[1:]} → {response.status_code} in {(time.perf_counter() - started) * 1000:.0f} ms")
         body = None
         with suppress(ValueError, RecursionError):

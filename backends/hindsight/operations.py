@@ -5,12 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from afterword._backend.contract import BackendContext
 from afterword._errors import BackendError, RejectedError, StorageError, UnavailableError
+from afterword._system.cached import cached_property
 from afterword._system.files import file_lock, storage_errors, write_atomically
 from afterword._text.server_errors import Cause, cause_of
 from afterword._text.strings import fingerprint, parse_time
@@ -63,11 +64,13 @@ class Operations:
         id = f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"  # `uuid` is slow to import.
         marked = [item | {"metadata": item["metadata"] | {"write": id}} for item in items]
         body = {"items": marked, "async": True, "operation_id": id}
+        sent_at = time.monotonic()
         reply = self._client.request("POST", "memories", json=body, timeout_ms=self._timeout_ms)
         if reply.get("success") is not True:
             raise UnavailableError("Hindsight did not confirm a write, so it is kept. Check hindsight.apiUrl.")
         if operation := reply.get("operation_id"):
             self._unfinished = {key: operation}
+            self._interrupted.wait(_pause_for_load(sent_at))
             outcome = self._outcome(operation, self._polls(self._timeout_ms / 1000))
             self._unfinished = {}
             if outcome["status"] != "completed":
@@ -190,18 +193,17 @@ class Operations:
         return outcome
 
     def _polls(self, seconds: float) -> Iterator[bool]:
-        """Pauses before each value, and ends when the time is up.
-
-        A server that is slow to answer is asked less often, or many users' polls would crowd out their recalls.
-        """
+        """Pauses before each value, and ends when the time is up."""
         deadline, pause = time.monotonic() + seconds, _FIRST_POLL_SECONDS
         while (time_left := deadline - time.monotonic()) > 0 and not self._interrupted.wait(min(pause, time_left)):
             asked_at = time.monotonic()
             yield True
-            pause_for_load = min(
-                _PAUSE_PER_REPLY_TIME * (time.monotonic() - asked_at), _LONGEST_POLL_UNDER_LOAD_SECONDS
-            )
-            pause = max(min(pause * 1.3, _LONGEST_POLL_SECONDS), pause_for_load)
+            pause = max(min(pause * 1.3, _LONGEST_POLL_SECONDS), _pause_for_load(asked_at))
+
+
+def _pause_for_load(asked_at: float) -> float:
+    """A server that is slow to answer is asked less often, or many users' polls would crowd out their recalls."""
+    return min(_PAUSE_PER_REPLY_TIME * (time.monotonic() - asked_at), _LONGEST_POLL_UNDER_LOAD_SECONDS)
 
 
 def writer_of(operation: str) -> str:

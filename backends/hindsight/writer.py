@@ -21,6 +21,7 @@ from afterword.backends.hindsight.client import (
     define_verbatim_strategy,
     prepare_bank,
     read_config,
+    writing,
 )
 from afterword.backends.hindsight.documents import (
     HELD_TAG,
@@ -64,6 +65,7 @@ class Writer:
         self._client, self._store, self._operations, self._ledger = client, store, operations, ledger
         self._settings, self._missions = settings, missions
 
+    @writing()
     def retain(
         self, records: Sequence[Record], asked_at: Mapping[str, float], turns_to_hold: Mapping[str, float] = {}
     ) -> list[Mark]:
@@ -92,6 +94,7 @@ class Writer:
         except (RejectedError, ServerFaultError):  # A forget must not depend on the server's model.
             self._converge(changes, verbatim=True)
 
+    @writing()
     def idle_sessions(self) -> set[str]:
         held = self._store.rows(tags=[HELD_TAG]) if self._store.tagging.scope.user else []
         latest = {each.record.session: each.record.at.timestamp() for each in held if self._store.is_own(each.document)}

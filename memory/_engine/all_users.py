@@ -3,10 +3,10 @@
 Each is stored once, in the project's own memory, with a metadata key that marks it. A user's memory only reads them.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 
 from afterword._engine.briefings import Briefed
 from afterword._engine.engine import Engine
@@ -14,6 +14,7 @@ from afterword._engine.handle import Handle
 from afterword._engine.team import among, with_notes
 from afterword._errors import UnavailableError
 from afterword._records import Listing, Query, has_filter, is_note
+from afterword._system.cached import cached_property
 from afterword._text.ids import short_id
 from afterword._text.strings import one_line
 from afterword._types import Answer, BriefingLine, Entry, Hit
@@ -24,15 +25,24 @@ _MOST_BRIEFED, _BRIEFING_CHARS = 100, 4000
 
 
 class AllUsers:
-    """Make one for each call. `root` is the project's own memory, and is None if there is nothing to read there."""
+    """Make one for each call. `root` is the project's own memory, and is None if there is nothing to read there.
+
+    Every user's turn asks it the same, so turns that come together share their requests.
+    """
 
     def __init__(self, engine: Engine, handle: Handle, *, automatic: bool = False) -> None:
-        self._engine, self._automatic = engine, automatic
+        self._engine, self._automatic, self._made_at = engine, automatic, time.perf_counter()
         self.root = (
             engine.tenant(replace(handle.scope, user=None)).handle if handle.scope.user and handle.is_on else None
         )
         if self.root and self.root.is_in_process and not engine.store.jobs.is_known(self.root.destination):
             self.root = None
+
+    def follow(self) -> None:
+        """Learn which of the notes other machines have removed."""
+        if root := self.root:
+            with _unless_forbidden():
+                root.coalescer.call("follow", lambda: self._engine.follower.follow(root), since=self._made_at)
 
     def lines(self) -> list[BriefingLine]:
         """A note is given whole or not at all, since its end may hold an exception."""
@@ -78,20 +88,22 @@ class AllUsers:
 
     @cached_property
     def _notes(self) -> list[Entry]:
+        if self.root and self._automatic:
+            return self.root.coalescer.call("notes", lambda: self._listed(_MOST_BRIEFED), since=self._made_at)
         return self._listed(_MOST_BRIEFED)
 
     def _listed(self, limit: int | None) -> list[Entry]:
         """The newest first."""
         if not (self.root and self.root.backend_class.filters_by_metadata):
             return []
-        with unless_forbidden(), self._engine.reading(self.root, automatic=self._automatic) as backend:
+        with _unless_forbidden(), self._engine.reading(self.root, automatic=self._automatic) as backend:
             notes = backend.list_entries(Listing(kind="note", where={ALL_USERS: True}, newest_first=True, limit=limit))
             return [note for note in self._engine.finish(self.root, notes) if not note.superseded]
         return []
 
 
 @contextmanager
-def unless_forbidden() -> Iterator[None]:
+def _unless_forbidden() -> Iterator[None]:
     """A key may be for one user's memory alone. If it is wrong altogether, the reading of that memory says so."""
     try:
         yield

@@ -16,6 +16,7 @@ from afterword._engine.jobs import Destination
 from afterword._errors import AfterwordError, BackendError
 from afterword._scope import Scope
 from afterword._settings.schema import Settings
+from afterword._system.threads import Coalescer
 from afterword._text.sanitize import Sanitizer
 from afterword._types import Event, EventName
 
@@ -81,6 +82,7 @@ class Handle:
         self._on_event, self._has_warned_of_metadata, self._is_closing = on_event, False, False
         self._backend: Backend | None = None
         self._lock, self._users = threading.Lock(), 0
+        self.coalescer = Coalescer()
         with self.use() as backend:
             self.destination = Destination.of(self.name, backend.address, scope)
 
@@ -119,7 +121,7 @@ class Handle:
 
     def restart(self) -> None:
         """Drop the backend without closing it, as a child process must while its parent goes on using it."""
-        self._backend, self._lock, self._users = None, threading.Lock(), 0
+        self._backend, self._lock, self._users, self.coalescer = None, threading.Lock(), 0, Coalescer()
 
     def is_set(self, name: str) -> bool:
         """Whether the user gave this setting of the core, in its own section or in the backend's."""

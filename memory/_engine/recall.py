@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from afterword._backend.contract import MaintenanceRun
-from afterword._engine.all_users import ALL_USERS, AllUsers, unless_forbidden
+from afterword._engine.all_users import ALL_USERS, AllUsers
 from afterword._engine.briefings import Briefed
 from afterword._engine.engine import MOST_OPEN, Engine
 from afterword._engine.handle import Handle
@@ -46,10 +46,13 @@ def search(engine: Engine, handle: Handle, query: Query) -> list[Hit]:
     return hits
 
 
-def briefing(engine: Engine, handle: Handle, *, automatic: bool = False) -> Briefed:
+def briefing(engine: Engine, handle: Handle) -> Briefed:
+    return AllUsers(engine, handle).with_briefing(_own_briefing(engine, handle, automatic=False))
+
+
+def _own_briefing(engine: Engine, handle: Handle, *, automatic: bool) -> Briefed:
     with engine.reading(handle, automatic=automatic) as backend:
-        own = Team(engine.store, handle).briefing(backend, engine.host())
-    return AllUsers(engine, handle, automatic=automatic).with_briefing(own)
+        return Team(engine.store, handle).briefing(backend, engine.host())
 
 
 def note_index_backlog(engine: Engine, handle: Handle, query: Query) -> None:
@@ -172,6 +175,7 @@ class _Fetch:
         self._engine, self.handle, self.key = engine, handle, key
         self.recalled, self.is_following = Recalled(), False
         self.calls: list[BackgroundCall[None]] = []
+        self._all_users = AllUsers(engine, handle, automatic=True)
 
     def start(self, query: Query, *, briefing: bool) -> Self:
         self.calls = [BackgroundCall(self._get_briefing)] if briefing else []
@@ -189,12 +193,10 @@ class _Fetch:
 
     def _follow(self) -> None:
         self._engine.follower.follow(self.handle)
-        if root := AllUsers(self._engine, self.handle).root:
-            with unless_forbidden():
-                self._engine.follower.follow(root)
+        self._all_users.follow()
 
     def _get_briefing(self) -> None:
-        self.recalled.briefing = briefing(self._engine, self.handle, automatic=True)
+        self.recalled.briefing = self._all_users.with_briefing(_own_briefing(self._engine, self.handle, automatic=True))
 
     def _search(self, query: Query) -> None:
         settings = self.handle.settings.memory
@@ -205,7 +207,7 @@ class _Fetch:
         # A replaced message has nothing to say beside the note that replaced it, and the agent might obey it.
         hits = [hit for hit in hits if is_note(hit) or not hit.superseded]
         hits = Team(self._engine.store, self.handle).with_hits(query, hits)
-        self.recalled.hits = AllUsers(self._engine, self.handle, automatic=True).with_hits(query, hits)
+        self.recalled.hits = self._all_users.with_hits(query, hits)
         if query.session:
             with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS), self.handle.use() as backend:
                 self._engine.store.save_cues(self.handle.destination, query.session, lambda: backend._file_notes(query))

@@ -36,7 +36,7 @@ _MOST_MAINTAINED = 8  # so also the most users who wait for a language model at 
 _POLL_SECONDS, _RETRY_SECONDS_WHILE_WAITING = 0.01, 0.5
 _LONGEST_SLEEP_SECONDS = 60  # Timers stop while a laptop sleeps, so a long one would end much too late.
 _LONGEST_EXIT_SECONDS = 600
-_LOCK_SECONDS = 60
+_LOCK_SECONDS, _LONGEST_LOCK_POLL_SECONDS = 60, 2
 _AMPLE_SECONDS = 10  # If git is given less and is late, that is no fault of git's.
 _LONGEST_TURN = 1000  # messages
 
@@ -74,7 +74,9 @@ class Runner(ForkAware):
 
     def wake(self, destination: Destination, after: float = 0) -> None:
         if self._background:
-            _pool.schedule((self, "queue", destination.key), partial(self._queue_step, destination), after)
+            _pool.schedule(
+                (self, "queue", destination.key), partial(self._queue_step, destination, time.monotonic()), after
+            )
 
     def start(self, destination: Destination) -> None:
         """Make one attempt on the pool, even without `background`."""
@@ -215,7 +217,7 @@ class Runner(ForkAware):
                 self._jobs.add_writes(handle.destination, [*admitted.parsed.inherited, *admitted.parsed.records])
         self._after_change(handle, ())
 
-    def _queue_step(self, destination: Destination) -> float | None:
+    def _queue_step(self, destination: Destination, woken_at: float) -> float | None:
         def seconds_to_wait() -> float | None:
             backlogs = self._jobs.backlogs(destination.scope) if self._owner.may_deliver() else []
             times = [
@@ -227,7 +229,9 @@ class Runner(ForkAware):
             if (seconds := seconds_to_wait()) is not None and seconds <= 0:
                 self.attempt(destination)
                 seconds = seconds_to_wait()
-            return None if seconds is None else max(seconds, 0.05)
+            # If it is still due, another process has the lock and will most likely deliver this too.
+            pause = min(0.05 + (time.monotonic() - woken_at) / 2, _LONGEST_LOCK_POLL_SECONDS)
+            return None if seconds is None else seconds if seconds > 0 else pause
         except Exception as error:  # noqa: BLE001 - the queue must outlive any fault, which shows in `status`
             self._owner.record_fault(destination.scope, error)
             return _LONGEST_SLEEP_SECONDS if self._owner.may_deliver() else None

@@ -13,8 +13,8 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 if TYPE_CHECKING:
     import asyncio
@@ -64,6 +64,27 @@ class BackgroundCall(Generic[T]):
             self._outcome.append(call())
         except Exception as error:  # noqa: BLE001 - raised again by `result`
             self._error = error
+
+
+class Coalescer:
+    """Lets callers who want the same thing share one call, and gives none a result that is older than its question."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._latest: dict[str, tuple[float, BackgroundCall[Any]]] = {}
+
+    def call(self, name: str, call: Callable[[], T], *, since: float) -> T:
+        """The outcome of a call of that name which began after `since`, a `time.perf_counter`. One runs at a time."""
+        while True:
+            with self._lock:
+                latest = self._latest.get(name)
+                if not latest or (latest[0] < since and not latest[1].is_running):
+                    latest = self._latest[name] = time.perf_counter(), BackgroundCall(call)
+            began_at, running = latest
+            if began_at >= since:
+                return cast(T, running.result(None))
+            with suppress(Exception):
+                running.result(None)
 
 
 def in_parallel(calls: Iterable[Callable[[], T]], at_once: int = 8) -> Iterator[T]:

@@ -9,14 +9,10 @@ import pytest
 from afterword import Memory, UnavailableError
 from afterword._engine import carry
 
-from support.helpers import AFTERWORD, cli, eventually, files_holding, say
+from support.helpers import AFTERWORD, cli, eventually, files_holding, prompts_of, say
 
 NUTS = "I'm allergic to nuts."
 SETTINGS = "memory.backend: local\nmemories: {profile: assistant, embeddingModel: none}\n"
-
-
-def prompts_of(memory):
-    return [entry.text for entry in memory.list(kind="turn") if entry.speaker == "user"]
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,105 @@
+"""Many users at once on a server that is slow to answer, which the fake can be on demand."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from afterword._engine.runner import Runner
+from afterword.backends.hindsight import client
+
+from support.helpers import eventually
+
+POLICY = "Refunds take 30 days."
+USERS = [f"user-{number}" for number in range(24)]
+
+
+@pytest.fixture
+def stall(fake):
+    """Keeps the requests that are chosen from being answered, until `stall.end` is set."""
+
+    def stall(is_chosen):
+        def fault(request):
+            if is_chosen(request) and not stall.end.is_set():
+                stall.requests.append(request)
+                stall.end.wait(60)
+
+        fake.fault = fault
+
+    stall.end, stall.requests = threading.Event(), []
+    yield stall
+    stall.end.set()
+
+
+def lists_notes_for_all(request):
+    return request.url.path.endswith("/afterword/documents")
+
+
+def first_prompt(service, user):
+    return service.for_user(user).session().before_turn("When do I get a refund?").system_prompt
+
+
+def test_users_who_come_together_share_the_requests_for_the_project_s_notes(fake, stall, machine):
+    service = machine()
+    service.retain(POLICY, all_users=True)
+    service.flush()
+    fake.requests.clear()
+    stall(lists_notes_for_all)
+    with ThreadPoolExecutor(len(USERS)) as threads:
+        prompts = [threads.submit(first_prompt, service, user) for user in USERS]
+        eventually(lambda: len(fake.bodies("/recall")) == len(USERS))
+        stall.end.set()
+        assert all(POLICY in each.result() for each in prompts)
+    assert sum(map(lists_notes_for_all, fake.requests)) <= 2
+
+
+def test_a_turn_does_not_take_the_project_s_notes_from_a_request_that_is_older(fake, stall, machine):
+    service, other = machine(), machine()
+
+    def answer_late(request):
+        if lists_notes_for_all(request) and not stall.requests:
+            stall.requests.append(request)
+            reply = fake(request)
+            stall.end.wait(60)
+            return reply
+        return None
+
+    fake.fault = answer_late
+    with ThreadPoolExecutor(2) as threads:
+        early = threads.submit(first_prompt, service, "ana")
+        eventually(lambda: sum(map(lists_notes_for_all, fake.requests)) == 2)
+        other.retain(POLICY, all_users=True)
+        other.flush()
+        late = threads.submit(first_prompt, service, "ben")
+        eventually(lambda: len(fake.bodies("/recall")) == 2)
+        stall.end.set()
+        assert (POLICY in early.result(), POLICY in late.result()) == (False, True)
+
+
+def test_on_a_busy_server_writes_take_turns_and_a_recall_does_not_wait_for_them(fake, stall, machine):
+    service, most = machine(), client._BUSY_REQUESTS + client._WRITES_WHILE_BUSY
+    stall(lambda request: "::user-" in request.url.path)
+    for count, user in enumerate(USERS, 1):
+        service.for_user(user).session().after_turn(f"I am {user}.", "Hello.")
+        eventually(lambda count=count: len(stall.requests) >= min(count, most))
+    assert not service.for_user("ana").session().before_turn("Where is my order?").degraded
+    time.sleep(0.3)
+    assert len(stall.requests) == most
+    stall.end.set()
+    service.flush()
+    assert all(f"I am {user}." in fake.texts(f"afterword::{user}") for user in USERS)
+
+
+def test_a_process_asks_ever_less_often_for_a_queue_that_another_is_delivering(fake, stall, machine, home, monkeypatch):
+    first, second = (machine(home=home).for_user("ana") for _ in range(2))
+    stall(lambda request: request.url.path.endswith("/memories"))
+    first.retain("I like tea.")
+    eventually(lambda: stall.requests)
+    attempts, attempt = [], Runner.attempt
+    monkeypatch.setattr(Runner, "attempt", lambda *given: attempts.append(time.monotonic()) or attempt(*given))
+    second.retain("I like figs.")
+    eventually(lambda: len(attempts) >= 7)
+    assert attempts[6] - attempts[0] > 1
+    stall.end.set()
+    eventually(lambda: len(fake.texts("afterword::ana")) == 2)
