@@ -116,10 +116,10 @@ def choose(query: Query, match: Match, eligible: Mask) -> Choice:
     rough = match.keywords + who_and_when
     if match.embedding:
         rough += np.where(index["embedded"], index.rough_similarity(match.embedding.vector), 0.7 * match.keywords)
-    rough[index["role"] == Role.ACTION] *= _ACTION_DISCOUNT
+    rough[index.overview.actions] *= _ACTION_DISCOUNT
     rough[~eligible] = -np.inf
-    is_history = (index["role"] == Role.COMMIT) & (index["session"] == NOWHERE)
-    history = np.flatnonzero(is_history)
+    history, is_history = index.overview.history, np.zeros(index.count, np.bool_)
+    is_history[history] = True
     # The repository's commits may be thousands. They have places of their own, and take none from a conversation.
     best_commits = history[_best(rough[history], max(factor * _SHORTLIST // 4, wanted))]
     rough[history] = -np.inf
@@ -151,8 +151,8 @@ def _context_of(seeds: Positions, index: Index) -> Positions:
     """The two passages on each side of each seed, and what came of its turn: the final reply and the commits."""
     before, after = index.step("before", seeds), index.step("after", seeds)
     turns = index["turn"][seeds]
-    commits = np.flatnonzero((index["role"] == Role.COMMIT) & (index["session"] != NOWHERE))
-    commits = commits[(index["start"][commits] == 0) & (index["turn"][commits, None] == turns).any(axis=1)]
+    commits = index.overview.session_commits
+    commits = commits[(index["turn"][commits, None] == turns).any(axis=1)]
     further = index.step("before", before), index.step("after", after)
     return np.concatenate([before, after, *further, index["last_reply"][turns], commits[-len(seeds) :]])
 
@@ -191,9 +191,9 @@ def keyword_scores(terms: Sequence[str], index: Index) -> Floats:
 
 def _weighted(found: Sequence[Positions], index: Index) -> tuple[list[tuple[float, Positions]], float]:
     """The `postings` and the `specificity` of some terms."""
-    rarity = np.array([_rarity(len(each), index) for each in found], np.float32)
-    postings = list(zip((rarity / max(rarity.sum(), 1e-6)).tolist(), found, strict=True))
-    return postings, float(rarity.sum()) / _rarity(0, index)
+    rarities = [_rarity(len(each), index) for each in found]
+    total = sum(rarities)
+    return [(rarity / total, each) for rarity, each in zip(rarities, found, strict=True)], total / _rarity(0, index)
 
 
 def _rarity(occurrences: int, index: Index) -> float:
@@ -205,10 +205,7 @@ def _keyword_scores(postings: Sequence[tuple[float, Positions]], index: Index) -
     scores = np.zeros(index.count, np.float32)
     for share, positions in postings:
         scores[positions] += share
-    hit = np.flatnonzero(scores > 0)  # It is much faster on a mask than on floats.
-    # BM25's length normalisation, with k1 = 1.2, b = 0.3 and a term frequency of 1.
-    scores[hit] *= 2.2 / (1 + 1.2 * (0.7 + 0.3 * index["size"][hit] / max(index["size"].mean(), 1)))
-    return scores
+    return scores * index.overview.length_factors
 
 
 def _timeliness(spans: Sequence[Span], index: Index) -> Floats:

@@ -1,9 +1,11 @@
 """Sentence and token vectors from one pass of an ONNX model."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from tokenizers import Tokenizer, Truncation
 from afterword._system.threads import BackgroundCall
 from afterword.backends.local.search.index import Floats, byte_scale
 
-_MAX_TOKENS = 256
+_TRUNCATION = Truncation(256)
 _BATCH_TOKENS = 256
 _MOST_CORES = 4
 
@@ -42,10 +44,10 @@ class Embedding:
         width = (dimensions + 7) // 8
         blobs = [blob or bytes(width) for blob in signs]
         bits = np.unpackbits(np.frombuffer(b"".join(blobs), np.uint8)).reshape(-1, 8 * width)[:, :dimensions]
-        tokens = np.rint(self.tokens.T * (127 / np.abs(self.tokens).max(axis=1))).astype(np.int8, order="C")
-        agreement = _multiplier().run(None, {"a": bits, "b": tokens})[0]
-        best = np.maximum.reduceat(agreement, np.cumsum([0, *(len(blob) // width for blob in blobs[:-1])]))
-        return np.asarray((2 * best - tokens.sum(axis=0)) / np.abs(tokens).sum(axis=0), np.float32)
+        tokens = np.rint(self.tokens * (127 / np.abs(self.tokens).max(axis=1, keepdims=True)))
+        agreement = _multiplier().run(None, {"a": bits, "b": tokens.T.astype(np.int8, order="C")})[0]
+        best = np.maximum.reduceat(agreement, [0, *accumulate(len(blob) // width for blob in blobs[:-1])])
+        return np.asarray((2 * best - tokens.sum(axis=1)) / np.abs(tokens).sum(axis=1), np.float32)
 
 
 class Embedder:
@@ -57,7 +59,7 @@ class Embedder:
 
     def embed(self, texts: Sequence[str], *, is_awaited: bool = False) -> list[Embedding]:
         """It takes one core, and leaves the others to the agent, unless a caller is waiting for the result."""
-        encoded = [self._tokenizer.encode(text, padding=None, truncation=Truncation(_MAX_TOKENS)).ids for text in texts]
+        encoded = [self._tokenizer.encode(text, padding=None, truncation=_TRUNCATION).ids for text in texts]
         embeddings, batches = dict[int, Embedding](), []
         # Batching texts of similar length keeps the padding small.
         waiting = sorted(range(len(texts)), key=lambda index: -len(encoded[index]))
@@ -87,10 +89,10 @@ class Embedder:
         states = self._session.run(None, {name: feed[name] for name in self._inputs})[0]
         embeddings = []
         for state, sequence in zip(states, batch, strict=True):
-            mean = state[: len(sequence)].mean(axis=0)
+            total = state[: len(sequence)].sum(axis=0)
             # Leave out the special tokens at the start and the end.
             words = state[1 : len(sequence) - 1] if len(sequence) > 2 else state[:1]
-            embeddings.append(Embedding(mean / np.linalg.norm(mean), words))
+            embeddings.append(Embedding(total / math.sqrt(total @ total), words))
         return embeddings
 
 

@@ -3,12 +3,13 @@
 import math
 import threading
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from afterword._system.cached import cached_property
 from afterword._types import Metadata
 from afterword.backends.local.search import pages
 from afterword.backends.local.search.pages import NOWHERE as NOWHERE
@@ -33,6 +34,15 @@ _COLUMNS: dict[str, Any] = {
     "size": np.float32,
     "epoch": np.float64,
 }
+
+
+class Overview(NamedTuple):
+    """What every search needs to know of all the passages. The first three are positions."""
+
+    actions: Positions
+    history: Positions  # the repository's commits
+    session_commits: Positions  # the first passage of each
+    length_factors: Floats  # BM25's, with k1 = 1.2, b = 0.3 and a term frequency of 1
 
 
 class Index:
@@ -61,10 +71,20 @@ class Index:
         self.sessions: dict[str, int] = {}
         self._session_ends: dict[int, int] = {}
         self._postings: LRUCache[str, tuple[int, Positions]] = LRUCache(_CACHED_TERMS)
-        self._seen = LatestChanges()
+        self._seen, self._views = LatestChanges(), self._columns.copy()
 
     def __getitem__(self, column: str) -> NDArray[Any]:
-        return self._columns[column][: self.count]
+        return self._views[column]
+
+    @cached_property
+    def overview(self) -> Overview:
+        is_commit, in_session, size = self["role"] == Role.COMMIT, self["session"] != NOWHERE, self["size"]
+        return Overview(
+            actions=np.flatnonzero(self["role"] == Role.ACTION),
+            history=np.flatnonzero(is_commit & ~in_session),
+            session_commits=np.flatnonzero(is_commit & in_session & (self["start"] == 0)),
+            length_factors=2.2 / (1 + 1.2 * (0.7 + 0.3 * size / max(size.mean(), 1))),
+        )
 
     @property
     def has_vectors(self) -> bool:
@@ -254,7 +274,8 @@ class Index:
             for name, column in self._columns.items():
                 self._columns[name] = _enlarged(column, capacity, self.count)
             self._signs = _enlarged(self._signs, capacity, self.count, order="F")
-        self.count = count
+        self.count, self._views = count, {name: column[:count] for name, column in self._columns.items()}
+        vars(self).pop("overview", None)
 
 
 def _latest(values: Positions, counts: Mask, sessions: Positions, *, otherwise: Positions) -> Positions:
