@@ -165,7 +165,7 @@ class Memory:
         name = handle.sanitizer.label(id, "The session id") or os.urandom(16).hex()
         if self._engine.options.background and (name, subagent) not in self._sessions:
             with self._engine.catch_faults(self._scope, within=0):
-                self._engine.runner.follow_history(handle)
+                self._engine.maintenance.follow_history(handle)
         with self._lock:
             session = self._sessions.get((name, subagent))
             if not session or session._closed:

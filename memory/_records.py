@@ -25,6 +25,8 @@ _NOT_NOTES = ("turn", "tool", "commit")
 # `Backend.forget` returns it whenever one of them goes, so that prompts which hold the hit are renewed.
 GROUP_PREFIX = "turns-"
 
+RETRY_SECONDS = 600  # If a prompt that got no whole reply comes again within this time, it is a retry.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Record:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from afterword._backend.shared import RETRY_SECONDS, UNFINISHED
-from afterword._records import Record, is_prompt
+from afterword._backend.shared import UNFINISHED
+from afterword._records import RETRY_SECONDS, Record, is_prompt
 from afterword._text.strings import plural
 from afterword.backends.hindsight import documents
 from afterword.backends.hindsight.client import BankConfig

@@ -11,7 +11,7 @@ from afterword._system import limits
 from afterword._text.render import NOTHING_FOUND
 from afterword._text.sanitize import Sanitizer, now
 from afterword._text.strings import estimate_tokens, shorten, shorten_middle
-from afterword._text.terms import terms
+from afterword._text.terms import share_of_terms, terms
 from afterword._types import Answer, Hit
 from afterword.backends.hindsight import documents
 from afterword.backends.hindsight.client import Client, read_config, set_missions
@@ -78,11 +78,11 @@ class Search:
     def _held(self, query: str) -> list[tuple[float, Hit]]:
         """The held messages that have any of the query's terms, each with its share of them, the best first."""
         rows = self._store.rows(tags=[documents.HELD_TAG]) if self._tagging.scope.user else []
-        wanted, found = set(terms(query)), []
+        found = []
         for message in self._store.read(reversed(rows)):
-            if shared := len(wanted.intersection(terms(message.text))):
+            if share := share_of_terms(query, message.text):
                 hit = replace(message.as_hit(), superseded="superseded_by" in message.details)
-                found.append((shared / len(wanted), hit))
+                found.append((share, hit))
         return sorted(found, key=lambda each: -each[0])
 
 

@@ -14,7 +14,6 @@ from afterword._backend.contract import Backend
 from afterword._records import Record, Selector
 
 UNFINISHED = "unfinished"  # in the `details` of the messages of a turn that got no whole reply
-RETRY_SECONDS = 600  # If the prompt of such a turn comes again within this time, it is a retry.
 
 
 class Removal(NamedTuple):

@@ -35,7 +35,7 @@ class AllUsers:
         self.root = (
             engine.tenant(replace(handle.scope, user=None)).handle if handle.scope.user and handle.is_on else None
         )
-        if self.root and self.root.is_in_process and not engine.store.jobs.is_known(self.root.destination):
+        if self.root and self.root.is_in_process and not engine.store.destinations.is_known(self.root.destination):
             self.root = None
 
     def follow(self) -> None:
@@ -73,11 +73,9 @@ class AllUsers:
         with self._engine.reading(self.root, automatic=True) as backend:
             found = backend.recall(replace(query, where={**query.where, ALL_USERS: True}, session=None))
         current = [hit for hit in self._engine.finish(self.root, found) if is_note(hit) and not hit.superseded]
-        from afterword._text.terms import terms  # It brings in the stemmer.
+        from afterword._text.terms import share_of_terms  # It brings in the stemmer.
 
-        wanted = set(terms(query.text))
-        shares = [len(wanted.intersection(terms(hit.text))) / max(len(wanted), 1) for hit in current]
-        return among(hits, list(zip(shares, current, strict=True)), query.limit)
+        return among(hits, [(share_of_terms(query.text, hit.text), hit) for hit in current], query.limit)
 
     def with_answer(self, query: Query, answer: Answer) -> Answer:
         return with_notes(answer, query, self.with_hits, "the notes for all users")

@@ -19,14 +19,14 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from afterword._backend.shared import RETRY_SECONDS, UNFINISHED
-from afterword._engine.jobs import Destination
+from afterword._backend.shared import UNFINISHED
+from afterword._engine.destinations import Destination
 from afterword._engine.messages import words_of
 from afterword._engine.policy import Candidate, Source, Verdict
 from afterword._engine.sessions import SessionState
 from afterword._engine.store import Store
 from afterword._errors import StorageError
-from afterword._records import Record, record_from_json, record_to_json
+from afterword._records import RETRY_SECONDS, Record, record_from_json, record_to_json
 from afterword._scope import Scope
 from afterword._system.files import write_atomically
 from afterword._text.injected import is_own_request

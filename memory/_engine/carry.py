@@ -66,7 +66,7 @@ def list_users(engine: Engine, handle: Handle) -> list[str]:
         return []
     engine.take_waiting()
     # Only a shared backend knows of every erasure.
-    here = engine.store.jobs.users(handle.scope.key, handle.name, only_queued=handle.is_shared)
+    here = engine.store.destinations.users(handle.scope.key, handle.name, only_queued=handle.is_shared)
     with handle.use() as backend:
         return sorted({*here, *backend._users()})
 
@@ -77,7 +77,7 @@ class _Carry:
         self._projects = {engine.scope.key: engine.scope}
         if of_all_projects and not engine.scope.user:
             known = ProjectsFile(engine.home).read()
-            for scope in self._store.jobs.projects_with_users():
+            for scope in self._store.destinations.projects_with_users():
                 if not (scope.key in known and exclusion_of_project(known[scope.key], source.exclusions)):
                     self._projects.setdefault(scope.key, scope)
         self._counts: dict[str, int] = {}
@@ -96,7 +96,7 @@ class _Carry:
             with closing(self._engine.open_handle(self._source, project)) as source:
                 users = set(list_users(self._engine, source))
             if source.is_shared:  # Another machine may have erased one, of whom the target has an old copy.
-                users.update(self._store.jobs.users(project.key, self._target.memory.backend))
+                users.update(self._store.destinations.users(project.key, self._target.memory.backend))
             scopes += [replace(project, user=user) for user in sorted(users)]
         return self._pass(scopes)
 
@@ -104,7 +104,7 @@ class _Carry:
         if issubclass(self._source.backend_class, SharedBackend):  # Other machines write to it too.
             return self.copy_all()
         since, self._passed_at = self._passed_at, time.time()
-        changed = self._store.jobs.written_since(self._source.memory.backend, since)
+        changed = self._store.destinations.written_since(self._source.memory.backend, since)
         own = self._engine.scope
         return self._pass(each for each in changed if each.key in self._projects and own.user in (None, each.user))
 
@@ -172,7 +172,7 @@ class _Carry:
                     ids = [each.id for each in batch]
                     forgotten = set() if source.is_shared else store.policy.removed(scope, ids, by_name_only=True)
                     if new := [each for each in new if each.id not in forgotten]:
-                        store.jobs.mark_used(source.destination)
+                        store.destinations.mark_used(source.destination)
                         store.add_given(target.destination, new, engine.settings_hash)
                     store.mark_carried(route, versions)
                 has_new |= bool(new)

@@ -111,12 +111,12 @@ class _Consolidation:
 
     def read_commits(self, *, of_own_project: bool) -> None:
         """After the transcripts, which tell the gate when their sessions were at work."""
-        filed_under, runner = {result.project for result in self.results.values()}, self._engine.runner
+        filed_under, maintenance = {result.project for result in self.results.values()}, self._engine.maintenance
         for key, handle in self._handles.items():
             if key in filed_under or (of_own_project and handle is self._live):
-                run = runner.new_run(self._live)
+                run = maintenance.new_run(self._live)
                 run.progress = self._engine.options.progress
-                runner.read_history(handle, run=run)
+                maintenance.read_history(handle, run=run)
 
     def estimate_cost(self) -> CostEstimate | None:
         """The sum over all the projects of this run."""
@@ -147,15 +147,15 @@ class _Consolidation:
                 engine.store.jobs.add_writes(handle.destination, _records_for(handle, admitted), engine.settings_hash)
 
     def summarise(self, *, use_model: bool) -> ConsolidationReport:
-        total, runner = ConsolidationReport(), self._engine.runner
-        run = runner.new_run(self._live, use_model=use_model)
+        total, maintenance = ConsolidationReport(), self._engine.maintenance
+        run = maintenance.new_run(self._live, use_model=use_model)
         run.is_explicit, run.progress = True, self._engine.options.progress
         for key, handle in self._handles.items():
             if any(result.status == "retained" for result in self.results.values()):
-                runner.drain(handle, _DELIVERY_SECONDS)
+                self._engine.runner.drain(handle, _DELIVERY_SECONDS)
             saved = [transcript for transcript in self._saved if transcript.scope.key == key]
             self._engine.store.jobs.take_maintenance(handle.destination, "summarise")
-            report = runner.update_summaries(handle, run, [name for each in saved for name in _sessions_of(each)])
+            report = maintenance.update_summaries(handle, run, [name for each in saved for name in _sessions_of(each)])
             total.summaries += report.summaries
             total.problems += report.problems
             by_session = {result.session: result for result in report.sessions}
@@ -198,10 +198,10 @@ class _Consolidation:
         ingest, is_saved = Ingest(engine.store, handle.sanitizer, source, file), False
         if handle.takes_transcripts:
             # The lock keeps a forget from being carried out between the gate and the write.
-            with engine.runner.lock(handle.destination, _DELIVERY_SECONDS), handle.use() as backend:
+            with engine.deliverer.lock(handle.destination, _DELIVERY_SECONDS), handle.use() as backend:
                 admitted = ingest.admit(keeps_branch="session" in handle.backend_class.record_kinds)
                 is_saved = backend.save_transcript(admitted.parsed)
-            engine.runner.run_removals(handle, _DELIVERY_SECONDS)
+            engine.deliverer.run_removals(handle, _DELIVERY_SECONDS)
         else:
             with engine.store.db.transaction(commit=False):  # It counts as read only once it is approved.
                 admitted = ingest.admit()
@@ -240,11 +240,11 @@ class _Consolidation:
     def _prepare(self, handle: Handle) -> None:
         engine = self._engine
         engine.capture.add_waiting()
-        engine.store.jobs.mark_used(handle.destination)
+        engine.store.destinations.mark_used(handle.destination)
         engine.store.jobs.release(handle.scope)
         survey(engine.store, handle.sanitizer, engine.source(handle))
         if handle.is_in_process:
-            engine.runner.run_due(handle, _DELIVERY_SECONDS)
+            engine.deliverer.run_due(handle, _DELIVERY_SECONDS)
 
 
 def _checked_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
-from afterword._engine.jobs import Destination
+from afterword._engine.destinations import Destination
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 from afterword._types import Hit

@@ -17,10 +17,13 @@ from cachetools import LRUCache
 
 from afterword._backend.contract import Backend, HostView
 from afterword._engine.capture import Capture, LiveTurn, Mode, Route
+from afterword._engine.delivery import Deliverer
+from afterword._engine.destinations import Destination
 from afterword._engine.faults import Faults
 from afterword._engine.follower import Follower
 from afterword._engine.handle import Handle, log
-from afterword._engine.jobs import HOLD_SECONDS, QUIET_SECONDS, Backlog, Destination
+from afterword._engine.jobs import HOLD_SECONDS, QUIET_SECONDS, Backlog
+from afterword._engine.maintenance import Maintenance
 from afterword._engine.policy import Source
 from afterword._engine.runner import Runner
 from afterword._engine.store import Store
@@ -82,7 +85,10 @@ class Engine(ForkAware):
     def __init__(self, options: Options, scope: Scope, backend: str | None) -> None:
         self.options, self.config, self.home = options, options.config, options.config.home
         self.store = Store(self.home)
-        self.capture, self.runner = Capture(self.store), Runner(self, background=options.background)
+        self.capture = Capture(self.store)
+        self.deliverer = Deliverer(self, on_change=lambda handle: self.maintenance.wake(handle))
+        self.runner = Runner(self, self.deliverer, background=options.background)
+        self.maintenance: Maintenance = Maintenance(self, self.deliverer, background=options.background)
         self.follower = Follower(self, self.runner)
         self._place = Place(self.home, options.cwd, scope)
         self.scope, self.closed = self._place.scope, False
@@ -108,7 +114,7 @@ class Engine(ForkAware):
         self._config_version = self.config.version() if had_file else None
         self.exclusion = self._place.exclusion(self._configured.exclusions)
         handle = self.open_handle(self._configured, self.scope, is_kept_off=bool(self.exclusion))
-        self._root = Tenant(handle, Faults(self.store.jobs))
+        self._root = Tenant(handle, Faults(self.store.destinations))
         super().__init__()
         self._resume()
         with self.catch_faults(self.scope, _OPTIONAL_WRITE_SECONDS):
@@ -119,10 +125,10 @@ class Engine(ForkAware):
         """How to get back the memory of a folder that may have been renamed to this one, while this one has none."""
         if not (self._root.handle.is_on and self.store.exists):
             return ""
-        jobs = self.store.jobs
+        destinations = self.store.destinations
         for other in self._place.possible_origins(self.settings.exclusions):
-            used = {each.scope.key for each in jobs.used_destinations(self.scope)}
-            if other.key in used and not jobs.last_write(self.scope):
+            used = {each.scope.key for each in destinations.used(self.scope)}
+            if other.key in used and not destinations.last_write(self.scope):
                 return printable(
                     f"This folder has no memory yet. If it used to be {other.folder}, which is gone, "
                     f"run `afterword projects --attach {shlex.quote(other.key)}` here to get that memory back."
@@ -169,7 +175,7 @@ class Engine(ForkAware):
                 if tenant:
                     tenant.handle.close(interrupt=False)
                 still_open = tenant.open_sessions if tenant else {}
-                tenant = self._users[scope] = Tenant(handle, Faults(self.store.jobs), still_open)
+                tenant = self._users[scope] = Tenant(handle, Faults(self.store.destinations), still_open)
             return tenant
 
     def open_handle(self, settings: Settings, scope: Scope, *, is_kept_off: bool = False) -> Handle:
@@ -238,7 +244,7 @@ class Engine(ForkAware):
             yield live
             return
         if not settings.backend_class.stores_memories and self.store.exists:
-            used = self.store.jobs.used_destinations(scope)
+            used = self.store.destinations.used(scope)
             if own := next((each for each in used if each.scope == scope), None):
                 with self.opened(own) as handle:
                     yield handle
@@ -335,13 +341,15 @@ class Engine(ForkAware):
         the caller has followed other machines' removals.
         """
         if handle.is_on:
-            self.runner.run_removals(handle, WAIT_SECONDS)
+            self.deliverer.run_removals(handle, WAIT_SECONDS)
         if not automatic:
             self.follower.follow(handle)
         if handle.is_in_process and self.may_deliver(handle):
             still_open = list(self.tenant(handle.scope).open_sessions) if self.serves(handle.scope) else []
             self.store.jobs.release(handle.scope, except_sessions=still_open, reads=not automatic)
-            self.runner.run_due(handle, handle.settings.memory.recall_deadline_ms / 2000 if automatic else WAIT_SECONDS)
+            self.deliverer.run_due(
+                handle, handle.settings.memory.recall_deadline_ms / 2000 if automatic else WAIT_SECONDS
+            )
         with handle.use() as backend:
             yield backend
         if self.options.background:
@@ -354,14 +362,14 @@ class Engine(ForkAware):
             self.take_waiting()
             self.store.jobs.release(handle.scope)
             if handle.is_in_process:
-                self.runner.run_due(handle, WAIT_SECONDS)
+                self.deliverer.run_due(handle, WAIT_SECONDS)
             try:
                 self.runner.drain(handle, WAIT_SECONDS, held_too=True)
             except UnavailableError:
                 if self.store.jobs.is_due(handle.destination, "write", "read"):  # Other backends do not matter here.
                     raise
         if handle.is_on:
-            self.runner.run_removals(handle, WAIT_SECONDS)
+            self.deliverer.run_removals(handle, WAIT_SECONDS)
         self.follower.follow(handle)
         with handle.use() as backend:
             yield backend
@@ -377,7 +385,7 @@ class Engine(ForkAware):
         if handle.is_on and not handle.has_checked_index:
             handle.has_checked_index = True
             with suppress(StorageError), deadline.within(_OPTIONAL_WRITE_SECONDS):
-                self.runner.request_index(handle)
+                self.maintenance.request_index(handle)
 
     # Pending work
 
@@ -655,7 +663,7 @@ class Engine(ForkAware):
                     handle = self.tenant(scope).handle
                     with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
                         self.runner.drain(handle, until - time.monotonic())
-                    self.runner.summarise(handle, until - time.monotonic(), use_model=use_model)
+                    self.maintenance.summarise(handle, until - time.monotonic(), use_model=use_model)
 
     def note_write(self, handle: Handle) -> None:
         if handle.is_shared:
@@ -686,7 +694,9 @@ class Engine(ForkAware):
 
     def _stop(self, old: Handle, until: float) -> None:
         self._retire(old)
-        self.runner.stop(min(max(until - time.monotonic(), 0.1), 1))
+        until = min(max(until, time.monotonic() + 0.1), time.monotonic() + 1)
+        self.runner.stop(until - time.monotonic())
+        self.maintenance.stop(until - time.monotonic())
         self.store.db.close()
 
 

@@ -3,8 +3,8 @@
 import time
 from contextlib import suppress
 
+from afterword._engine.destinations import Destinations, Fault, ShownUntil
 from afterword._engine.handle import Handle, log
-from afterword._engine.jobs import Fault, Jobs, ShownUntil
 from afterword._errors import AfterwordError, StorageError
 from afterword._system import deadline
 
@@ -14,8 +14,8 @@ _SECONDS_TO_RECORD, _SECONDS_TO_CLEAR = 0.1, 0.2
 class Faults:
     """`last` is this process's own, since the fault may be that the database cannot be written."""
 
-    def __init__(self, jobs: Jobs) -> None:
-        self._jobs = jobs
+    def __init__(self, destinations: Destinations) -> None:
+        self._destinations = destinations
         self.last: Fault | None = None
 
     def record(self, handle: Handle, error: Exception, *, recall_retry_at: float | None, is_shared: bool) -> None:
@@ -28,7 +28,7 @@ class Faults:
             with suppress(AfterwordError), deadline.within(_SECONDS_TO_RECORD):
                 if fault.shown_until:
                     self.last = fault = fault._replace(shown_until=self._recall_fault_lasts(handle))
-                self._jobs.record_fault(handle.destination, fault, recall_retry_at=recall_retry_at or 0)
+                self._destinations.record_fault(handle.destination, fault, recall_retry_at=recall_retry_at or 0)
 
     def recall_worked(self, handle: Handle, began_at: float) -> None:
         def is_over(fault: Fault) -> bool:
@@ -37,12 +37,12 @@ class Faults:
         if self.last and is_over(self.last):
             self.last = None
         with suppress(StorageError), deadline.within(_SECONDS_TO_CLEAR):
-            _, fault = self._jobs.history(handle.destination)
+            _, fault = self._destinations.history(handle.destination)
             if fault and is_over(fault):
-                self._jobs.clear_fault(handle.destination, fault)
+                self._destinations.clear_fault(handle.destination, fault)
 
     def _recall_fault_lasts(self, handle: Handle) -> ShownUntil:
         """If only writes have worked since the last one, they must not hide a recall that is always too slow."""
-        success, earlier = self._jobs.history(handle.destination)
+        success, earlier = self._destinations.history(handle.destination)
         is_back = earlier and (earlier.shown_until == "recall" or earlier.is_over(success))
         return "recall" if is_back else "call"

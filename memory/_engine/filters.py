@@ -29,7 +29,7 @@ def search(engine: Engine, handle: Handle, query: Query, **filters: object) -> l
         raise BackendError(
             f"The {handle.name} backend cannot filter by {names[0]}. Leave it out, or put it in the query."
         )
-    engine.runner.follow_history(handle, _HISTORY_SECONDS)
+    engine.maintenance.follow_history(handle, _HISTORY_SECONDS)
     hits = Team(engine.store, handle).with_hits(query, _filtered(engine, handle, query, by_backend=not lacking))
     return AllUsers(engine, handle).with_hits(query, hits)
 

@@ -7,8 +7,9 @@ prompts, the record of what sessions were given, transcripts that are yet to be 
 import time
 
 from afterword._backend.shared import SharedBackend
+from afterword._engine.delivery import Owner
 from afterword._engine.handle import Handle
-from afterword._engine.runner import Owner, Runner
+from afterword._engine.runner import Runner
 from afterword._errors import AfterwordError
 from afterword._scope import Scope
 from afterword._text.secrets import SessionSecrets
@@ -29,11 +30,13 @@ class Follower:
         with handle.use() as backend:
             assert isinstance(backend, SharedBackend)
             removals = backend.removals()
-        if not (removals and store.jobs.new_removals(destination, removals)):
+        if not (removals and store.destinations.new_removals(destination, removals)):
             return
         with store.db.transaction():
-            had_text = store.jobs.knows_user(handle.scope)
-            for removal in store.jobs.new_removals(destination, removals):  # Another thread may have been first.
+            had_text = store.destinations.knows_user(handle.scope)
+            for removal in store.destinations.new_removals(
+                destination, removals
+            ):  # Another thread may have been first.
                 store.apply_removal(destination, removal)
             # The backend drops those that are covered, and nothing else would take their text off this disk.
             store.jobs.retry_refused(handle.scope)
@@ -59,18 +62,18 @@ class Follower:
 
     def catch_up(self, project: Scope) -> None:
         """Follow the removals of users who are not being served, as an erased one is not, and finish abandoned ones."""
-        root, jobs, started = self._owner.live_handle(project), self._store.jobs, time.time()
+        root, destinations, started = self._owner.live_handle(project), self._store.destinations, time.time()
         if not (root and root.is_shared):
             return
-        since = None if project.user else jobs.users_followed_at(root.destination)
+        since = None if project.user else destinations.users_followed_at(root.destination)
         with root.use() as backend:
             assert isinstance(backend, SharedBackend)
             hashes = backend.users_with_removals(since - _OVERLAP_SECONDS) if since else set()
-            for scope in {each.scope for each in jobs.destinations_of_project(project.key)} if hashes else ():
+            for scope in {each.scope for each in destinations.of_project(project.key)} if hashes else ():
                 if scope.user_hash in hashes and (handle := self._owner.live_handle(scope)):
                     self.follow(handle)
             if since:
-                jobs.save_users_followed_at(root.destination, started)
+                destinations.save_users_followed_at(root.destination, started)
             backend.finish_removals()
 
     def take_masked(self, handle: Handle, session: str) -> str | None:

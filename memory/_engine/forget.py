@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from afterword._backend.registry import installed_backends, load_backends
 from afterword._backend.shared import SharedBackend
+from afterword._engine.destinations import Destination
 from afterword._engine.engine import WAIT_SECONDS, Engine
 from afterword._engine.handle import Handle, log
 from afterword._engine.history import made_in_sessions_kept_out
 from afterword._engine.ingest import survey
-from afterword._engine.jobs import Destination
 from afterword._engine.sessions import SavedPrompt, SessionState
 from afterword._engine.team import Team
 from afterword._errors import AfterwordError, RejectedError, UnavailableError
@@ -54,7 +54,7 @@ def forget(engine: Engine, handle: Handle, selector: Selector) -> int:
         others = []
     with ExitStack() as stack:
         stack.callback(store.db.scrub)
-        stack.enter_context(engine.runner.awaiting(scope))
+        stack.enter_context(engine.deliverer.awaiting(scope))
         other_handles = []
         for other in others:
             with _warning_if_not_reached(handle, other):
@@ -102,14 +102,14 @@ def erase(engine: Engine, scope: Scope, everywhere: bool | None) -> bool:
     handle, store = engine.open_or_raise(scope), engine.store
     if not (handle.is_on or any(engine.home.glob("*.db"))):
         return False
-    with handle.timed("erase") as outcome, engine.runner.awaiting(scope):
+    with handle.timed("erase") as outcome, engine.deliverer.awaiting(scope):
         engine.capture.add_waiting()
-        was_known = store.jobs.knows_user(scope)
+        was_known = store.destinations.knows_user(scope)
         in_process = _in_process_destinations(engine, handle)
         with store.db.transaction():
             for destination in [*in_process, handle.destination] if handle.is_on else in_process:
-                store.jobs.mark_used(destination)
-            destinations = store.jobs.used_destinations(scope)
+                store.destinations.mark_used(destination)
+            destinations = store.destinations.used(scope)
             spared = [] if everywhere else _of_other_apps(handle, destinations)
             destinations = [each for each in destinations if each not in spared]
             store.begin_erase(scope, destinations, spared, everywhere=bool(everywhere))
@@ -123,8 +123,8 @@ def erase(engine: Engine, scope: Scope, everywhere: bool | None) -> bool:
         outcome.count = len(destinations) - len(failures)
         if failures:
             raise UnavailableError(f"{failures[0]} That part of the erase is queued. Call erase again to confirm it.")
-        was_known |= any(each.key in engine.runner.erased for each in servers)
-        engine.runner.erased.difference_update(each.key for each in servers)
+        was_known |= any(each.key in engine.deliverer.erased for each in servers)
+        engine.deliverer.erased.difference_update(each.key for each in servers)
         if everywhere is None:
             _refuse_if_partial(engine, servers)
     engine.tenant(scope).faults.last = None
@@ -172,7 +172,7 @@ def _commits_made_in(engine: Engine, handles: Iterable[Handle], selectors: Seque
     sessions, ids = [each.session for each in selectors if each.session], list[str]()
     for handle in handles:
         if sessions and "commit" in handle.backend_class.record_kinds:
-            with engine.runner.lock(handle.destination, WAIT_SECONDS):
+            with engine.deliverer.lock(handle.destination, WAIT_SECONDS):
                 ids += made_in_sessions_kept_out(engine.store, handle, sessions)
     return [Selector(id=id) for id in ids]
 
@@ -198,7 +198,7 @@ def _entry_if_quick(engine: Engine, handle: Handle, id: str | None) -> Entry | N
 
 def _other_destinations(engine: Engine, own: Destination, *, of_every_project: bool) -> list[Destination]:
     """Where copies may be. Any project of the same user may have carried a global note to a server."""
-    used = (each for each in engine.store.jobs.used_destinations(own.scope) if each.key != own.key)
+    used = (each for each in engine.store.destinations.used(own.scope) if each.key != own.key)
     return [
         each for each in used if each.scope.id == own.scope.id or (of_every_project and each.backend != own.backend)
     ]
@@ -206,9 +206,9 @@ def _other_destinations(engine: Engine, own: Destination, *, of_every_project: b
 
 def _carry_out(engine: Engine, handle: Handle) -> bool:
     try:
-        engine.runner.run_removals(handle, WAIT_SECONDS)
+        engine.deliverer.run_removals(handle, WAIT_SECONDS)
     except UnavailableError as error:
-        cause = engine.runner.back_off(handle, error)
+        cause = engine.deliverer.back_off(handle, error)
         engine.note_write(handle)
         engine.runner.wake(handle.destination)
         if engine.store.db.is_in_memory:
@@ -321,10 +321,10 @@ def _erase_from(engine: Engine, live: Handle, destinations: Iterable[Destination
     for destination in destinations:
         try:
             with engine.opened(destination) as handle:
-                engine.runner.run_removals(handle, WAIT_SECONDS)
+                engine.deliverer.run_removals(handle, WAIT_SECONDS)
         except AfterwordError as error:
             failures.append(live.sanitizer.error(error))
             retry_after = getattr(error, "retry_after", None)
-            engine.store.jobs.back_off(destination, failures[-1], retry_after=retry_after, needs_fix=False)
+            engine.store.destinations.back_off(destination, failures[-1], retry_after=retry_after, needs_fix=False)
             engine.runner.wake(destination)
     return failures

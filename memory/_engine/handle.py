@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from afterword._backend.contract import Backend, BackendContext, HostView
 from afterword._backend.shared import SharedBackend
-from afterword._engine.jobs import Destination
+from afterword._engine.destinations import Destination
 from afterword._errors import AfterwordError, BackendError
 from afterword._scope import Scope
 from afterword._settings.schema import Settings

@@ -8,9 +8,9 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from afterword._engine.destinations import Fault
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
-from afterword._engine.jobs import Fault
 from afterword._engine.team import Team
 from afterword._errors import AfterwordError
 from afterword._scope import Scope
@@ -40,11 +40,11 @@ def status(engine: Engine, scope: Scope) -> Status:
         if handle.is_on and not engine.closed:
             queued, held = jobs.counts(scope)
             refusals = jobs.refusals(scope)
-            last_success, saved = jobs.history(handle.destination)
+            last_success, saved = engine.store.destinations.history(handle.destination)
             backlogs = jobs.backlogs(scope) if scope.user else jobs.backlogs()
             failing = (each for each in backlogs if each.destination.scope.key == scope.key and each.last_error)
             latest = max(failing, key=lambda each: each.last_error_at or 0, default=None)
-            faults += [saved, jobs.history(latest.destination)[1] if latest else None]
+            faults += [saved, engine.store.destinations.history(latest.destination)[1] if latest else None]
             if engine.store.db.is_in_memory:
                 warnings.append(_NO_DISK.format(engine.home))
             with handle.use() as backend:
@@ -52,7 +52,7 @@ def status(engine: Engine, scope: Scope) -> Status:
             team = Team(engine.store, handle)
             details |= team.details() | _injected(engine, scope)
             warnings += filter(None, [engine.move_hint(), team.notice(), *team.problems()])
-            users, waiting = (0, 0) if scope.user else jobs.count_users(scope)
+            users, waiting = (0, 0) if scope.user else engine.store.destinations.count_users(scope)
             if users:
                 details["users"] = (
                     f"{users:,}, each with a memory of their own; {waiting:,} of their writes undelivered"

@@ -136,7 +136,7 @@ class HistoryReader:
         if not changes.commits:
             return
         if changes.records:
-            self._store.jobs.mark_used(self._handle.destination)
+            self._store.destinations.mark_used(self._handle.destination)
         with self._handle.use() as backend:
             outdated = backend._save_commits(changes)
         self._store.cues.drop_ids(outdated)

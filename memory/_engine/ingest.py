@@ -252,7 +252,7 @@ class Ingest:
             elif known.duplicate:
                 duplicates.add(known.duplicate)
         if (ids := ids - self._store.policy.removed(scope, ids)) or duplicates:
-            used = [each for each in self._store.jobs.used_destinations(scope) if each.scope.id == scope.id]
+            used = [each for each in self._store.destinations.used(scope) if each.scope.id == scope.id]
             self._store.drop_duplicates(scope, duplicates, used)
             if ids:
                 self._store.begin_forget(scope, [Selector(id=id) for id in sorted(ids)], used)

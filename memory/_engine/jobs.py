@@ -4,67 +4,45 @@ A write is acknowledged once it is here, and leaves only when its backend has st
 """
 
 import json
-import random
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import takewhile
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
-from afterword._backend.shared import Removal
 from afterword._engine.briefings import versions_of
+from afterword._engine.destinations import (
+    BACKEND,
+    IS_COUNTED,
+    OF_PROJECT,
+    QUEUED,
+    REMOVAL,
+    SIGNAL,
+    Destination,
+    Destinations,
+    Fault,
+)
 from afterword._engine.messages import repeating_replies
 from afterword._records import Filter, Record, Selector, record_from_json, record_to_json
 from afterword._scope import Scope, of_user
 from afterword._system.sqlite import Database
 from afterword._text.sanitize import now
-from afterword._text.strings import fingerprint
 
 # The first four change what a destination holds, and make up the queue. `read` takes a turn from its transcript.
 # The next two are maintenance: `summarise` follows a write, and `index` finishes what an earlier process left.
 # `history` is never done. It says what the repository was like when its commits were last read.
 Kind = Literal["write", "read", "forget", "erase", "summarise", "index", "history"]
 Signal = Literal["release", "masked"]
-ShownUntil = Literal["call", "recall"]
 
 # A turn is held until its session has enough turns to send. The session may be killed first, so there is a limit.
 HOLD_SECONDS = 600
 # Maintenance starts once there has been no write for a moment, so that it does not compete with a burst of turns.
 QUIET_SECONDS, _LONGEST_DELAY_SECONDS = 1.0, 60.0
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1, 600
+LONGEST_SLEEP_SECONDS = 60  # Timers stop while a laptop sleeps, so a long one would end much too late.
 _BATCH_CHARS = 2_000_000
 
-_QUEUED = "kind IN ('write', 'read', 'forget', 'erase')"
-_REMOVAL = "kind IN ('forget', 'erase')"
 _MAINTENANCE = "kind IN ('summarise', 'index')"
 _IN_SCOPE = "destination IN (SELECT key FROM destinations WHERE scope = ?)"
-_OF_PROJECT = "(scope = ?1 OR scope GLOB '*/' || ?1)"  # with its users
-_IS_USED = f"(last_success IS NOT NULL OR EXISTS (SELECT 1 FROM jobs WHERE destination = key AND {_QUEUED}))"
-_USER, _BACKEND = "json_extract(description, '$.scope.user')", "json_extract(description, '$.backend')"
-_SIGNAL = "\n"  # how its id starts, as no other can
-_IS_COUNTED = f"{_QUEUED} AND id NOT GLOB '{_SIGNAL}*'"
 _MOMENT = 1e-6  # seconds
-
-
-class Destination(NamedTuple):
-    """Where a job must go, described well enough for another process to take it there."""
-
-    key: str
-    backend: str
-    address: Mapping[str, Any]
-    scope: Scope
-
-    @classmethod
-    def of(cls, backend: str, address: Mapping[str, Any], scope: Scope) -> Self:
-        return cls(fingerprint(backend, json.dumps(address, sort_keys=True), scope.id), backend, address, scope)
-
-    @classmethod
-    def from_json(cls, description: str) -> Self:
-        fields = json.loads(description)
-        return cls(**fields | {"scope": Scope(**fields["scope"])})
-
-    def to_json(self) -> str:
-        return json.dumps(self._asdict() | {"scope": vars(self.scope)})
 
 
 class Job(NamedTuple):
@@ -72,17 +50,6 @@ class Job(NamedTuple):
     kind: Kind
     payload: dict[str, Any]
     asked_at: float
-
-
-class Fault(NamedTuple):
-    """That of an automatic recall is `shown_until` a later call or recall works. Any other stays until the next."""
-
-    at: float
-    message: str
-    shown_until: ShownUntil | None = None
-
-    def is_over(self, last_success: float | None) -> bool:
-        return self.shown_until == "call" and self.at < (last_success or 0)
 
 
 class Backlog(NamedTuple):
@@ -104,8 +71,8 @@ class Backlog(NamedTuple):
 
 
 class Jobs:
-    def __init__(self, database: Database) -> None:
-        self._db = database
+    def __init__(self, database: Database, destinations: Destinations) -> None:
+        self._db, self._destinations = database, destinations
 
     # Adding
 
@@ -122,7 +89,7 @@ class Jobs:
         """Queue a job for each payload, by id. It takes the place of a waiting job with the same id."""
         due = time.time() + HOLD_SECONDS if hold else 0
         with self._db.transaction() as db:
-            self.register(destination, settings)
+            self._destinations.register(destination, settings)
             date = 0 if asked_at else self._date(destination, time.time())
             db.executemany(
                 "REPLACE INTO jobs (destination, kind, id, session, payload, due, asked_at)"
@@ -153,7 +120,7 @@ class Jobs:
     ) -> None:
         """Queue word of a session for a shared backend. It goes with the writes, and is not counted among them."""
         record = Record(
-            id=f"{_SIGNAL}{name} {session}", text="", at=now(), kind="session", session=session, details={name: value}
+            id=f"{SIGNAL}{name} {session}", text="", at=now(), kind="session", session=session, details={name: value}
         )
         self.add_writes(destination, [record], hold=hold, asked_at=time.time())
 
@@ -161,7 +128,7 @@ class Jobs:
         """Those whose signal `release` is held, each with the number of turns that may gather."""
         chosen = "destination = ? AND kind = 'write' AND id GLOB ? AND due > 0"
         query = f"SELECT session, json_extract(payload, '$.details.release') FROM jobs WHERE {chosen}"
-        return dict(self._db.rows(query, destination.key, f"{_SIGNAL}release *"))
+        return dict(self._db.rows(query, destination.key, f"{SIGNAL}release *"))
 
     def add_summarise(self, destination: Destination) -> None:
         """Each write puts this job off a little, up to a limit that is counted from the first."""
@@ -203,7 +170,7 @@ class Jobs:
         return int(self._db.value("SELECT coalesce(max(seq), 0) FROM jobs"))
 
     def is_due_up_to(self, destination: Destination, seq: int) -> bool:
-        query = f"SELECT 1 FROM jobs WHERE destination = ? AND refusal IS NULL AND {_QUEUED} AND due <= ? AND seq <= ?"
+        query = f"SELECT 1 FROM jobs WHERE destination = ? AND refusal IS NULL AND {QUEUED} AND due <= ? AND seq <= ?"
         return bool(self._db.value(f"{query} LIMIT 1", destination.key, time.time(), seq))
 
     def has_work(self, destination: Destination) -> bool:
@@ -244,21 +211,18 @@ class Jobs:
         last = f"SELECT max(seq) FROM jobs WHERE {own} AND due <= ?2"
         return self._select(f"{own} AND seq <= ({last})", destination.key, time.time())
 
-    def server_retry_at(self, destination: Destination) -> float:
-        return float(self._db.value("SELECT server_retry_at FROM destinations WHERE key = ?", destination.key) or 0)
-
     def exists(self, job: Job) -> bool:
         return bool(self._db.value("SELECT 1 FROM jobs WHERE seq = ?", job.seq))
 
     def refusal(self, destination: Destination, request: int) -> str | None:
         query = (
-            f"SELECT refusal FROM jobs WHERE destination = ? AND {_REMOVAL} AND json_extract(payload, '$.request') = ?"
+            f"SELECT refusal FROM jobs WHERE destination = ? AND {REMOVAL} AND json_extract(payload, '$.request') = ?"
         )
         reason: str | None = self._db.value(query, destination.key, request)
         return reason
 
     def removals(self, destination: Destination) -> list[Job]:
-        return self._select(f"destination = ? AND {_REMOVAL} AND refusal IS NULL", destination.key)
+        return self._select(f"destination = ? AND {REMOVAL} AND refusal IS NULL", destination.key)
 
     def maintenance_due(self, destination: Destination) -> float | None:
         query = f"SELECT min(due) FROM jobs WHERE destination = ? AND {_MAINTENANCE}"
@@ -279,41 +243,11 @@ class Jobs:
         seqs = json.dumps([job.seq for job in jobs])
         self._db.rows("DELETE FROM jobs WHERE seq IN (SELECT value FROM json_each(?))", seqs)
 
-    def record_success(self, destination: Destination) -> None:
-        with self._db.transaction() as db:
-            self.register(destination)
-            db.execute(
-                "UPDATE destinations SET failures = 0, retry_at = 0, server_retry_at = 0, needs_fix = 0,"
-                " recall_retry_at = 0, last_success = ? WHERE key = ?",
-                (time.time(), destination.key),
-            )
-
     def set_aside(self, destination: Destination, job: Job, reason: str) -> None:
         """The backend will never take this job, and it must not block the others."""
         with self._db.transaction() as db:
             db.execute("UPDATE jobs SET refusal = ? WHERE seq = ?", (reason, job.seq))
-            self.record_fault(destination, Fault(time.time(), reason))
-
-    def back_off(self, destination: Destination, reason: str, *, retry_after: float | None, needs_fix: bool) -> None:
-        with self._db.transaction() as db:
-            failures = self._db.value("SELECT failures FROM destinations WHERE key = ?", destination.key) or 0
-            pause = min(_FIRST_RETRY_SECONDS * 2 ** min(failures, 20), _LONGEST_RETRY_SECONDS)
-            server_retry_at = time.time() + (retry_after or 0)
-            retry_at = max(time.time() + pause * random.uniform(0.8, 1.2), server_retry_at)
-            db.execute(
-                "UPDATE destinations SET failures = ?, retry_at = ?, server_retry_at = ?, needs_fix = ? WHERE key = ?",
-                (failures + 1, retry_at, server_retry_at, needs_fix, destination.key),
-            )
-            self.record_fault(destination, Fault(time.time(), reason))
-
-    def record_fault(self, destination: Destination, fault: Fault, *, recall_retry_at: float = 0) -> None:
-        with self._db.transaction() as db:
-            self.register(destination)
-            db.execute(
-                "UPDATE destinations SET last_error_at = ?, last_error = ?, error_shown_until = ?,"
-                " recall_retry_at = max(recall_retry_at, ?) WHERE key = ?",
-                (*fault, recall_retry_at, destination.key),
-            )
+            self._destinations.record_fault(destination, Fault(time.time(), reason))
 
     # Changing what is queued
 
@@ -323,7 +257,7 @@ class Jobs:
     def redirect(self, destination: Destination) -> None:
         """Readdress all that this project has queued, as is needed after a mistyped URL was corrected."""
         with self._db.transaction() as db:
-            self.register(destination)
+            self._destinations.register(destination)
             moved = f"kind IN ('write', 'read') AND {_IN_SCOPE}"
             parameters = destination.key, destination.scope.id
             db.execute(f"UPDATE OR REPLACE jobs SET destination = ?, refusal = NULL WHERE {moved}", parameters)
@@ -378,79 +312,6 @@ class Jobs:
         query = "DELETE FROM jobs WHERE destination = ? AND kind IN ('write', 'read') AND asked_at <= ? RETURNING 1"
         return bool(self._db.rows(query, destination.key, time))
 
-    # The removals of a shared backend
-
-    def new_removals(self, destination: Destination, removals: Iterable[Removal]) -> list[Removal]:
-        applied = {id for (id,) in self._db.rows("SELECT id FROM removals WHERE destination = ?", destination.key)}
-        return [each for each in removals if each.id not in applied]
-
-    def mark_applied(self, destination: Destination, removal: Removal) -> None:
-        self._db.rows("INSERT OR IGNORE INTO removals VALUES (?, ?, ?)", destination.key, removal.id, removal.at)
-
-    def users_followed_at(self, project: Destination) -> float | None:
-        """When their removals were last looked for, or else when one was first served. None if none has been."""
-        first = "SELECT min(coalesce(last_success, ?3)) FROM destinations WHERE scope GLOB '*/' || ?2"
-        query = f"SELECT coalesce((SELECT at FROM removals WHERE destination = 'users' AND id = ?1), ({first}))"
-        at: float | None = self._db.value(query, project.key, project.scope.key, time.time())
-        return at
-
-    def save_users_followed_at(self, project: Destination, at: float) -> None:
-        self._db.rows("REPLACE INTO removals VALUES ('users', ?, ?)", project.key, at)
-
-    # Destinations
-
-    def is_known(self, destination: Destination) -> bool:
-        return bool(self._db.value("SELECT 1 FROM destinations WHERE key = ?", destination.key))
-
-    def mark_used(self, destination: Destination) -> None:
-        """The destination holds memories that did not go through the queue, so a forget must reach it too."""
-        with self._db.transaction() as db:
-            self.register(destination)
-            query = "UPDATE destinations SET last_success = coalesce(last_success, ?) WHERE key = ?"
-            db.execute(query, (time.time(), destination.key))
-
-    def clear_fault(self, destination: Destination, fault: Fault) -> None:
-        """A fault that has come since this one stays."""
-        query = "UPDATE destinations SET last_error = NULL, last_error_at = NULL, recall_retry_at = 0"
-        self._db.rows(f"{query} WHERE key = ? AND last_error_at = ?", destination.key, fault.at)
-
-    def used_destinations(self, scope: Scope) -> list[Destination]:
-        """Those of any of this user's projects that have taken writes, or are about to. The last used comes first."""
-        chosen = f"{of_user(scope)} AND {_IS_USED}"
-        query = f"SELECT description FROM destinations WHERE {chosen} ORDER BY last_success DESC NULLS FIRST"
-        return [Destination.from_json(description) for (description,) in self._db.rows(query)]
-
-    def destinations_of_project(self, key: str) -> list[Destination]:
-        """Those of all its users."""
-        query = f"SELECT description FROM destinations WHERE {_OF_PROJECT}"
-        return [Destination.from_json(description) for (description,) in self._db.rows(query, key)]
-
-    def users(self, key: str, backend: str, *, only_queued: bool = False) -> list[str]:
-        """Those of a project whose writes have gone to the backend, or are about to."""
-        queued = f"EXISTS (SELECT 1 FROM jobs WHERE destination = key AND {_IS_COUNTED} AND NOT {_REMOVAL})"
-        chosen = f"scope GLOB '*/' || ?1 AND {_BACKEND} = ?2 AND (last_success IS NOT NULL AND NOT ?3 OR {queued})"
-        query = f"SELECT {_USER} FROM destinations WHERE {chosen}"
-        return [user for (user,) in self._db.rows(query, key, backend, only_queued)]
-
-    def projects_with_users(self) -> list[Scope]:
-        query = "SELECT description FROM destinations WHERE instr(scope, '/') GROUP BY substr(scope, instr(scope, '/'))"
-        return [replace(Destination.from_json(each).scope, user=None) for (each,) in self._db.rows(query)]
-
-    def written_since(self, backend: str, since: float) -> set[Scope]:
-        """The scopes that the backend has taken writes for since then, or has yet to."""
-        queued = "SELECT destination FROM jobs WHERE kind IN ('write', 'read') AND refusal IS NULL"
-        query = (
-            f"SELECT description FROM destinations WHERE (last_success >= ? OR key IN ({queued})) AND {_BACKEND} = ?"
-        )
-        return {Destination.from_json(each).scope for (each,) in self._db.rows(query, since, backend)}
-
-    def drop_destinations(self, condition: str, *parameters: object) -> None:
-        """Delete those that meet an SQL condition, unless they have a queue."""
-        idle = f"({condition}) AND NOT EXISTS (SELECT 1 FROM jobs WHERE destination = key AND {_QUEUED})"
-        with self._db.transaction() as db:
-            db.execute(f"DELETE FROM jobs WHERE destination IN (SELECT key FROM destinations WHERE {idle})", parameters)
-            db.execute(f"DELETE FROM destinations WHERE {idle}", parameters)
-
     # Reports
 
     def backlogs(self, scope: Scope | None = None) -> list[Backlog]:
@@ -459,7 +320,7 @@ class Jobs:
         rows = self._db.rows(
             "SELECT description, settings, writes IS NOT NULL, coalesce(removals, writes), retry_at, server_retry_at,"
             " needs_fix, last_error, last_error_at FROM ("
-            f"  SELECT *, ({waiting} kind IN ('write', 'read')) AS writes, ({waiting} {_REMOVAL}) AS removals"
+            f"  SELECT *, ({waiting} kind IN ('write', 'read')) AS writes, ({waiting} {REMOVAL}) AS removals"
             f"  FROM destinations WHERE {'scope = ?' if scope else 'key IN (SELECT destination FROM jobs)'}"
             " ) WHERE writes IS NOT NULL OR removals IS NOT NULL",
             *([scope.id] if scope else []),
@@ -468,24 +329,14 @@ class Jobs:
 
     def awaiting_maintenance(self, backend: str, *, before: float) -> list[Destination]:
         query = (
-            f"SELECT description FROM destinations WHERE {_BACKEND} = ?"
+            f"SELECT description FROM destinations WHERE {BACKEND} = ?"
             f" AND key IN (SELECT destination FROM jobs WHERE {_MAINTENANCE} AND due <= ?)"
         )
         return [Destination.from_json(description) for (description,) in self._db.rows(query, backend, before)]
 
-    def knows_user(self, scope: Scope) -> bool:
-        return bool(self._db.value(f"SELECT 1 FROM destinations WHERE {of_user(scope)} LIMIT 1"))
-
-    def count_users(self, project: Scope) -> tuple[int, int]:
-        """How many users the project has, and how many of their jobs are queued or were set aside."""
-        queued = f"SELECT count(*) FROM jobs WHERE destination = key AND {_IS_COUNTED}"
-        query = f"SELECT count(DISTINCT scope), total(({queued})) FROM destinations WHERE scope GLOB ?"
-        users, waiting = self._db.rows(query, f"*/{project.key}")[0]
-        return users, int(waiting)
-
     def counts(self, scope: Scope) -> tuple[int, int]:
         """How many jobs of the scope and of its users are queued, and how many of those are held."""
-        chosen = f"refusal IS NULL AND {_IS_COUNTED} AND {_with_users(scope)}"
+        chosen = f"refusal IS NULL AND {IS_COUNTED} AND {_with_users(scope)}"
         query = f"SELECT count(*), total(due > 0) FROM jobs WHERE {chosen}"
         queued, held = self._db.rows(query, scope.id)[0]
         return queued, int(held)
@@ -494,23 +345,10 @@ class Jobs:
         query = f"SELECT kind, id, refusal FROM jobs WHERE refusal IS NOT NULL AND {_with_users(scope)} ORDER BY seq"
         return [f"{id if kind == 'write' else f'a {kind}'}: {why}" for kind, id, why in self._db.rows(query, scope.id)]
 
-    def is_recall_paused(self, destination: Destination) -> bool:
-        query = "SELECT recall_retry_at > ? FROM destinations WHERE key = ?"
-        return bool(self._db.value(query, time.time(), destination.key))
-
-    def history(self, destination: Destination) -> tuple[float | None, Fault | None]:
-        """The time of the last success, and the last fault."""
-        query = "SELECT last_success, last_error_at, last_error, error_shown_until FROM destinations WHERE key = ?"
-        success, *fault = next(iter(self._db.rows(query, destination.key)), (None, None))
-        return success, Fault(*fault) if fault[0] else None
-
-    def last_write(self, scope: Scope) -> float:
-        return float(self._db.value("SELECT max(last_success) FROM destinations WHERE scope = ?", scope.id) or 0)
-
     def _date(self, destination: Destination, at: float) -> float:
         """That time, but after every removal that is known here, whatever clock dated that."""
         known = "SELECT at FROM removals WHERE destination = ?1"
-        queued = f"SELECT asked_at FROM jobs WHERE destination = ?1 AND {_REMOVAL}"
+        queued = f"SELECT asked_at FROM jobs WHERE destination = ?1 AND {REMOVAL}"
         return max(
             at,
             float(self._db.value(f"SELECT max(at) FROM ({known} UNION ALL {queued})", destination.key) or 0) + _MOMENT,
@@ -534,20 +372,10 @@ class Jobs:
             due,
         )
 
-    def register(self, destination: Destination, settings: str | None = None) -> None:
-        self._db.rows(
-            "INSERT INTO destinations (key, scope, description, settings) VALUES (?1, ?2, ?3, ?4)"
-            " ON CONFLICT DO UPDATE SET settings = ?4 WHERE ?4 IS NOT NULL AND settings IS NOT ?4",
-            destination.key,
-            destination.scope.id,
-            destination.to_json(),
-            settings,
-        )
-
 
 def _with_users(scope: Scope) -> str:
     """An SQL condition on jobs, whose one parameter is the scope's id."""
-    return _IN_SCOPE if scope.user else f"EXISTS (SELECT 1 FROM destinations WHERE key = destination AND {_OF_PROJECT})"
+    return _IN_SCOPE if scope.user else f"EXISTS (SELECT 1 FROM destinations WHERE key = destination AND {OF_PROJECT})"
 
 
 def _derived_from(id: str, queued: Mapping[int, Record]) -> list[int]:

@@ -23,15 +23,15 @@ def has_work(engine: Engine, scope: Scope, *, held_too: bool) -> bool:
 
 def flush(engine: Engine, scope: Scope, timeout: float) -> None:
     """Wait until the writes of the scope, and of the users that it serves, are searchable and summarised."""
-    until, runner = time.monotonic() + timeout, engine.runner
+    until, runner, maintenance = time.monotonic() + timeout, engine.runner, engine.maintenance
     engine.take_waiting()
     for each in engine.start_deliveries(scope):
         if handle := engine.live_handle(each):
             seconds = timeout if each == scope else until - time.monotonic()
             runner.drain(handle, seconds, held_too=True, keep_trying=True)
-            runner.read_history(handle, (until - time.monotonic()) / 2)  # The writes' index needs time too.
-            runner.index(handle, max(until - time.monotonic(), 0.1), engine.options.progress)
-            runner.summarise(handle, until - time.monotonic(), even_if_current=True)
+            maintenance.read_history(handle, (until - time.monotonic()) / 2)  # The writes' index needs time too.
+            maintenance.index(handle, max(until - time.monotonic(), 0.1), engine.options.progress)
+            maintenance.summarise(handle, until - time.monotonic(), even_if_current=True)
 
 
 def deliver(engine: Engine, handle: Handle, timeout: float, *, retry: bool, redirect: bool) -> list[str]:
@@ -48,7 +48,7 @@ def deliver(engine: Engine, handle: Handle, timeout: float, *, retry: bool, redi
     runner.drain(handle, timeout, held_too=retry, all_forgets=retry)
     for each in engine.start_deliveries(handle.scope)[1:] if retry else ():
         runner.drain(engine.handle(each), until - time.monotonic(), held_too=True, all_forgets=True)
-    runner.summarise(handle, until - time.monotonic(), use_model=False)
+    engine.maintenance.summarise(handle, until - time.monotonic(), use_model=False)
     return jobs.refusals(handle.scope)
 
 
@@ -62,8 +62,8 @@ def maintain(engine: Engine, scope: Scope, *, held_too: bool) -> None:
                 if handle := engine.live_handle(each):
                     with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.
                         engine.runner.drain(handle, 2 * WAIT_SECONDS, held_too=held_too)
-                    engine.runner.maintain(handle)
+                    engine.maintenance.maintain(handle)
         for backlog in engine.backlogs(scope):
             if backlog.is_due and backlog.destination.scope not in scopes:
-                engine.runner.attempt(backlog.destination)
+                engine.deliverer.attempt(backlog.destination)
         engine.follower.catch_up(scope)

@@ -46,7 +46,7 @@ def forget_project(engine: Engine, scope: Scope, wanted: object) -> int:
             outcome.count = forget(engine, handle, Selector(project=True))
         if not jobs.removals(handle.destination):  # Otherwise it stays listed, and can be forgotten again.
             _remove_traces(engine, handle)
-    if not jobs.destinations_of_project(project.key):
+    if not engine.store.destinations.of_project(project.key):
         forget_folder(engine.home, project.key)
     return outcome.count
 
@@ -68,7 +68,7 @@ def attach_project(engine: Engine, scope: Scope, wanted: object) -> int:
         return 0
     # The merge comes first, so that if it is interrupted, attaching again finishes it.
     merged = 0
-    for user in {scope.user, *(each.scope.user for each in engine.store.jobs.destinations_of_project(here.key))}:
+    for user in {scope.user, *(each.scope.user for each in engine.store.destinations.of_project(here.key))}:
         source = replace(here, user=user)
         merged += _merge(engine, source, replace(source, name=project.name, key=project.key))
     attach_folder(engine.home, cwd, project)
@@ -79,7 +79,7 @@ def _merge(engine: Engine, source: Scope, target: Scope) -> int:
     store = engine.store
     if not engine.settings.backend_class.runs_in_process:
         store.hand_over(source, target)
-        if store.jobs.last_write(source) and not source.remote:
+        if store.destinations.last_write(source) and not source.remote:
             log.warning("What was stored here since the move stays on the server, as project %s.", source.key)
         return 0
     with engine.managing(source) as old, engine.managing(target) as new:
@@ -98,7 +98,7 @@ def _merge(engine: Engine, source: Scope, target: Scope) -> int:
 
 def _remove_traces(engine: Engine, handle: Handle) -> None:
     """Delete the project from the backend, with its files, and from the shared state."""
-    with engine.runner.lock(handle.destination, WAIT_SECONDS) as is_locked:
+    with engine.deliverer.lock(handle.destination, WAIT_SECONDS) as is_locked:
         if not is_locked:
             raise UnavailableError(f"A delivery to {handle.name} is still under way. Try again.")
         with handle.use() as backend:
@@ -109,11 +109,11 @@ def _remove_traces(engine: Engine, handle: Handle) -> None:
 
 def _stored_projects(engine: Engine, handle: Handle) -> list[Project]:
     jobs = engine.store.jobs
-    used = [each for each in jobs.used_destinations(handle.scope) if each.backend == handle.name]
+    used = [each for each in engine.store.destinations.used(handle.scope) if each.backend == handle.name]
     for destination in used if handle.is_in_process and engine.may_deliver(handle) else ():
         if jobs.counts(destination.scope)[0]:  # So that the turns that are held count too.
             jobs.release(destination.scope, reads=False)
-            engine.runner.attempt(destination, WAIT_SECONDS)
+            engine.deliverer.attempt(destination, WAIT_SECONDS)
     with handle.use() as backend:
         listed = backend.list_projects()
     projects = {project.key: project for project in listed or ()}
@@ -125,7 +125,7 @@ def _stored_projects(engine: Engine, handle: Handle) -> list[Project]:
             projects[scope.key] = replace(project, name=scope.name)
             continue
         engine.options.progress("Counting", done, len(scopes))
-        last_write = jobs.last_write(scope)
+        last_write = engine.store.destinations.last_write(scope)
         last_used = datetime.fromtimestamp(last_write, UTC) if last_write else None
         projects[scope.key] = Project(key=scope.key, name=scope.name, last_used=last_used)
         try:
@@ -147,7 +147,7 @@ def _counted(engine: Engine, scope: Scope, project: Project) -> Project:
 
 def _scope_to_clear(engine: Engine, own: Scope, project: Project) -> Scope:
     """On a server, clones of one remote share their memories. The others' stay while one is in use here."""
-    used = [each.scope for each in engine.store.jobs.used_destinations(own)]
+    used = [each.scope for each in engine.store.destinations.used(own)]
     scope = next((each for each in used if each.key == project.key), Scope(project.name, project.key, user=own.user))
     with engine.managing(scope) as handle:
         if handle.is_in_process or not scope.remote:

@@ -63,7 +63,7 @@ def note_index_backlog(engine: Engine, handle: Handle, query: Query) -> None:
         is_up_to_date = backend.update_index(MaintenanceRun(deadline=-math.inf))  # With no time, it only looks.
     if not is_up_to_date:
         with engine.catch_faults(handle.scope):
-            engine.runner.request_index(handle)
+            engine.maintenance.request_index(handle)
 
 
 def default_max_tokens(handle: Handle, limit: int) -> int:
@@ -153,7 +153,7 @@ def similar_notes(engine: Engine, handle: Handle, text: str, count: int) -> list
             return backend.similar_notes(shorten_middle(handle.sanitizer.clean(text), _COMPARED_CHARS), count)
 
     with suppress(TimeoutError, AfterwordError):
-        if not engine.store.jobs.is_recall_paused(handle.destination):
+        if not engine.store.destinations.is_recall_paused(handle.destination):
             hits = BackgroundCall(search).result(handle.settings.memory.recall_deadline_ms / 1000)
             return [hit for hit in engine.finish(handle, hits) if not hit.superseded]
     return []
@@ -278,7 +278,7 @@ class AutoRecall:
     def _is_server_failing(self, handle: Handle) -> bool:
         late = self._late.copy().values()
         stuck = {each.handle.scope for each in late if each.handle.settings is handle.settings and each.is_running}
-        return len(stuck) >= _MOST_STUCK or self._engine.store.jobs.is_recall_paused(handle.destination)
+        return len(stuck) >= _MOST_STUCK or self._engine.store.destinations.is_recall_paused(handle.destination)
 
     def _wait_for(self, fetch: _Fetch, *, is_paused: bool = False) -> str | None:
         """Returns the name of the error, if there was one. During a pause, that does not make the pause longer."""

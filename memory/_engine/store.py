@@ -9,8 +9,9 @@ from pathlib import Path
 from afterword._backend.shared import Removal
 from afterword._engine.briefings import Briefings
 from afterword._engine.cues import Cued, Cues
+from afterword._engine.destinations import Destination, Destinations
 from afterword._engine.injections import InjectedLines
-from afterword._engine.jobs import Destination, Jobs
+from afterword._engine.jobs import Jobs
 from afterword._engine.messages import Messages
 from afterword._engine.policy import Policy
 from afterword._engine.reviews import Reviews
@@ -32,7 +33,13 @@ class Store:
     def __init__(self, home: Path) -> None:
         self.home = home
         self.db = db = Database.shared(home / "outbox.db", OUTBOX_SCHEMA, lock_timeout=5)
-        self.jobs, self.policy, self.sessions, self.messages = Jobs(db), Policy(db), Sessions(db), Messages(db)
+        self.destinations = Destinations(db)
+        self.jobs, self.policy, self.sessions, self.messages = (
+            Jobs(db, self.destinations),
+            Policy(db),
+            Sessions(db),
+            Messages(db),
+        )
         self.briefings, self.cues = Briefings(db), Cues(db)
         self.injected_lines, self.reviews = InjectedLines(db), Reviews(db)
 
@@ -89,7 +96,7 @@ class Store:
         It may be long past, so it takes from a copy in another backend only what is older than itself.
         """
         scope, jobs, at = destination.scope, self.jobs, removal.at
-        used = jobs.used_destinations(scope)
+        used = self.destinations.used(scope)
         copies = [each for each in used if each.scope.id == scope.id and each.backend != destination.backend]
         # A project is cleared on one backend only. With no user it may be a teammate's forget, which takes from a copy
         # only what was on the server too.
@@ -117,14 +124,14 @@ class Store:
             if jobs.withdraw_until(destination, at):  # A killed process may have sent them, so the erase is repeated.
                 jobs.add(destination, "erase", {removal.id: {"removal": removal.id}})
             if all(each.scope.id == scope.id for each in used):  # Erasing a copy takes the user's other projects too.
-                for copy in [each for each in copies if (jobs.history(each)[0] or math.inf) <= at]:
+                for copy in [each for each in copies if (self.destinations.history(each)[0] or math.inf) <= at]:
                     jobs.add(copy, "erase", {"": {}})
                     copies.remove(copy)
-            jobs.drop_destinations("key = ?", destination.key)
+            self.destinations.drop("key = ?", destination.key)
         for copy in copies if filters else ():
             payloads = {f"{removal.id}.{n}": vars(each) | {"request": request} for n, each in enumerate(filters)}
             jobs.add(copy, "forget", payloads)
-        jobs.mark_applied(destination, removal)
+        self.destinations.mark_applied(destination, removal)
 
     def drop_duplicates(self, scope: Scope, ids: Iterable[str], destinations: Iterable[Destination]) -> None:
         """Remove second copies. This adds no rule, which would make the first copy count as forgotten too."""
@@ -173,7 +180,7 @@ class Store:
             self._delete_rows(of_user(scope))
             for destination in destinations:
                 self.jobs.add(destination, "erase", {"": {"everywhere": everywhere}})
-            self.jobs.drop_destinations(of_user(scope))
+            self.destinations.drop(of_user(scope))
 
     def delete_project(self, cleared: Destination) -> None:
         """Delete the rows of a project that has been forgotten, but for those that keep its transcripts out."""
@@ -181,12 +188,12 @@ class Store:
         with self.db.transaction() as db:
             for table in self._tables_by_scope() - {"messages"}:
                 db.execute(f"DELETE FROM {table} WHERE scope = ?", (scope.id,))
-            self.jobs.drop_destinations("scope = ? AND (key = ? OR last_success IS NULL)", scope.id, cleared.key)
+            self.destinations.drop("scope = ? AND (key = ? OR last_success IS NULL)", scope.id, cleared.key)
 
     def hand_over(self, source: Scope, target: Scope) -> None:
         """The source's transcripts will be filed under the target from now on."""
         with self.db.transaction() as db:
-            self.policy.hand_over(source, target, target_last_used=self.jobs.last_write(target))
+            self.policy.hand_over(source, target, target_last_used=self.destinations.last_write(target))
             db.execute("DELETE FROM routes")
             self.drop_copies()
             for table in self._tables_by_scope():

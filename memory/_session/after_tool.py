@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from afterword._backend.tool_arguments import as_fields, paths_in, script_in
 from afterword._engine.cues import ANY_SESSION
-from afterword._engine.jobs import Destination
+from afterword._engine.destinations import Destination
 from afterword._engine.store import Store
 from afterword._scope import find_worktree
 from afterword._system import limits

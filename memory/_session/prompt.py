@@ -222,7 +222,7 @@ class SessionPrompt:
                 saved.prompt_destination, saved.is_prompt_incomplete = handle.destination.key, self._is_incomplete
                 saved.has_recalled |= has_recalled
             if handle.is_shared:  # If another machine erases the user, this one must know that it holds their text.
-                self._store.jobs.register(handle.destination)
+                self._store.destinations.register(handle.destination)
             if injected:
                 sessions.add_injections(self._scope, self._session, injected, in_history=False)
         return True

@@ -226,11 +226,11 @@ class Session:
                 return
             engine.store.jobs.release(self._scope, session=self.id)
             if handle.is_in_process:
-                engine.runner.run_due(handle, WAIT_SECONDS)
+                engine.deliverer.run_due(handle, WAIT_SECONDS)
             source, path = engine.source(handle), Path(transcript)
             if ingest := open_ingest(engine.store, handle.sanitizer, source, path, self.id, since=time.time()):
-                with engine.runner.lock(handle.destination, WAIT_SECONDS if handle.takes_transcripts else 0):
-                    engine.runner.store_transcript(handle, ingest, only_live=True)
+                with engine.deliverer.lock(handle.destination, WAIT_SECONDS if handle.takes_transcripts else 0):
+                    engine.deliverer.store_transcript(handle, ingest, only_live=True)
                 engine.runner.wake(handle.destination)
 
     def before_compaction(self, focus: str | None = None, guidance: str | None = None) -> str:

@@ -58,6 +58,12 @@ def terms(text: str) -> list[str]:
     return list(chain.from_iterable(map(terms_of_token, tokens(text))))
 
 
+def share_of_terms(query: str, text: str) -> float:
+    """How many of the query's terms are in the text, from 0 to 1."""
+    wanted = set(terms(query))
+    return len(wanted.intersection(terms(text))) / max(len(wanted), 1)
+
+
 def whole_terms(text: str) -> frozenset[str]:
     """The terms of a text, where an identifier counts as one term and is not split into its parts."""
     return whole_terms_of(tokens(text))

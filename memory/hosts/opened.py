@@ -9,7 +9,7 @@ from afterword._backend.contract import HostView, MaintenanceRun
 from afterword._backend.registry import is_built_in
 from afterword._engine import pending
 from afterword._engine.capture import Mode, Route
-from afterword._engine.jobs import Destination
+from afterword._engine.destinations import Destination
 from afterword._engine.team import Team
 from afterword._errors import ConfigError
 from afterword._hosts import load_host
@@ -114,7 +114,7 @@ def prepare_briefing(memory: Memory, key: str) -> None:
         if (
             not memory.scope.user
             and (files := backend._briefing_files())
-            and engine.store.jobs.last_write(memory.scope)
+            and engine.store.destinations.last_write(memory.scope)
         ):
             team = Team(engine.store, handle)
             files = [*files, *team.inputs()]

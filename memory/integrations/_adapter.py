@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 
 from afterword import AfterwordError, AsyncMemory, AsyncSession, InputError, Memory, Session, Tool, Turn
 from afterword._async import _POOLS, _on_thread
+from afterword._records import RETRY_SECONDS
 from afterword._text.render import ToolFailure
 from afterword._text.sanitize import Sanitizer
 from afterword._text.strings import fingerprint
@@ -32,7 +33,6 @@ MetadataSource = Metadata | Callable[[Any], Metadata | None] | None
 
 log = logging.getLogger("afterword")
 _RELOAD_SECONDS = 0.2
-_ATTEMPT_SECONDS = 600  # as long as a session takes a prompt for a retry
 
 ToolNames = Mapping[str, str | None] | bool
 
@@ -69,7 +69,7 @@ class _Attempts:
     def get(self, key: Hashable) -> _Attempt:
         """An empty one if there is none."""
         with self._lock:
-            while self._by_key and next(iter(self._by_key.values()))[0] < time.monotonic() - _ATTEMPT_SECONDS:
+            while self._by_key and next(iter(self._by_key.values()))[0] < time.monotonic() - RETRY_SECONDS:
                 self._by_key.popitem(last=False)
             return self._by_key[key][1] if key in self._by_key else _Attempt()
 

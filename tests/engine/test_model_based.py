@@ -179,6 +179,7 @@ class Machine(RuleBasedStateMachine):
         if crash:  # Stop the workers with nothing released or delivered, as a kill would.
             self.memory._engine.closed = True
             self.memory._engine.runner.stop(60)
+            self.memory._engine.maintenance.stop(60)
         self.memory.close()
         self.memory = self._open()
 

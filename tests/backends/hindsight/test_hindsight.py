@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterword import BackendError, ConfigError, Item, Memory, Record, RejectedError, UnavailableError
-from afterword._engine.jobs import Destination
-from afterword._engine.runner import Runner
+from afterword._engine.delivery import Deliverer
+from afterword._engine.destinations import Destination
 from afterword._records import Selector
 from afterword._text.strings import estimate_tokens
 from afterword.backends.hindsight import client
@@ -412,15 +412,15 @@ def test_strategies_that_cannot_be_read_are_not_overwritten(fake, opened):
 def test_an_observation_s_id_is_explained(fake, opened, monkeypatch, by_the_worker):
     memory = opened("hindsight")
     (note,) = keep(memory, NOMAD)
-    run_removals = Runner.run_removals
+    run_removals = Deliverer.run_removals
 
-    def after_the_worker(runner, handle, wait):
-        runner.wake(handle.destination)
+    def after_the_worker(deliverer, handle, wait):
+        memory._engine.runner.wake(handle.destination)
         eventually(lambda: not memory.status().queued)
-        run_removals(runner, handle, wait)
+        run_removals(deliverer, handle, wait)
 
     if by_the_worker:
-        monkeypatch.setattr(Runner, "run_removals", after_the_worker)
+        monkeypatch.setattr(Deliverer, "run_removals", after_the_worker)
     observation, source = "11111111-2222-3333-4444-555555555555", "66666666-2222-3333-4444-555555555555"
     facts = {
         observation: {"type": "observation", "document_id": None, "source_memory_ids": [source]},

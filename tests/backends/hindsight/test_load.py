@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from afterword._engine.runner import Runner
+from afterword._engine.delivery import Deliverer
 from afterword.backends.hindsight import client
 
 from support.helpers import eventually
@@ -96,8 +96,8 @@ def test_a_process_asks_ever_less_often_for_a_queue_that_another_is_delivering(f
     stall(lambda request: request.url.path.endswith("/memories"))
     first.retain("I like tea.")
     eventually(lambda: stall.requests)
-    attempts, attempt = [], Runner.attempt
-    monkeypatch.setattr(Runner, "attempt", lambda *given: attempts.append(time.monotonic()) or attempt(*given))
+    attempts, attempt = [], Deliverer.attempt
+    monkeypatch.setattr(Deliverer, "attempt", lambda *given: attempts.append(time.monotonic()) or attempt(*given))
     second.retain("I like figs.")
     eventually(lambda: len(attempts) >= 7)
     assert attempts[6] - attempts[0] > 1
