@@ -9,10 +9,14 @@ import pytest
 from afterword import Memory, UnavailableError
 from afterword._engine import carry
 
-from support.helpers import AFTERWORD, cli, eventually, files_holding, prompts_of, say
+from support.helpers import AFTERWORD, cli, eventually, files_holding, say
 
 NUTS = "I'm allergic to nuts."
 SETTINGS = "memory.backend: local\nmemories: {profile: assistant, embeddingModel: none}\n"
+
+
+def user_messages(memory):
+    return [entry.text for entry in memory.list(kind="turn") if entry.speaker == "user"]
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +57,7 @@ def test_one_command_from_any_folder_carries_every_user_there_and_back_under_tra
             traffic.join()
         service.flush()
         assert service.backend == backend
-        assert {name: prompts_of(service.for_user(name)) for name in service.users()} == said
+        assert {name: user_messages(service.for_user(name)) for name in service.users()} == said
         assert all(text in service.for_user("user-3").briefing() for text in ("user-3-town", "Refunds take 30 days."))
 
 
@@ -79,7 +83,7 @@ def test_the_way_back_brings_other_machines_writes_forgets_and_erasures(server, 
     other.for_user("ben").forget(other.for_user("ben").list()[0].id)
     say(other.for_user("cy"), "s", "I like tea.")
     service.switch("local", carry=True)
-    assert [prompts_of(service.for_user(name)) for name in ("ana", "ben", "cy")] == [[], [NUTS], ["I like tea."]]
+    assert [user_messages(service.for_user(name)) for name in ("ana", "ben", "cy")] == [[], [NUTS], ["I like tea."]]
     assert "wilhelmina" not in service.users()
     eventually(lambda: not files_holding(home, "quokka"))
 
@@ -92,7 +96,7 @@ def test_a_carry_that_stopped_after_its_switch_is_finished_by_the_next(fake, mac
         service.switch("hindsight", carry=True)
     say(straggler.for_user("ana"), "s", "I like tea.")
     service.switch("hindsight", carry=True)
-    assert prompts_of(service.for_user("ana")) == [NUTS, "I like tea."]
+    assert user_messages(service.for_user("ana")) == [NUTS, "I like tea."]
     assert service.switch("hindsight", carry=True) == 0
 
 

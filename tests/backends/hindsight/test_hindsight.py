@@ -359,9 +359,9 @@ def test_retries_back_off_with_jitter_and_resume_automatically(fake, opened, hom
     fake.come_up()
     eventually(lambda: memory.status().last_success)
 
-    outbox, destination, pauses = memory._engine.store.jobs, memory._engine.handle(memory.scope).destination, []
+    store, destination, pauses = memory._engine.store, memory._engine.handle(memory.scope).destination, []
     for _ in range(6):
-        outbox.back_off(destination, "down", retry_after=None, needs_fix=False)
+        store.destinations.back_off(destination, "down", retry_after=None, needs_fix=False)
         pauses.append(memory._engine.store.db.value("SELECT retry_at - last_error_at FROM destinations"))
     shares = [pause / 2**attempt for attempt, pause in enumerate(pauses)]
     assert min(shares) > 0.7
