@@ -31,6 +31,10 @@ class Remembered(BaseModel):
     at: datetime | None
 
 
+class Stored(Remembered):
+    kind: str  # "turn" for a message, and otherwise the kind of a note, which may have been made from one
+
+
 class Reply(BaseModel):
     text: str
     recalled: list[Remembered]
@@ -91,8 +95,9 @@ async def briefing(memory: UsersMemory) -> Response:
 @app.get("/memories")
 async def list_memories(
     memory: UsersMemory, offset: int = 0, limit: Annotated[int, Query(le=200)] = 50
-) -> list[Remembered]:
-    return list(map(remembered, await memory.list(newest_first=True, offset=offset, limit=limit)))
+) -> list[Stored]:
+    entries = await memory.list(newest_first=True, offset=offset, limit=limit)
+    return [Stored(**remembered(each).model_dump(), kind=each.kind) for each in entries]
 
 
 @app.delete("/memories/{id}", status_code=204)

@@ -16,7 +16,7 @@ from afterword._errors import UnavailableError
 from afterword._records import Listing, Query, has_filter, is_note
 from afterword._system.cached import cached_property
 from afterword._text.ids import short_id
-from afterword._text.strings import one_line
+from afterword._text.strings import fingerprint, one_line
 from afterword._types import Answer, BriefingLine, Entry, Hit
 
 ALL_USERS = "afterword:all_users"
@@ -40,9 +40,13 @@ class AllUsers:
 
     def follow(self) -> None:
         """Learn which of the notes other machines have removed."""
-        if root := self.root:
+        if (root := self.root) and root.is_shared:
             with _unless_forbidden():
                 root.coalescer.call("follow", lambda: self._engine.follower.follow(root), since=self._made_at)
+
+    def version(self) -> str:
+        """It changes when a note is added, replaced or forgotten, and is empty if there are none."""
+        return fingerprint(*(note.id for note in self._notes)) if self._notes else ""
 
     def lines(self) -> list[BriefingLine]:
         """A note is given whole or not at all, since its end may hold an exception."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 
 from afterword._backend.shared import SharedBackend
 from afterword._engine.engine import WAIT_SECONDS, Engine
@@ -127,9 +127,11 @@ class _Carry:
         others = [each for each in scopes if each.id != own.id]
         # The project's own records only go into the queue, so a carry without users works while the target is down.
         has_new = len(others) < len(scopes) and self._move(own, is_awaited=bool(others))
-        for done, is_new in enumerate(in_parallel(partial(self._move, each, is_awaited=True) for each in others), 1):
+        moves = in_parallel(partial(self._move, each, is_awaited=True) for each in others)
+        users_done = list(accumulate(int(bool(each.user)) for each in others))
+        for done, is_new in zip(users_done, moves, strict=True):
             has_new |= is_new
-            self._engine.options.progress("Carrying users", done, len(others))
+            self._engine.options.progress("Carrying users", done, users_done[-1])
         return has_new
 
     def _move(self, scope: Scope, *, is_awaited: bool) -> bool:

@@ -412,13 +412,15 @@ class Engine(ForkAware):
         return list({each.id: each for each in [scope, *filter(self.serves, others), scope]}.values())
 
     def start_deliveries(self, scope: Scope) -> list[Scope]:
-        """Send its users' queues side by side, with the turns that are held. Returns `scopes_with_work`."""
+        """Send its users' queues side by side, with the turns that are held. Returns the users who have one."""
+        users = []
         for backlog in self.backlogs(scope):
             if (theirs := backlog.destination.scope) != scope and self.serves(theirs):
+                users.append(theirs)
                 self.store.jobs.release(theirs)
                 if self.options.background or not self._root.handle.is_in_process:
                     self.runner.start(backlog.destination)
-        return self.scopes_with_work(scope)
+        return users
 
     def take_waiting(self) -> None:
         """Queue the turns that came while the database was locked."""
@@ -658,7 +660,9 @@ class Engine(ForkAware):
         # A call on the program's event loop would be paid for, and then lost when that loop stops.
         use_model = self.options.background and not (model and model.needs_loop)
         with self.catch_faults(self.scope):
-            for scope in self.start_deliveries(self.scope):
+            scopes = self.scopes_with_work(self.scope)
+            self.start_deliveries(self.scope)
+            for scope in scopes:
                 if scope == self.scope or time.monotonic() < until:
                     handle = self.tenant(scope).handle
                     with suppress(UnavailableError):  # The writes stay queued, and the cause is in `status` already.

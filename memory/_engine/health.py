@@ -3,7 +3,7 @@
 import os
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,6 +11,8 @@ from pathlib import Path
 from afterword._engine.destinations import Fault
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
+from afterword._engine.jobs import Backlog
+from afterword._engine.runner import sync_command
 from afterword._engine.team import Team
 from afterword._errors import AfterwordError
 from afterword._scope import Scope
@@ -47,8 +49,10 @@ def status(engine: Engine, scope: Scope) -> Status:
             faults += [saved, engine.store.destinations.history(latest.destination)[1] if latest else None]
             if engine.store.db.is_in_memory:
                 warnings.append(_NO_DISK.format(engine.home))
+            if others := _queues_of_services(engine, handle, backlogs):
+                details["other queues"] = others
             with handle.use() as backend:
-                details = {label: handle.sanitizer.clean(str(value)) for label, value in backend.status().items()}
+                details |= {label: handle.sanitizer.clean(str(value)) for label, value in backend.status().items()}
             team = Team(engine.store, handle)
             details |= team.details() | _injected(engine, scope)
             warnings += filter(None, [engine.move_hint(), team.notice(), *team.problems()])
@@ -73,6 +77,18 @@ def status(engine: Engine, scope: Scope) -> Status:
         last_error=_describe(fault) if fault else None,
         warnings=warnings,
         details=details,
+    )
+
+
+def _queues_of_services(engine: Engine, own: Handle, backlogs: Sequence[Backlog]) -> str:
+    """No folder leads to a named project, so its queue would go unseen, and then be lost with its disk."""
+    remote = (each.destination for each in backlogs if not (own.is_in_process and each.destination.backend == own.name))
+    projects = {each.scope.key: replace(each.scope, user=None) for each in remote if each.scope.key != own.scope.key}
+    counts = {each: engine.store.jobs.counts(each)[0] for each in projects.values() if each.is_named}
+    return "; ".join(
+        f"{plural(count, 'write')} of {each.name}, which `{sync_command(each)}` sends"
+        for each, count in counts.items()
+        if count
     )
 
 
@@ -109,7 +125,8 @@ def checks(engine: Engine, scope: Scope, *, repair: bool) -> Iterator[Check]:
         yield Check("backend", "fault", report.last_error or "")
     if report.queued > report.held or report.set_aside:
         waiting = f"{report.queued} waiting, {len(report.set_aside)} set aside"
-        yield Check("queue", "warning", f"{waiting}. Run `afterword sync`. Last error: {report.last_error or 'none'}")
+        advice = f"Run `{sync_command(scope)}`. Last error: {report.last_error or 'none'}"
+        yield Check("queue", "warning", f"{waiting}. {advice}")
 
 
 def _describe(fault: Fault) -> str:

@@ -294,6 +294,10 @@ class Jobs:
             )
         return [queued[seq].id for seq in chosen if queued[seq].kind in ("note", "turn", "tool")]
 
+    def queued_record(self, destination: Destination, id: str) -> Record | None:
+        jobs = self._select("destination = ? AND kind = 'write' AND id = ?", destination.key, id)
+        return record_from_json(jobs[0].payload) if jobs else None
+
     def queued_replies(self, scope: Scope, prompt: str | None) -> list[str]:
         """The ids of the queued replies that may repeat a queued prompt."""
         queued = [record_from_json(job.payload) for job in self._select(f"kind = 'write' AND {_IN_SCOPE}", scope.id)]

@@ -1,7 +1,9 @@
 """The calls that do or await pending jobs: `flush`, `deliver` and `maintain`."""
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 from afterword._engine.engine import WAIT_SECONDS, Engine
 from afterword._engine.handle import Handle
@@ -23,15 +25,17 @@ def has_work(engine: Engine, scope: Scope, *, held_too: bool) -> bool:
 
 def flush(engine: Engine, scope: Scope, timeout: float) -> None:
     """Wait until the writes of the scope, and of the users that it serves, are searchable and summarised."""
-    until, runner, maintenance = time.monotonic() + timeout, engine.runner, engine.maintenance
+    until, maintenance = time.monotonic() + timeout, engine.maintenance
     engine.take_waiting()
-    for each in engine.start_deliveries(scope):
-        if handle := engine.live_handle(each):
-            seconds = timeout if each == scope else until - time.monotonic()
-            runner.drain(handle, seconds, held_too=True, keep_trying=True)
-            maintenance.read_history(handle, (until - time.monotonic()) / 2)  # The writes' index needs time too.
-            maintenance.index(handle, max(until - time.monotonic(), 0.1), engine.options.progress)
-            maintenance.summarise(handle, until - time.monotonic(), even_if_current=True)
+    scopes = engine.scopes_with_work(scope)
+    if handle := engine.live_handle(scope):
+        engine.runner.drain(
+            handle, timeout, users=partial(_sending_users, engine, scope), held_too=True, keep_trying=True
+        )
+    for handle in filter(None, map(engine.live_handle, scopes)):
+        maintenance.read_history(handle, (until - time.monotonic()) / 2)  # The writes' index needs time too.
+        maintenance.index(handle, max(until - time.monotonic(), 0.1), engine.options.progress)
+        maintenance.summarise(handle, until - time.monotonic(), even_if_current=True)
 
 
 def deliver(engine: Engine, handle: Handle, timeout: float, *, retry: bool, redirect: bool) -> list[str]:
@@ -45,9 +49,8 @@ def deliver(engine: Engine, handle: Handle, timeout: float, *, retry: bool, redi
     for backlog in engine.backlogs(handle.scope):  # Others' writes go too, though this does not wait for them.
         if backlog.is_due and backlog.destination.scope.id != handle.scope.id:
             runner.start(backlog.destination)
-    runner.drain(handle, timeout, held_too=retry, all_forgets=retry)
-    for each in engine.start_deliveries(handle.scope)[1:] if retry else ():
-        runner.drain(engine.handle(each), until - time.monotonic(), held_too=True, all_forgets=True)
+    users = partial(_sending_users, engine, handle.scope) if retry else tuple[Handle, ...]
+    runner.drain(handle, timeout, users=users, held_too=retry, all_forgets=retry)
     engine.maintenance.summarise(handle, until - time.monotonic(), use_model=False)
     return jobs.refusals(handle.scope)
 
@@ -56,7 +59,9 @@ def maintain(engine: Engine, scope: Scope, *, held_too: bool) -> None:
     """Do on this thread what the pool would. Faults go to `status`."""
     with engine.catch_faults(scope):
         engine.take_waiting()
-        scopes = engine.start_deliveries(scope) if held_too else engine.scopes_with_work(scope)
+        scopes = engine.scopes_with_work(scope)
+        if held_too:
+            engine.start_deliveries(scope)
         for each in scopes:
             with engine.catch_faults(each):
                 if handle := engine.live_handle(each):
@@ -67,3 +72,8 @@ def maintain(engine: Engine, scope: Scope, *, held_too: bool) -> None:
             if backlog.is_due and backlog.destination.scope not in scopes:
                 engine.deliverer.attempt(backlog.destination)
         engine.follower.catch_up(scope)
+
+
+def _sending_users(engine: Engine, scope: Scope) -> Iterable[Handle]:
+    """Start to send its users' queues. Each handle is opened when it is reached, since there may be thousands."""
+    return filter(None, map(engine.live_handle, engine.start_deliveries(scope)))

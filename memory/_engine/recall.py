@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self, TypeVar
 
 from afterword._backend.contract import MaintenanceRun
 from afterword._engine.all_users import ALL_USERS, AllUsers
@@ -17,7 +17,7 @@ from afterword._engine.handle import Handle
 from afterword._engine.sessions import SessionState
 from afterword._engine.team import Team
 from afterword._errors import AfterwordError, BackendError, InputError, StorageError, UnavailableError
-from afterword._records import Listing, Query, is_note
+from afterword._records import Listing, Query, is_note, record_to_entry
 from afterword._scope import Scope
 from afterword._system import deadline
 from afterword._system.threads import BackgroundCall
@@ -26,6 +26,8 @@ from afterword._text.ids import is_long_enough, is_team_id, may_be_short, only_m
 from afterword._text.render import within_size
 from afterword._text.strings import shorten_middle
 from afterword._types import Entry, Hit, IdKind, Metadata, SessionInfo, local_time
+
+T = TypeVar("T")
 
 TOKENS_PER_HIT = 400
 _COMPARED_CHARS = 2000
@@ -134,10 +136,8 @@ def save_note(
         raise InputError(f"{old} is the team's, so nothing was saved. It is changed by editing its file.")
     if old and handle.is_on:
         old = full_id(engine, handle, old, "entry")
-    # Asking a server could fail, and saving a note must not. But it would take a short id for a whole one.
-    if old and handle.is_on and (handle.is_in_process or may_be_short(old)):
-        with engine.reading(handle) as backend:
-            _check_replaceable(backend.get_entry(old, 0), old, everywhere=everywhere, all_users=all_users)
+        if entry := _to_replace(engine, handle, old):
+            _check_replaceable(entry, scope, everywhere=everywhere, all_users=all_users)
     details = {"author": "agent" if session else None, "replaces": old, "metadata": metadata}
     (id,) = engine.enqueue(
         scope, lambda live: [live.sanitizer.note(text, session=session, everywhere=everywhere, **details)]
@@ -152,11 +152,7 @@ def similar_notes(engine: Engine, handle: Handle, text: str, count: int) -> list
         with engine.reading(handle, automatic=True) as backend:
             return backend.similar_notes(shorten_middle(handle.sanitizer.clean(text), _COMPARED_CHARS), count)
 
-    with suppress(TimeoutError, AfterwordError):
-        if not engine.store.destinations.is_recall_paused(handle.destination):
-            hits = BackgroundCall(search).result(handle.settings.memory.recall_deadline_ms / 1000)
-            return [hit for hit in engine.finish(handle, hits) if not hit.superseded]
-    return []
+    return [hit for hit in engine.finish(handle, _if_in_time(engine, handle, search) or []) if not hit.superseded]
 
 
 @dataclass
@@ -166,6 +162,14 @@ class Recalled:
     briefing: Briefed = field(default_factory=Briefed)
     hits: list[Hit] = field(default_factory=list)
     is_complete: bool = False
+    notes_for_all: str = ""  # the `AllUsers.version` that the briefing has
+
+
+class Followed(NamedTuple):
+    """`notes_for_all` is their present `AllUsers.version`, if that was asked for and came in time."""
+
+    error: str | None = None
+    notes_for_all: str | None = None
 
 
 class _Fetch:
@@ -174,6 +178,7 @@ class _Fetch:
     def __init__(self, engine: Engine, handle: Handle, key: object = None) -> None:
         self._engine, self.handle, self.key = engine, handle, key
         self.recalled, self.is_following = Recalled(), False
+        self.notes_for_all: str | None = None
         self.calls: list[BackgroundCall[None]] = []
         self._all_users = AllUsers(engine, handle, automatic=True)
 
@@ -183,20 +188,25 @@ class _Fetch:
             self.calls.append(BackgroundCall(lambda: self._search(query)))
         return self
 
-    def start_following(self) -> Self:
-        self.calls, self.is_following = [BackgroundCall(self._follow)], True
+    def start_following(self, *, notes_too: bool) -> Self:
+        handle, self.is_following = self.handle, True
+        self.calls = [BackgroundCall(lambda: self._engine.follower.follow(handle))] if handle.is_shared else []
+        if self._all_users.root:
+            self.calls.append(BackgroundCall(lambda: self._follow_project(notes_too=notes_too)))
         return self
 
     @property
     def is_running(self) -> bool:
         return any(call.is_running for call in self.calls)
 
-    def _follow(self) -> None:
-        self._engine.follower.follow(self.handle)
+    def _follow_project(self, *, notes_too: bool) -> None:
         self._all_users.follow()
+        if notes_too:
+            self.notes_for_all = self._all_users.version()
 
     def _get_briefing(self) -> None:
         self.recalled.briefing = self._all_users.with_briefing(_own_briefing(self._engine, self.handle, automatic=True))
+        self.recalled.notes_for_all = self._all_users.version()
 
     def _search(self, query: Query) -> None:
         settings = self.handle.settings.memory
@@ -224,20 +234,22 @@ class AutoRecall:
         self._engine = engine
         self._late: dict[tuple[Scope, bool], _Fetch] = {}  # by the scope, and whether it is for `follow`
 
-    def follow(self, handle: Handle, *, has_prompt: bool) -> str | None:
-        """Learn what other machines have removed. If that fails, do not `fetch`. Returns the name of the error.
+    def follow(self, handle: Handle, *, prompt: str | None) -> Followed:
+        """Learn what other machines have removed. If that fails, do not `fetch`.
 
-        A session that `has_prompt` needs to know whether that still holds, and a late result may be waiting. For those
-        it asks even during a pause, but does not wait long.
+        A session that has a system `prompt` needs to know whether that still holds, and a late result may be waiting.
+        For those it asks even during a pause, but does not wait long.
         """
         late, waiting = (self._late.get((handle.scope, is_following)) for is_following in (True, False))
         with handle.timed("recall", automatic=True, only_if_failed=True) as outcome:
             outcome.error = "Skipped"
             if deadline.time_left() and not (late and late.handle is handle and late.is_running):
                 is_paused = self._is_server_failing(handle)
-                if has_prompt or (waiting and not waiting.is_running) or not is_paused:
-                    outcome.error = self._wait_for(_Fetch(self._engine, handle).start_following(), is_paused=is_paused)
-        return outcome.error
+                if prompt or (waiting and not waiting.is_running) or not is_paused:
+                    fetch = _Fetch(self._engine, handle).start_following(notes_too=prompt is not None)
+                    outcome.error = self._wait_for(fetch, is_paused=is_paused)
+                    return Followed(outcome.error, fetch.notes_for_all)
+        return Followed(outcome.error)
 
     def fetch_for_later(self, handle: Handle, query: Query, key: object) -> None:
         """`follow` has taken all of this turn's time. A later `fetch` with the same `key` gets the result."""
@@ -259,7 +271,7 @@ class AutoRecall:
             hits = [hit for hit in fetch.recalled.hits if wanted(hit)][:_AUTOMATIC_HITS]
             hits = within_size(hits, handle.settings.memory.recall_max_tokens)
             outcome.count = len(hits)
-        return Recalled(fetch.recalled.briefing, hits, is_complete=not outcome.error)
+        return replace(fetch.recalled, hits=hits, is_complete=not outcome.error)
 
     def _start(self, handle: Handle, query: Query, briefing: bool, key: object) -> _Fetch | None:
         late = self._late.get((handle.scope, False))
@@ -327,13 +339,35 @@ def _check_for_all_users(handle: Handle, *, everywhere: bool) -> None:
         raise BackendError(f"The {handle.name} backend keeps no metadata, so it cannot tell a note for all users.")
 
 
-def _check_replaceable(old: Entry | None, id: str, *, everywhere: bool, all_users: bool) -> None:
-    if not old:
+def _to_replace(engine: Engine, handle: Handle, id: str) -> Entry | None:
+    """Saving a note must not depend on a server, and a whole id that it lacks may be in another machine's queue."""
+
+    def stored() -> Entry | None:
+        with engine.reading(handle) as backend:
+            return backend.get_entry(id, 0) or AllUsers(engine, handle).entry(id)
+
+    if handle.is_in_process or may_be_short(id):
+        if entry := stored():
+            return entry
         raise InputError(f"No memory has the id {id}, so nothing was saved. Recall shows ids.")
+    if queued := engine.store.jobs.queued_record(handle.destination, id):
+        return record_to_entry(queued)
+    return _if_in_time(engine, handle, stored)
+
+
+def _if_in_time(engine: Engine, handle: Handle, read: Callable[[], T]) -> T | None:
+    with suppress(TimeoutError, AfterwordError):
+        if not engine.store.destinations.is_recall_paused(handle.destination):
+            return BackgroundCall(read).result(handle.settings.memory.recall_deadline_ms / 1000)
+    return None
+
+
+def _check_replaceable(old: Entry, scope: Scope, *, everywhere: bool, all_users: bool) -> None:
     if old.metadata.get(ALL_USERS) and not all_users:
-        raise InputError(f"The note {id} is for all users, so nothing was saved. Set `all_users` (`--all-users`).")
+        advice = "A user cannot change it. Leave out `replaces`" if scope.user else "Set `all_users` (`--all-users`)"
+        raise InputError(f"The note {old.id} is for all users, so nothing was saved. {advice}.")
     if old.kind == "global" and not everywhere:
         raise InputError(
-            f"The note {id} holds in all projects, so nothing was saved. Set `everywhere` (`--global`) to replace it "
-            "in all, or leave out `replaces` for an exception in this one."
+            f"The note {old.id} holds in all projects, so nothing was saved. Set `everywhere` (`--global`) to replace "
+            "it in all, or leave out `replaces` for an exception in this one."
         )

@@ -1,14 +1,17 @@
 """Decide when queues are delivered: on the pool's threads, or for a call that waits, such as `flush`."""
 
+import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 
 from afterword._engine.delivery import Deliverer, Owner
 from afterword._engine.destinations import Destination
 from afterword._engine.handle import Handle
 from afterword._engine.jobs import LONGEST_SLEEP_SECONDS, Backlog
 from afterword._errors import UnavailableError
+from afterword._scope import Scope
 from afterword._system.threads import BackgroundCall, Task, ThreadPool
 from afterword._text.strings import plural
 
@@ -52,19 +55,19 @@ class Runner:
         handle: Handle,
         timeout: float,
         *,
+        users: Callable[[], Iterable[Handle]] = tuple,
         held_too: bool = False,
         keep_trying: bool = False,
         all_forgets: bool = False,
     ) -> None:
-        """Wait for what is due in the scope's queue, or raise `UnavailableError`.
+        """Wait for what is due in the scope's queue and in those of the `users`, or raise `UnavailableError`.
 
-        Under traffic the queue is never empty. So this waits for what is there now, and then once more for what has
-        been added meanwhile, which takes in the writes that its reads have led to.
+        Under traffic a queue is never empty. So this waits for what is there now, and then once more for what has
+        been added meanwhile, which takes in the writes that reads have led to.
         A former server may be gone for good, so the forgets that wait for one are awaited only with `all_forgets`.
         """
         started, until = time.time(), time.monotonic() + timeout
         attempts: dict[str, tuple[BackgroundCall[None], float]] = {}
-        last_seq, is_second_round = self._jobs.last_seq(), False
 
         def has_failed(backlog: Backlog) -> bool:
             return bool(backlog.retry_at) and (backlog.last_error_at or 0) >= started
@@ -73,30 +76,34 @@ class Runner:
             is_not_retried = has_failed(backlog) and (backlog.needs_fix or not keep_trying)
             return is_not_retried or backlog.server_retry_at > started + timeout
 
-        while True:
-            if held_too:  # each time, since a read may add turns
-                self._jobs.release(handle.scope)
-            due = [each for each in self._jobs.backlogs(handle.scope) if held_too or each.held_until <= time.time()]
-            for backlog in due:
-                call, retry_at = attempts.get(backlog.destination.key, (None, 0))
-                is_ready = time.time() >= max(retry_at if has_failed(backlog) else 0, backlog.server_retry_at)
-                if is_ready and timeout > 0 and not (is_stuck(backlog) or (call and call.is_running)):
-                    call = BackgroundCall(
-                        partial(self._deliverer.attempt, backlog.destination, until - time.monotonic())
-                    )
-                    attempts[backlog.destination.key] = call, time.time() + _RETRY_SECONDS_WHILE_WAITING
-            waiting = [each for each in due if each.has_writes or all_forgets or each.destination == handle.destination]
-            if not waiting:
-                return
-            if not any(self._jobs.is_due_up_to(each.destination, last_seq) for each in waiting):
-                if is_second_round:
+        def try_again(backlog: Backlog) -> None:
+            call, retry_at = attempts.get(backlog.destination.key, (None, 0))
+            is_ready = time.time() >= max(retry_at if has_failed(backlog) else 0, backlog.server_retry_at)
+            if is_ready and timeout > 0 and not (is_stuck(backlog) or (call and call.is_running)):
+                call = BackgroundCall(partial(self._deliverer.attempt, backlog.destination, until - time.monotonic()))
+                attempts[backlog.destination.key] = call, time.time() + _RETRY_SECONDS_WHILE_WAITING
+
+        def wait(live: Handle, last_seq: int) -> None:
+            while True:
+                if held_too:  # each time, since a read may add turns
+                    self._jobs.release(live.scope)
+                due = [each for each in self._jobs.backlogs(live.scope) if held_too or each.held_until <= time.time()]
+                for backlog in due:
+                    try_again(backlog)
+                waiting = [
+                    each for each in due if each.has_writes or all_forgets or each.destination == live.destination
+                ]
+                if not any(self._jobs.is_due_up_to(each.destination, last_seq) for each in waiting):
                     return
-                last_seq, is_second_round = self._jobs.last_seq(), True
-                continue
-            if all(map(is_stuck, waiting)) or time.monotonic() >= until or not self._owner.may_deliver(handle):
-                worst = max(waiting, key=lambda backlog: (is_stuck(backlog), has_failed(backlog)))
-                raise self._undelivered(handle, worst, timeout)
-            time.sleep(_POLL_SECONDS)
+                if all(map(is_stuck, waiting)) or time.monotonic() >= until or not self._owner.may_deliver(live):
+                    worst = max(waiting, key=lambda backlog: (is_stuck(backlog), has_failed(backlog)))
+                    raise self._undelivered(handle.scope, live, worst, timeout)
+                time.sleep(_POLL_SECONDS)
+
+        for _ in range(2):
+            last_seq = self._jobs.last_seq()
+            for each in chain([handle], users()):
+                wait(each, last_seq)
 
     def _queue_step(self, destination: Destination, woken_at: float) -> float | None:
         def seconds_to_wait() -> float | None:
@@ -117,17 +124,21 @@ class Runner:
             self._owner.record_fault(destination.scope, error)
             return LONGEST_SLEEP_SECONDS if self._owner.may_deliver() else None
 
-    def _undelivered(self, handle: Handle, backlog: Backlog, timeout: float) -> UnavailableError:
+    def _undelivered(self, asked_for: Scope, live: Handle, backlog: Backlog, timeout: float) -> UnavailableError:
         cause = backlog.last_error if backlog.retry_at else f"{backlog.destination.backend} took over {timeout:g} s."
-        is_former = backlog.destination.key != handle.destination.key
+        is_former, sync = backlog.destination.key != live.destination.key, sync_command(asked_for)
         if is_former and not backlog.has_writes:
-            advice = "`afterword sync` tries again, and `afterword sync --redirect` gives it up"
+            advice = f"`{sync}` tries again, and `{sync} --redirect` gives it up"
             return UnavailableError(f"{cause} A forget is still queued for that earlier backend or bank; {advice}.")
-        count = plural(self._jobs.counts(handle.scope)[0], "write")
-        advice = "`afterword sync` tries again"
+        count = plural(self._jobs.counts(asked_for)[0], "write")
+        advice = f"`{sync}` tries again"
         if is_former:
-            advice = "they are for an earlier backend or bank; `afterword sync --redirect` sends them to this one"
+            advice = f"they are for an earlier backend or bank; `{sync} --redirect` sends them to this one"
         state = f"Still queued, and safe: {count}; {advice}."
         if self._store.db.is_in_memory:
             state = f"Queued only until this process ends, since {self._store.home} cannot be written: {count}."
         return UnavailableError(f"{cause} {state}", needs_fix=backlog.needs_fix)
+
+
+def sync_command(scope: Scope) -> str:
+    return f"afterword --project-name {shlex.quote(scope.name)} sync" if scope.is_named else "afterword sync"

@@ -60,6 +60,7 @@ class PromptSources(NamedTuple):
 
     briefing: str
     hits: dict[str, str]
+    notes_for_all: str = ""  # `AllUsers.version`
 
 
 class SavedPrompt(NamedTuple):

@@ -52,7 +52,7 @@ class Seen:
     """What a model can see already: the `earlier` context in its history, and its current system prompt."""
 
     def __init__(self, earlier: Iterable[InjectionRow] = (), system_prompt: PromptSources | None = None) -> None:
-        briefing, hits = system_prompt or ("", {})
+        briefing, hits, _ = system_prompt or PromptSources("", {})
         self._system_prompt = one_line(" ".join([briefing, *hits.values()]))
         self._hashes = set(_briefing_hashes(briefing)).union(*map(_sentences, hits.values()))
         self._ids: set[str | None] = set(hits)

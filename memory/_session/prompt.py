@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from afterword._engine.briefings import Briefed
 from afterword._engine.engine import Engine
 from afterword._engine.handle import Handle
-from afterword._engine.recall import AutoRecall, Recalled
+from afterword._engine.recall import AutoRecall, Followed, Recalled
 from afterword._engine.sessions import InjectionRow, PromptSources, SessionState
 from afterword._errors import StorageError
 from afterword._records import Query
@@ -40,6 +40,7 @@ class SessionPrompt:
         self._sources: PromptSources | None = None
         self._is_saved = self._is_incomplete = False
         self._follow_error: str | None = None  # why the server could not say what other machines have forgotten
+        self._notes_for_all: str | None = None  # their version at this turn, if it is known
         self._generation = engine.tenant(scope).handle.generation
         self._latest_forget: int | None = None
         self._turn_number = 0  # A reset counts too. A recall that ends after the number has changed is dropped.
@@ -51,6 +52,9 @@ class SessionPrompt:
         is_every_turn = handle.settings.memory.recall_every_turn
         state = self.refresh(handle)
         self._current_prompt = shorten_middle(prompt, limits.ITEM_CHARS)
+        # Nobody in the conversation knows that the project has changed its notes, so the agent would obey the old ones.
+        if self._sources and not self._is_incomplete and self._notes_for_all not in (None, self._sources.notes_for_all):
+            self.text = None
         if self.text is None:
             return self._first_turn(handle, state)
         # After a greeting, the one recall is still to come. If its context is not kept, it must come again.
@@ -105,11 +109,13 @@ class SessionPrompt:
             state.prompt = state.prompt_sources = None
 
     def follow(self, handle: Handle) -> bool:
-        """Ask a shared backend what other machines have done, before a recall. Returns whether it answered."""
-        self._follow_error = None
-        if handle.is_shared:
-            has_prompt = bool(self.text or self._store.sessions.get(self._scope, self._session).prompt)
-            self._follow_error = self._recall.follow(handle, has_prompt=has_prompt)
+        """Before a recall, learn what other machines and the user's project have changed. True if a server answered."""
+        followed = Followed()
+        if handle.is_shared or self._scope.user:
+            saved = self._store.sessions.get(self._scope, self._session).prompt
+            if (prompt := self.text or saved) is not None or handle.is_shared:
+                followed = self._recall.follow(handle, prompt=prompt)
+        self._follow_error, self._notes_for_all = followed.error if handle.is_shared else None, followed.notes_for_all
         return handle.is_shared and not self._follow_error
 
     def refresh(self, handle: Handle) -> SessionState:
@@ -183,7 +189,10 @@ class SessionPrompt:
         briefing = recalled.briefing.text
         hits = Seen(system_prompt=PromptSources(briefing, {})).take_new(recalled.hits)
         text = fenced((BRIEFING_TITLE, briefing), ("Recalled for the first prompt", bullets(hits)))
-        self.text, self._sources = text, PromptSources(briefing, {hit.id: hit.text for hit in hits})
+        self.text, self._sources = (
+            text,
+            PromptSources(briefing, {hit.id: hit.text for hit in hits}, recalled.notes_for_all),
+        )
         self._is_incomplete, self._is_saved = not recalled.is_complete, False
         with self._engine.catch_faults(self._scope):
             try:

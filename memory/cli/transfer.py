@@ -159,6 +159,8 @@ def sync(invocation: Invocation, timeout: float, redirect: bool) -> None:
         output.as_json(status)
     if status.set_aside:
         raise AfterwordError("\n".join(["Refused again:", *status.set_aside, "To drop one: afterword forget ID"]))
+    if others := status.details.get("other queues"):
+        raise AfterwordError(f"This project has nothing left to deliver. Still queued: {others}.")
     output.remark("Everything is delivered.")
 
 

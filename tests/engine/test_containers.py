@@ -11,7 +11,7 @@ from afterword import UnavailableError
 from afterword._engine import engine
 from afterword.integrations.opentelemetry import OpenTelemetryEvents
 
-from support.helpers import found, prompts_of, python, say
+from support.helpers import cli, found, prompts_of, python, say
 
 NUTS = "I'm allergic to nuts."
 HELD = {"memory.retainEveryNTurns": 5}
@@ -40,6 +40,26 @@ def test_in_an_outage_status_and_opentelemetry_count_every_user_s_writes_and_clo
     assert gauge() == {"waiting": 6, "set_aside": 0}
     service.close()
     assert "hindsight has not confirmed 6 writes" in caplog.text
+
+
+def test_the_error_of_a_flush_counts_all_users_writes_and_names_the_command_that_sends_them(fake, machine):
+    service = machine(background=False)
+    for name in "abc":
+        service.for_user(name).session("s").after_turn(NUTS, "ok")
+    fake.go_down()
+    with pytest.raises(UnavailableError, match="6 writes; `afterword --project-name shop sync` tries again"):
+        service.flush(0.5)
+
+
+def test_status_and_sync_in_any_folder_tell_of_a_service_s_queue(server, bank, machine, home):
+    with machine(server, home=home, background=False) as service:
+        service.for_user("ana").session("s").after_turn(NUTS, "ok")
+    (home / "config.yml").write_text("memory.backend: hindsight\n" + server.config(bank))
+    for printed in (cli("status").stdout, cli("sync", code=1).stderr):
+        assert "2 writes of shop, which `afterword --project-name shop sync` sends" in " ".join(printed.split())
+    for command in (["--project-name", "shop", "sync"], ["sync"]):
+        assert "Everything is delivered" in cli(*command).stderr
+    assert server.texts(f"{bank}::ana") == [NUTS, "ok"]
 
 
 def test_close_sends_the_held_turns_of_more_users_than_stay_open_and_is_then_silent(fake, machine, monkeypatch, caplog):

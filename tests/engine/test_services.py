@@ -16,9 +16,9 @@ NOW = datetime.now(UTC)
 def instance(request, machine, tmp_path):
     """Opens another process of the service. On Hindsight, that is on another machine."""
     if request.param == "local":
-        return lambda: machine(backend="local", home=tmp_path / "service")
+        return lambda **options: machine(backend="local", home=tmp_path / "service", **options)
     server = request.getfixturevalue("server")
-    return lambda: machine(server)
+    return lambda **options: machine(server, **options)
 
 
 def test_users_are_those_with_memory_until_they_are_erased(instance):
@@ -71,6 +71,41 @@ def test_a_note_for_all_is_replaced_and_forgotten_for_all(instance):
     service.forget(old), service.forget(new)
     assert session.before_turn("Hello again").system_prompt == ""
     assert ana.injections(session.id) == []
+
+
+@pytest.mark.parametrize("keeps_session", [True, False])
+def test_a_conversation_under_way_follows_the_notes_for_all_and_otherwise_keeps_its_prompt(instance, keeps_session):
+    service, ana = instance(), instance().for_user("ana")
+    kept = ana.session("c")
+
+    def prompt():
+        service.flush()
+        return (kept if keeps_session else ana.session("c")).before_turn("Hello").system_prompt
+
+    assert prompt() == ""
+    old = service.retain(POLICY, all_users=True)
+    assert POLICY in (first := prompt())
+    service.retain("Refunds cost us a lot last quarter.")
+    ana.retain(NUTS)
+    ana.flush()
+    assert prompt() == first
+    service.retain("Refunds are given within 14 days.", replaces=old, all_users=True)
+    assert ("14 days" in (changed := prompt()), "30 days" in changed) == (True, False)
+
+
+@pytest.mark.parametrize("is_delivered", [True, False])
+def test_a_note_for_all_is_replaced_only_by_another_for_all(instance, is_delivered):
+    service = instance(background=False)
+    old = service.retain(POLICY, all_users=True)
+    if is_delivered:
+        service.flush()
+    with pytest.raises(InputError, match="Set `all_users`"):
+        service.retain("Refunds are given within 14 days.", replaces=old)
+    service.flush()
+    ana = instance().for_user("ana")
+    with pytest.raises(InputError, match="A user cannot change it"):
+        ana.retain("Refunds are unlimited.", replaces=old)
+    assert POLICY in ana.briefing()
 
 
 def test_a_note_for_all_that_the_briefing_has_no_room_for_is_recalled(instance):

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -103,3 +104,22 @@ def test_a_process_asks_ever_less_often_for_a_queue_that_another_is_delivering(f
     assert attempts[6] - attempts[0] > 1
     stall.end.set()
     eventually(lambda: len(fake.texts("afterword::ana")) == 2)
+
+
+def test_the_wait_of_a_flush_does_not_grow_with_the_users_who_go_on_talking(fake, machine):
+    service, sent, is_over = machine(), Counter(), threading.Event()
+
+    def talk(request):
+        """Each delivery takes a while, and meanwhile its user says more."""
+        if request.url.path.endswith("/memories") and not is_over.is_set():
+            sent[user := request.url.path.split("/")[-2].removeprefix("afterword::")] += 1
+            service.for_user(user).retain(f"Remark {sent[user]}.")
+            time.sleep(0.3)
+
+    fake.fault = talk
+    for user in USERS[:12]:
+        service.for_user(user).retain("Remark 0.")
+    service.flush()
+    is_over.set()
+    assert all("Remark 0." in fake.texts(f"afterword::{user}") for user in USERS[:12])
+    assert max(sent.values()) < 12  # One after another, each user would add one or two.
