@@ -296,7 +296,7 @@ def _disturb(run: _Run, server: Any, requests: list[Any]) -> None:
 
 
 def _settle(run: _Run, server: Any) -> list[str]:
-    """Until the queues are empty and no forget is unfinished. Returns what was set aside."""
+    """Until the queues are empty and no forget or extraction is unfinished. Returns what was set aside."""
     unfinished = {"tags": "afterword:pending", "active_only": False}
     for number in range(20):
         set_aside = [each for instance in run.instances for each in instance.ask(do="settle")["set_aside"]]
@@ -306,36 +306,23 @@ def _settle(run: _Run, server: Any) -> list[str]:
     return set_aside
 
 
-def _stored(server: Any, bank: str) -> tuple[Counter[str], Counter[str]]:
-    """The markers in the documents that the server has made facts of, and in the held ones, which have none."""
-    from support.hindsight_documents import messages_in
-
-    counts = Counter[str](), Counter[str]()
-    for document in server.documents(bank):
-        texts = messages_in(document["id"], document["original_text"], document["document_metadata"])
-        counts["afterword:held" in document["tags"]].update(each[0] for each in _MARKER.finditer(" ".join(texts)))
-    return counts
-
-
 def _audit(run: _Run, server: Any, root: Path) -> dict[str, int]:
     faults = Counter(dict.fromkeys(["Lost", "Doubled", "In another user's bank", "Corrections that do not hold"], 0))
-    removed, held_twice = {marker for user in run.users.values() for marker in user.removed}, 0
+    removed = {marker for user in run.users.values() for marker in user.removed}
     with Memory.open(home=root / "auditor", config=root / "home/config.yml", project="shop") as memory:
         for name, user in run.users.items():
-            extracted, held = _stored(server, f"fleet::user-{name}")
-            stored, held_twice = extracted + held, held_twice + len(held.keys() & extracted.keys())
+            stored = Counter(each[0] for each in _MARKER.finditer(" ".join(server.texts(f"fleet::user-{name}"))))
             entries = memory.for_user(f"user-{name}").list()
             shown = Counter(marker[0] for each in entries for marker in _MARKER.finditer(each.text))
             listed = {found[0]: each for each in entries if (found := _MARKER.search(each.text))}
             faults["Lost"] += len(user.kept - (stored.keys() & listed.keys()))
-            faults["Doubled"] += sum(count > 1 for count in (extracted | shown).values())
+            faults["Doubled"] += sum(count > 1 for count in (stored | shown).values())
             faults["In another user's bank"] += len(stored.keys() - user.said.keys())
             corrected = (old for old, new in user.replaced.items() if old in listed and new in listed)
             faults["Corrections that do not hold"] += sum(not listed[old].superseded for old in corrected)
     files = (path for instance in run.instances for path in instance.home.rglob("*") if path.is_file())
     on_disk = {each[0] for path in files for each in _MARKER.finditer(path.read_bytes().decode("latin-1"))}
     report("To be kept; to be gone", f"{sum(len(user.kept) for user in run.users.values()):,}; {len(removed):,}")
-    report("Extracted turns whose held copy waits for the user's next write to delete it", str(held_twice))
     tables = sorted({table for table, marker in server.search_tables(r"zq\d+x\d+z") if marker in removed})
     return dict(faults) | {
         f"Tables of the server that hold anything forgotten{''.join(f' {each}' for each in tables)}": len(tables),

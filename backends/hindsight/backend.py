@@ -88,7 +88,7 @@ class HindsightBackend(SharedBackend):
             None,
         )
 
-    def finish_removals(self) -> None:
+    def finish_abandoned(self) -> None:
         scope, pending = self.context.scope, self._ledger.pending(before=time.time() - _ABANDONED_SECONDS)
         if not (abandoned := [each for each in pending if each.mark.holds_in(project_keys(scope))]):
             return
@@ -100,9 +100,12 @@ class HindsightBackend(SharedBackend):
                 with self._at(bank, theirs, sees_all=not mark.projects) as backend:
                     if backend._operations.has_write_from_before(mark.at + _ABANDONED_SECONDS):
                         continue
-                    backend._eraser.finish(mark) if mark.kind == "erase" else backend._forgetter.sweep()
+                    if mark.kind == "erase":
+                        backend._eraser.finish(mark)
+                    else:
+                        backend._forgetter.sweep(is_resumed=mark.kind != "write")
             if theirs or not scope.user:  # A user who has no bank has nothing left.
-                self._ledger.clear_pending(directive, tags)
+                self._ledger.delete(directive) if mark.kind == "write" else self._ledger.clear_pending(directive, tags)
 
     def remove(self, removal: Removal) -> list[str]:
         if removal.selectors:

@@ -7,10 +7,11 @@ They hold ids, hashes and times, and no text of a memory.
 
 import json
 import logging
+import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
@@ -27,7 +28,7 @@ from afterword.backends.hindsight.settings import user_suffix
 log = logging.getLogger("afterword.hindsight")
 
 _NAME, _USER_TAG, _REMOVAL_TAG = "afterword", "afterword:user:", "afterword:removal"
-_PENDING_TAG = "afterword:pending"  # on a removal, until all that it removes is gone
+_PENDING_TAG = "afterword:pending"  # on a removal or a write, until all that it removes is gone
 _FIRST_PAGE = 10
 _SECRETS_SECONDS = 6 * 3600
 LOCK_SECONDS = 60  # after which its holder is taken to have died
@@ -39,11 +40,12 @@ REMOVALS = ("forget", "clear", "erase")
 class Mark:
     """A `lock` stands while a bank is being deleted, and a `model` while a mental model is being made again.
 
+    A `write` stands while held messages are being extracted, so that their old copies go even if the machine does.
     `secrets` has what a machine has `masked` in a session, for the machine that gets its next turn.
     """
 
     id: str
-    kind: Literal["forget", "clear", "erase", "replace", "lock", "model", "secrets"]
+    kind: Literal["forget", "clear", "erase", "replace", "lock", "model", "write", "secrets"]
     at: float
     #: The keys of the projects that it holds in. With none, it holds in all.
     projects: Sequence[str] = ()
@@ -221,14 +223,8 @@ class Ledger:
             time.sleep(_LOCK_POLL_SECONDS)
 
     def add(self, mark: Mark) -> None:
-        tags = [*self._removal_tags, _PENDING_TAG] if mark.kind in REMOVALS else [self._tag]
-        content = json.dumps({name: value for name, value in asdict(mark).items() if value}, separators=(",", ":"))
-        body = {"name": _NAME, "content": content, "is_active": False, "tags": tags}
-        with suppress(ForbiddenError):
-            if not (self._last and self._last[1]):  # The server does not create a bank for a directive.
-                self._client.request("PUT", json={}, bank=self._bank)
         try:
-            self._client.request("POST", "directives", json=body, bank=self._bank)
+            self._create(mark, [*self._removal_tags, _PENDING_TAG] if mark.kind in REMOVALS else [self._tag])
         except ForbiddenError:
             self._refused.append(mark)
             log.warning(
@@ -236,6 +232,18 @@ class Ledger:
                 "They may go on showing what it removed or replaced, or store that again.",
                 self._bank,
             )
+
+    @contextmanager
+    def pending_write(self, projects: Sequence[str]) -> Iterator[None]:
+        """Unless the block ends well, its mark stays, and some machine will sweep the user's documents."""
+        directive = None
+        with suppress(ForbiddenError):
+            mark = Mark(id=os.urandom(8).hex(), kind="write", at=time.time(), projects=projects)
+            directive = self._create(mark, [self._tag, _PENDING_TAG]).get("id")
+        yield
+        if directive:
+            with suppress(ForbiddenError):
+                self.delete(directive)
 
     def add_corrections(self, notes: Iterable[tuple[Record, float, Collection[str]]]) -> Marks:
         """Add a mark for each that replaces anything. Each comes with when it was asked for, and with its projects."""
@@ -265,7 +273,7 @@ class Ledger:
             self._client.request_if_found("PATCH", "directives", directive, json=body, bank=self._bank)
 
     def pending(self, before: float) -> Iterator[Pending]:
-        """The removals of any user that were begun before then, and are not finished."""
+        """The removals and writes of any user that were begun before then, and are not finished."""
         for each, user, at in self._tagged(_PENDING_TAG):
             if at < before and (mark := _parse(each)):
                 yield Pending(mark, user, each["id"], each["tags"])
@@ -277,10 +285,21 @@ class Ledger:
         self.read()
         for directive, mark in self._last[1].items() if self._last else ():
             if mark.id in ids:
-                self._client.request_if_found("DELETE", "directives", directive, bank=self._bank)
+                self.delete(directive)
+
+    def delete(self, directive: str) -> None:
+        self._client.request_if_found("DELETE", "directives", directive, bank=self._bank)
 
     def users_with_removals(self, since: float) -> set[str]:
         return {user for _, user, _ in takewhile(lambda each: each[2] >= since, self._tagged(_REMOVAL_TAG))}
+
+    def _create(self, mark: Mark, tags: Sequence[str]) -> dict[str, Any]:
+        content = json.dumps({name: value for name, value in asdict(mark).items() if value}, separators=(",", ":"))
+        body = {"name": _NAME, "content": content, "is_active": False, "tags": tags}
+        with suppress(ForbiddenError):
+            if not (self._last and self._last[1]):  # The server does not create a bank for a directive.
+                self._client.request("PUT", json={}, bank=self._bank)
+        return self._client.request("POST", "directives", json=body, bank=self._bank)
 
     def _tagged(self, tag: str) -> Iterator[tuple[dict[str, Any], str, float]]:
         """The directives of any user, the newest first, each with the user's hash and the server's time of it."""

@@ -64,13 +64,11 @@ class Operations:
         id = f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"  # `uuid` is slow to import.
         marked = [item | {"metadata": item["metadata"] | {"write": id}} for item in items]
         body = {"items": marked, "async": True, "operation_id": id}
-        sent_at = time.monotonic()
         reply = self._client.request("POST", "memories", json=body, timeout_ms=self._timeout_ms)
         if reply.get("success") is not True:
             raise UnavailableError("Hindsight did not confirm a write, so it is kept. Check hindsight.apiUrl.")
         if operation := reply.get("operation_id"):
             self._unfinished = {key: operation}
-            self._interrupted.wait(_pause_for_load(sent_at))
             outcome = self._outcome(operation, self._polls(self._timeout_ms / 1000))
             self._unfinished = {}
             if outcome["status"] != "completed":
@@ -193,17 +191,18 @@ class Operations:
         return outcome
 
     def _polls(self, seconds: float) -> Iterator[bool]:
-        """Pauses before each value, and ends when the time is up."""
+        """Pauses before each value, and ends when the time is up.
+
+        A server that is slow to answer is asked less often, or many users' polls would crowd out their recalls.
+        """
         deadline, pause = time.monotonic() + seconds, _FIRST_POLL_SECONDS
         while (time_left := deadline - time.monotonic()) > 0 and not self._interrupted.wait(min(pause, time_left)):
             asked_at = time.monotonic()
             yield True
-            pause = max(min(pause * 1.3, _LONGEST_POLL_SECONDS), _pause_for_load(asked_at))
-
-
-def _pause_for_load(asked_at: float) -> float:
-    """A server that is slow to answer is asked less often, or many users' polls would crowd out their recalls."""
-    return min(_PAUSE_PER_REPLY_TIME * (time.monotonic() - asked_at), _LONGEST_POLL_UNDER_LOAD_SECONDS)
+            pause_for_load = min(
+                _PAUSE_PER_REPLY_TIME * (time.monotonic() - asked_at), _LONGEST_POLL_UNDER_LOAD_SECONDS
+            )
+            pause = max(min(pause * 1.3, _LONGEST_POLL_SECONDS), pause_for_load)
 
 
 def writer_of(operation: str) -> str:

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -42,6 +42,8 @@ from afterword.backends.hindsight.store import ReplacedError, Store
 _MOST_ROUNDS = 10
 _IDLE_SECONDS = 60
 _MOST_SENDS = 2  # of one text, which is missing after each
+_NOT_STORED = "Hindsight took it, and did not store it. The bank's memory_defense may block it."
+_KEEPS_CHANGING = "Another machine keeps changing the same session on Hindsight. It will be tried again."
 
 _ESTIMATE_TIMEOUT_MS = 5000
 _CHUNK_FILL = 0.85  # The server divides a long text at paragraphs, so its chunks are not full.
@@ -103,34 +105,47 @@ class Writer:
     def _converge(self, changes: Sequence[Change], *, verbatim: bool = False) -> Marks:
         """Look, and send what is missing, until a look finds nothing missing. Only then is a document deleted."""
         sends: Counter[tuple[str, str, bool]] = Counter()
-        for _ in range(_MOST_ROUNDS):
-            marks, config = self._ledger.settled(), cache(partial(prepare_bank, self._client, self._missions))
-            drafts, unfinished, has_taken_held = list[Draft](), [], False
-            for change in changes:
+        keys = project_keys(self._store.tagging.scope)
+        with ExitStack() as stack:
+            # Held messages are in no queue, so nothing but a mark would have their extraction seen through.
+            mark = cache(lambda: stack.enter_context(self._ledger.pending_write(keys)))
+            for _ in range(_MOST_ROUNDS):
+                marks, config = self._ledger.settled(), cache(partial(prepare_bank, self._client, self._missions))
+                drafts, changes, has_taken_held = self._look(changes, marks, config)
+                if not changes:
+                    return marks
+                sends.update((draft.records[0].id, draft.content, draft.is_held) for draft in drafts)
+                if max(sends.values(), default=0) > _MOST_SENDS:
+                    raise RejectedError(_NOT_STORED)
+                if has_taken_held:
+                    mark()
                 try:
-                    planner = Planner(self._store, self._operations, self._settings, config, marks, change)
-                    plan = planner.plan()
-                except ReplacedError:
-                    unfinished.append(change)
-                    continue
-                drafts += plan.drafts
-                has_taken_held |= planner.has_taken_held
-                if plan.drafts:
-                    unfinished.append(replace(change, is_sent=True))
-                for document in () if plan.drafts else plan.obsolete:
-                    self._store.delete(document)
-            if not (changes := unfinished):
-                return marks
-            sends.update((draft.records[0].id, draft.content, draft.is_held) for draft in drafts)
-            if max(sends.values(), default=0) > _MOST_SENDS:
-                raise RejectedError("Hindsight took it, and did not store it. The bank's memory_defense may block it.")
+                    self._send(drafts, config, verbatim=verbatim)
+                except RejectedError:  # A held message cannot be set aside either. It is kept as it is.
+                    if verbatim or not has_taken_held:
+                        raise
+                    verbatim = True
+            raise UnavailableError(_KEEPS_CHANGING)
+
+    def _look(
+        self, changes: Sequence[Change], marks: Marks, config: Callable[[], BankConfig]
+    ) -> tuple[list[Draft], list[Change], bool]:
+        """Finish each change that lacks nothing. Returns what the others lack, those, and whether any was held."""
+        drafts, unfinished, has_taken_held = list[Draft](), [], False
+        for change in changes:
             try:
-                self._send(drafts, config, verbatim=verbatim)
-            except RejectedError:  # A held message has left its queue, so it cannot be set aside. It is kept as it is.
-                if verbatim or not has_taken_held:
-                    raise
-                verbatim = True
-        raise UnavailableError("Another machine keeps changing the same session on Hindsight. It will be tried again.")
+                planner = Planner(self._store, self._operations, self._settings, config, marks, change)
+                plan = planner.plan()
+            except ReplacedError:
+                unfinished.append(change)
+                continue
+            drafts += plan.drafts
+            has_taken_held |= planner.has_taken_held
+            if plan.drafts:
+                unfinished.append(replace(change, is_sent=True))
+            for document in () if plan.drafts else plan.obsolete:
+                self._store.delete(document)
+        return drafts, unfinished, has_taken_held
 
     def _send(self, drafts: Sequence[Draft], config: Callable[[], BankConfig], *, verbatim: bool) -> None:
         """An operation has one strategy. Notes go first, because they need no model and so are the quicker."""

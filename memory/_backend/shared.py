@@ -66,8 +66,8 @@ class SharedBackend(Backend):
         """The latest that was shared after then, as of the last call of `removals`."""
 
     @abstractmethod
-    def finish_removals(self) -> None:
-        """Complete those that a machine began a while ago and never finished, for the project's users too."""
+    def finish_abandoned(self) -> None:
+        """Complete the removals and writes that a machine began a while ago, for the project's users too."""
 
     @abstractmethod
     def remove(self, removal: Removal) -> list[str]:

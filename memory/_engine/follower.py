@@ -74,7 +74,7 @@ class Follower:
                     self.follow(handle)
             if since:
                 destinations.save_users_followed_at(root.destination, started)
-            backend.finish_removals()
+            backend.finish_abandoned()
 
     def take_masked(self, handle: Handle, session: str) -> str | None:
         """After `follow`: add what another machine has masked in the session since this one last had a turn of it."""

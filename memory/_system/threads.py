@@ -23,6 +23,8 @@ T = TypeVar("T")
 # A task returns the seconds after which it is to run again, or None.
 Task = Callable[[], float | None]
 
+_LONGEST_GATHER_SECONDS = 0.5
+
 
 class ForkAware:
     """An object that owns threads, locks or connections, none of which a child process may inherit."""
@@ -74,17 +76,17 @@ class Coalescer:
         self._latest: dict[str, tuple[float, BackgroundCall[Any]]] = {}
 
     def call(self, name: str, call: Callable[[], T], *, since: float) -> T:
-        """The outcome of a call of that name which began after `since`, a `time.perf_counter`. One runs at a time."""
-        while True:
-            with self._lock:
-                latest = self._latest.get(name)
-                if not latest or (latest[0] < since and not latest[1].is_running):
-                    latest = self._latest[name] = time.perf_counter(), BackgroundCall(call)
-            began_at, running = latest
-            if began_at >= since:
-                return cast(T, running.result(None))
+        """The outcome of a call of that name which began after `since`, a `time.perf_counter`.
+
+        Callers gather while an older call runs, but not for long, since it may hang.
+        """
+        if (older := self._latest.get(name)) and older[0] < since:
             with suppress(Exception):
-                running.result(None)
+                older[1].result(older[0] + _LONGEST_GATHER_SECONDS - time.perf_counter())
+        with self._lock:
+            if not (latest := self._latest.get(name)) or latest[0] < since:
+                latest = self._latest[name] = time.perf_counter(), BackgroundCall(call)
+        return cast(T, latest[1].result(None))
 
 
 def in_parallel(calls: Iterable[Callable[[], T]], at_once: int = 8) -> Iterator[T]:

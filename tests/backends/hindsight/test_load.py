@@ -41,7 +41,8 @@ def first_prompt(service, user):
     return service.for_user(user).session().before_turn("When do I get a refund?").system_prompt
 
 
-def test_users_who_come_together_share_the_requests_for_the_project_s_notes(fake, stall, machine):
+def test_users_who_come_together_share_the_requests_for_the_project_s_notes(fake, stall, machine, monkeypatch):
+    monkeypatch.setattr("afterword._system.threads._LONGEST_GATHER_SECONDS", 60)
     service = machine()
     service.retain(POLICY, all_users=True)
     service.flush()
@@ -55,7 +56,7 @@ def test_users_who_come_together_share_the_requests_for_the_project_s_notes(fake
     assert sum(map(lists_notes_for_all, fake.requests)) <= 2
 
 
-def test_a_turn_does_not_take_the_project_s_notes_from_a_request_that_is_older(fake, stall, machine):
+def test_a_turn_neither_takes_the_project_s_notes_from_an_older_request_nor_hangs_with_it(fake, stall, machine):
     service, other = machine(), machine()
 
     def answer_late(request):
@@ -72,10 +73,9 @@ def test_a_turn_does_not_take_the_project_s_notes_from_a_request_that_is_older(f
         eventually(lambda: sum(map(lists_notes_for_all, fake.requests)) == 2)
         other.retain(POLICY, all_users=True)
         other.flush()
-        late = threads.submit(first_prompt, service, "ben")
-        eventually(lambda: len(fake.bodies("/recall")) == 2)
+        assert POLICY in first_prompt(service, "ben")
+        assert not early.done()
         stall.end.set()
-        assert (POLICY in early.result(), POLICY in late.result()) == (False, True)
 
 
 def test_on_a_busy_server_writes_take_turns_and_a_recall_does_not_wait_for_them(fake, stall, machine):

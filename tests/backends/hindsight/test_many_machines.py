@@ -133,6 +133,32 @@ def test_an_extraction_of_another_session_that_was_given_up_on_is_seen_through(
     assert server.texts(f"{bank}::ana") == [DOG, PHONE, "ok", "ok"]
 
 
+def test_an_extraction_whose_instance_is_gone_leaves_no_second_copy(
+    server, bank, machine, a, offline, model, monkeypatch
+):
+    def pending():
+        return server.request("GET", f"{bank}/directives?active_only=false&tags=afterword:pending")["items"]
+
+    offline.session("c").after_turn(NUTS, "ok")
+    offline.deliver()
+    offline.flush()
+    assert pending() == []
+    offline.session("c").after_turn(DOG, "ok")
+    offline.deliver()
+    may_answer = threading.Event()
+    model.prompts.clear()
+    model.answer = lambda prompt: may_answer.wait(30) and extracted_facts(prompt)
+    with monkeypatch.context() as patch, pytest.raises(UnavailableError):
+        give_up_once_the_model_is_asked(patch, model)
+        offline.deliver(retry=True)
+    may_answer.set()
+    eventually(lambda: server.is_idle(f"{bank}::ana"))
+    assert [server.texts(f"{bank}::ana").count(text) for text in (NUTS, DOG)] == [2, 2]
+    monkeypatch.setattr(backend, "_ABANDONED_SECONDS", -5)
+    machine(server).maintain()
+    assert (server.texts(f"{bank}::ana"), pending(), len(model.prompts)) == ([NUTS, DOG, "ok", "ok"], [], 1)
+
+
 def test_a_write_that_lands_after_a_forget_is_swept_though_its_instance_is_gone(
     server, bank, machine, a, offline, model, monkeypatch
 ):
