@@ -197,7 +197,7 @@ class Client:
             kind = ForbiddenError if status == 403 else UnavailableError
             advice = "Check HINDSIGHT_API_TOKEN or hindsight.apiToken." if self._token else _NO_TOKEN
             return kind(f"{answered} {advice}", needs_fix=True)
-        if status == 404 and detail.lower().endswith(" not found"):
+        if status == 404 and " not found" in detail.lower():  # A wrong URL gets a bare "Not Found".
             return NotFoundError(answered)
         if status == 404 and "is disabled" in detail:
             return ForbiddenError(answered, needs_fix=True)

@@ -180,6 +180,17 @@ def test_a_write_that_lands_after_a_forget_is_swept_though_its_instance_is_gone(
     assert server.tables_holding("zq4711z") == []
 
 
+def test_a_forget_succeeds_though_another_instance_has_just_deleted_the_same_records(server, a, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(operations.Operations, "_delete", lambda *given: None)
+        id = a.retain("My locker is zq4712z.")
+        a.flush()
+    delete = operations.Operations._delete
+    monkeypatch.setattr(operations.Operations, "_delete", lambda *given: delete(*given) or delete(*given))
+    assert a.forget(id) == 1
+    assert (a.status().queued, server.tables_holding("zq4712z")) == (0, [])
+
+
 def test_a_held_turn_that_the_model_refuses_is_kept_word_for_word(a, model):
     model.answer = lambda prompt: refusal(403, "Your input was flagged.")
     turn(a, DOG)
