@@ -67,15 +67,14 @@ class _Pool:
     @contextmanager
     def slot(self, seconds: float) -> Iterator[None]:
         """On a busy server, the requests of writes take turns, or they would make every user's recall late."""
-        is_queued = (
-            _is_writing.get() and len(self._under_way) >= _BUSY_REQUESTS and self._writes.acquire(timeout=seconds)
-        )
+        is_busy = len(self._under_way) >= _BUSY_REQUESTS
+        has_turn = is_busy and _is_writing.get() and self._writes.acquire(timeout=seconds)
         self._under_way.append(None)
         try:
             yield
         finally:
             self._under_way.pop()
-            if is_queued:
+            if has_turn:
                 self._writes.release()
 
 

@@ -29,9 +29,8 @@ def flush(engine: Engine, scope: Scope, timeout: float) -> None:
     engine.take_waiting()
     scopes = engine.scopes_with_work(scope)
     if handle := engine.live_handle(scope):
-        engine.runner.drain(
-            handle, timeout, users=partial(_sending_users, engine, scope), held_too=True, keep_trying=True
-        )
+        users = partial(_sending_users, engine, scope)
+        engine.runner.drain(handle, timeout, users=users, held_too=True, keep_trying=True)
     for handle in filter(None, map(engine.live_handle, scopes)):
         maintenance.read_history(handle, (until - time.monotonic()) / 2)  # The writes' index needs time too.
         maintenance.index(handle, max(until - time.monotonic(), 0.1), engine.options.progress)
@@ -49,8 +48,11 @@ def deliver(engine: Engine, handle: Handle, timeout: float, *, retry: bool, redi
     for backlog in engine.backlogs(handle.scope):  # Others' writes go too, though this does not wait for them.
         if backlog.is_due and backlog.destination.scope.id != handle.scope.id:
             runner.start(backlog.destination)
-    users = partial(_sending_users, engine, handle.scope) if retry else tuple[Handle, ...]
-    runner.drain(handle, timeout, users=users, held_too=retry, all_forgets=retry)
+    if retry:
+        users = partial(_sending_users, engine, handle.scope)
+        runner.drain(handle, timeout, users=users, held_too=True, all_forgets=True)
+    else:
+        runner.drain(handle, timeout)
     engine.maintenance.summarise(handle, until - time.monotonic(), use_model=False)
     return jobs.refusals(handle.scope)
 

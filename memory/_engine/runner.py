@@ -30,9 +30,8 @@ class Runner:
 
     def wake(self, destination: Destination, after: float = 0) -> None:
         if self._background:
-            _pool.schedule(
-                (self, "queue", destination.key), partial(self._queue_step, destination, time.monotonic()), after
-            )
+            step = partial(self._queue_step, destination, time.monotonic())
+            _pool.schedule((self, "queue", destination.key), step, after)
 
     def start(self, destination: Destination) -> None:
         """Make one attempt on the pool, even without `background`."""

@@ -189,10 +189,8 @@ class SessionPrompt:
         briefing = recalled.briefing.text
         hits = Seen(system_prompt=PromptSources(briefing, {})).take_new(recalled.hits)
         text = fenced((BRIEFING_TITLE, briefing), ("Recalled for the first prompt", bullets(hits)))
-        self.text, self._sources = (
-            text,
-            PromptSources(briefing, {hit.id: hit.text for hit in hits}, recalled.notes_for_all),
-        )
+        self.text = text
+        self._sources = PromptSources(briefing, {hit.id: hit.text for hit in hits}, recalled.notes_for_all)
         self._is_incomplete, self._is_saved = not recalled.is_complete, False
         with self._engine.catch_faults(self._scope):
             try:
