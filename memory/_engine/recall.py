@@ -150,9 +150,10 @@ def similar_notes(engine: Engine, handle: Handle, text: str, count: int) -> list
 
     def search() -> list[Hit]:
         with engine.reading(handle, automatic=True) as backend:
-            return backend.similar_notes(shorten_middle(handle.sanitizer.clean(text), _COMPARED_CHARS), count)
+            hits = backend.similar_notes(shorten_middle(handle.sanitizer.clean(text), _COMPARED_CHARS), count)
+        return [hit for hit in engine.finish(handle, hits) if not hit.superseded]
 
-    return [hit for hit in engine.finish(handle, _if_in_time(engine, handle, search) or []) if not hit.superseded]
+    return _if_in_time(engine, handle, search) or []
 
 
 @dataclass
